@@ -1,0 +1,8 @@
+"""Pure array functions. They need only JAX, so they can be lifted into other code."""
+
+from jaxlm.ops.attention import attention
+from jaxlm.ops.cross_entropy import linear_cross_entropy
+from jaxlm.ops.dropout import dropout
+from jaxlm.ops.scan import linear_scan, mingru_scan
+
+__all__ = ["attention", "dropout", "linear_cross_entropy", "linear_scan", "mingru_scan"]

@@ -1,0 +1,147 @@
+"""The first-order recurrence h[t] = a[t] * h[t-1] + b[t], and minGRU on top of it.
+
+The scan runs on (a, b) directly. The log-space form of the minGRU paper is about a hundred times less accurate in
+float32 at lengths over 1,000.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+# Maps a scan's two inputs, element by element, to its coefficients (a, b).
+Coefficients = Callable[[Array, Array], tuple[Array, Array]]
+
+
+def linear_scan(
+    a: ArrayLike, b: ArrayLike, h0: ArrayLike | None = None, *, reset: ArrayLike | None = None, impl: str = "auto"
+) -> Array:
+    """Computes h[t] = a[t] * h[t-1] + b[t] for every t, carrying the state in float32.
+
+    Args:
+        a, b: [batch, time, width].
+        h0: [batch, width], the state before the first step. Zero by default.
+        reset: bool [batch, time], true where a document starts. There h[t] = b[t].
+        impl: "associative", "sequential" or "auto" (sequential on a CPU, associative elsewhere).
+
+    Returns:
+        h, [batch, time, width], in the dtype of the inputs.
+    """
+    return _checked_scan(_unchanged, a, b, h0, reset, impl)
+
+
+def mingru_scan(
+    gate_logits: ArrayLike,
+    candidate: ArrayLike,
+    h0: ArrayLike | None = None,
+    *,
+    reset: ArrayLike | None = None,
+    impl: str = "auto",
+) -> Array:
+    """Computes h[t] = (1 - z) * h[t-1] + z * g(candidate[t]), where z = sigmoid(gate_logits[t]).
+
+    g(x) is x + 0.5 for x >= 0 and sigmoid(x) below. Shapes and options are those of `linear_scan`. The backward pass
+    recomputes the gates, so only the inputs and h stay in memory.
+    """
+    return _checked_scan(_mingru_gates, gate_logits, candidate, h0, reset, impl)
+
+
+def _unchanged(a: Array, b: Array) -> tuple[Array, Array]:
+    return a, b
+
+
+def _mingru_gates(gate_logits: Array, candidate: Array) -> tuple[Array, Array]:
+    positive = jnp.where(candidate >= 0, candidate + 0.5, jax.nn.sigmoid(candidate))
+    # sigmoid(-x) keeps the digits that 1 - sigmoid(x) would cancel.
+    return jax.nn.sigmoid(-gate_logits), jax.nn.sigmoid(gate_logits) * positive
+
+
+def _sequential(a: Array, b: Array, h0: Array, reverse: bool) -> Array:
+    """One step at a time. Slicing in place is faster on a CPU than `lax.scan`, which must transpose to time-major."""
+    length = a.shape[1]
+
+    def step(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        h, out = carry  # out holds b where h is still to be written
+        t = length - 1 - i if reverse else i
+        a_t, b_t = (lax.dynamic_index_in_dim(x, t, 1, False, allow_negative_indices=False) for x in (a, out))
+        h = a_t * h + b_t
+        return h, lax.dynamic_update_index_in_dim(out, h, t, 1, allow_negative_indices=False)
+
+    return lax.fori_loop(0, length, step, (h0, b))[1]
+
+
+def _associative(a: Array, b: Array, h0: Array, reverse: bool) -> Array:
+    """In log(time) rounds, by composing the steps' affine maps."""
+
+    def compose(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[Array, Array]:
+        return later[0] * earlier[0], later[0] * earlier[1] + later[1]
+
+    first = -1 if reverse else 0
+    return lax.associative_scan(compose, (a, b.at[:, first].add(a[:, first] * h0)), reverse=reverse, axis=1)[1]
+
+
+def _auto(a: Array, b: Array, h0: Array, reverse: bool) -> Array:
+    on_cpu, elsewhere = (functools.partial(form, reverse=reverse) for form in (_sequential, _associative))
+    return lax.platform_dependent(a, b, h0, cpu=on_cpu, default=elsewhere)
+
+
+IMPLEMENTATIONS = {"auto": _auto, "associative": _associative, "sequential": _sequential}
+
+
+def _checked_scan(
+    coefficients: Coefficients, x: ArrayLike, y: ArrayLike, h0: ArrayLike | None, reset: ArrayLike | None, impl: str
+) -> Array:
+    if impl not in IMPLEMENTATIONS:
+        raise ValueError(f"Unknown scan impl {impl!r}. Choose from {', '.join(IMPLEMENTATIONS)}.")
+    x, y = jnp.asarray(x), jnp.asarray(y)
+    if x.ndim != 3 or x.shape != y.shape:
+        raise ValueError(f"A scan takes two [batch, time, width] arrays of one shape, not {x.shape} and {y.shape}.")
+    batch, length, width = x.shape
+    dtype = jnp.result_type(x, y, float)
+    carry_dtype = jnp.promote_types(dtype, jnp.float32)
+    h0 = jnp.zeros((batch, width), carry_dtype) if h0 is None else jnp.asarray(h0, carry_dtype)
+    if h0.shape != (batch, width):
+        raise ValueError(f"h0 must be [batch, width] = {(batch, width)}, not {h0.shape}.")
+    if reset is not None:
+        reset = jnp.asarray(reset, bool)
+        if reset.shape != (batch, length):
+            raise ValueError(f"reset must be [batch, time] = {(batch, length)}, not {reset.shape}.")
+    if length == 0:
+        return y.astype(dtype)
+    return _scan(coefficients, impl, x.astype(dtype), y.astype(dtype), h0, reset)
+
+
+def _prepare(
+    coefficients: Coefficients, dtype: jnp.dtype, reset: Array | None, x: Array, y: Array
+) -> tuple[Array, Array]:
+    a, b = coefficients(x.astype(dtype), y.astype(dtype))
+    return (a if reset is None else jnp.where(reset[..., None], 0, a)), b
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _scan(coefficients: Coefficients, impl: str, x: Array, y: Array, h0: Array, reset: Array | None) -> Array:
+    return _scan_forward(coefficients, impl, x, y, h0, reset)[0]
+
+
+def _scan_forward(
+    coefficients: Coefficients, impl: str, x: Array, y: Array, h0: Array, reset: Array | None
+) -> tuple[Array, tuple]:
+    a, b = _prepare(coefficients, h0.dtype, reset, x, y)
+    h = IMPLEMENTATIONS[impl](a, b, h0, False)
+    return h.astype(x.dtype), (x, y, h0, reset, h)
+
+
+def _scan_backward(coefficients: Coefficients, impl: str, saved: tuple, h_grad: Array) -> tuple:
+    """The gradient obeys the same recurrence, reversed: d[t] = a[t+1] * d[t+1] + h_grad[t]."""
+    x, y, h0, reset, h = saved
+    (a, _), pull_back = jax.vjp(functools.partial(_prepare, coefficients, h0.dtype, reset), x, y)
+    a_next = jnp.pad(a[:, 1:], ((0, 0), (0, 1), (0, 0)))
+    d = IMPLEMENTATIONS[impl](a_next, h_grad.astype(h0.dtype), jnp.zeros_like(h0), True)
+    h_previous = jnp.concatenate([h0[:, None], h[:, :-1]], axis=1)
+    return *pull_back((d * h_previous, d)), a[:, 0] * d[:, 0], None
+
+
+_scan.defvjp(_scan_forward, _scan_backward)
