@@ -1,0 +1,26 @@
+"""The model families. They need only JAX, Flax and NumPy."""
+
+from jaxlm.models.base import Model, ModelConfig, Output, Tokens
+from jaxlm.models.mingru import MinGRU, MinLSTM
+from jaxlm.models.pegasus import Bart, Pegasus
+from jaxlm.models.recursive import Recursive
+from jaxlm.models.t5 import T5
+from jaxlm.models.transformer import Transformer
+
+# The values of `model.family`.
+FAMILIES: dict[str, type[Model]] = {
+    "mingru": MinGRU,
+    "minlstm": MinLSTM,
+    "transformer": Transformer,
+    "pegasus": Pegasus,
+    "bart": Bart,
+    "t5": T5,
+    "recursive": Recursive,
+}
+
+
+def family_name(family: type[Model]) -> str:
+    return {cls: name for name, cls in FAMILIES.items()}[family]
+
+
+__all__ = ["FAMILIES", "Model", "ModelConfig", "Output", "Tokens", "family_name"]

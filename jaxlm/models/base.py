@@ -1,0 +1,144 @@
+"""What every model family offers to the trainer, the evaluator and the decoder."""
+
+import dataclasses
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxlm.ops.cross_entropy import Head
+
+# Whatever a model carries between calls. Every array in it has the batch as its first axis.
+State = Any
+# A weighted sum [batch, ...] and its weight [batch]. Pairs add up over rows, micro-batches and devices.
+Statistic = tuple[Array, Array]
+
+
+class Fixed(nnx.Variable):
+    """A weight that is saved with the model but never trained."""
+
+
+class Tokens(NamedTuple):
+    """Rows of token ids, each holding any number of documents. All three arrays are int [batch, time]."""
+
+    ids: Array
+    segments: Array  # 1, 2, ... for a row's documents; 0 for padding
+    positions: Array  # 0 at a document's first token
+
+    @classmethod
+    def whole(cls, ids: ArrayLike, start: int = 0) -> Self:
+        """One document a row, with no padding, of which `start` tokens came earlier."""
+        ids = jnp.asarray(ids)
+        return cls(ids, jnp.ones_like(ids), jnp.broadcast_to(start + jnp.arange(ids.shape[1]), ids.shape))
+
+
+class Output(NamedTuple):
+    hidden: Array  # [batch, time, width], ready for the head
+    state: State
+    metrics: dict[str, Statistic]
+    losses: dict[str, Array]  # auxiliary losses, one value a row, their coefficients applied
+    extras: Any = None  # for the model's own `auxiliary_losses`
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    """The options that all families share."""
+
+    # Options that leave the weights' meaning alone, so they can differ from a pretrained checkpoint's.
+    ADJUSTABLE: ClassVar[tuple[str, ...]] = ("dropout", "remat")
+    # Integer options for which 0 makes sense.
+    MAY_BE_ZERO: ClassVar[tuple[str, ...]] = ()
+
+    vocab_size: Annotated[int, "Rows of the embedding. Set from the tokenizer."] = 256
+    d_model: Annotated[int, "Width of the residual stream."] = 128
+    n_layers: Annotated[int, "Number of blocks."] = 4
+    d_ff: Annotated[int | None, "Width of the MLP. None means 4 x d_model."] = None
+    dropout: Annotated[float, "Dropout rate."] = 0.0
+    tie_head: Annotated[bool, "Use the embedding as the output head."] = True
+    remat: Annotated[bool, "Recompute each block in the backward pass, to save memory."] = False
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if name.endswith("dropout") and value is not None and not 0 <= value < 1:
+                raise ValueError(f"model.{name} must be at least 0 and less than 1, not {value}.")
+            if type(value) is int and value < 1 and not name.endswith(("dropout", "_id", *self.MAY_BE_ZERO)):
+                raise ValueError(f"model.{name} must be at least 1, not {value}.")
+
+    @property
+    def mlp_width(self) -> int:
+        return 4 * self.d_model if self.d_ff is None else self.d_ff
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AttentionConfig(ModelConfig):
+    """The options that families with attention share."""
+
+    ADJUSTABLE = (*ModelConfig.ADJUSTABLE, "attention_dropout")
+
+    n_heads: Annotated[int, "Attention heads."] = 4
+    attention_dropout: Annotated[float | None, "Dropout on attention weights. None means model.dropout."] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.head_dim  # noqa: B018 (raises if the heads do not fit)
+
+    @property
+    def head_dim(self) -> int:
+        if self.d_model % self.n_heads:
+            raise ValueError(f"model.d_model ({self.d_model}) must be divisible by model.n_heads ({self.n_heads}).")
+        return self.d_model // self.n_heads
+
+    def rate(self, own: float | None) -> float:
+        """A dropout option's value, with None resolved."""
+        return self.dropout if own is None else own
+
+
+class Model(nnx.Module):
+    """A language model. A family implements `__init__`, `__call__` and `initial_state`.
+
+    Matrices may be cast to bfloat16. Products then run in that type; norms and the residual stream stay in float32.
+    """
+
+    Config: ClassVar[type[ModelConfig]]
+    is_encoder_decoder: ClassVar[bool] = False
+    is_recurrent: ClassVar[bool] = False  # its state has a fixed size, and can be carried from step to step
+
+    config: Any
+    embed: Any
+    lm_head: Any  # a Linear, or None when tied
+
+    def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
+        raise NotImplementedError
+
+    def __call__(self, tokens: Tokens, state: State = None, *, memory: Any = None, key: Array | None = None) -> Output:
+        """Reads tokens that follow those in `state`. `memory` comes from `encode`. A key turns dropout on."""
+        raise NotImplementedError
+
+    def initial_state(self, batch: int, length: int) -> State:
+        """The state before any token, with room for `length` of them."""
+        raise NotImplementedError
+
+    def encode(self, source: Tokens, *, key: Array | None = None) -> Any:
+        """An encoder-decoder's reading of the source. Several consecutive decoder rows may share one source row."""
+        raise NotImplementedError
+
+    def head(self) -> Head:
+        if self.lm_head is None:
+            return Head(self.embed.embedding[...].T)
+        return Head(self.lm_head.kernel[...], None if self.lm_head.bias is None else self.lm_head.bias[...])
+
+    def auxiliary_losses(self, output: Output, token_losses: Array, weights: Array) -> dict[str, Array]:
+        """Losses to add to the cross-entropy, each [batch]. The trainer averages them over rows."""
+        return output.losses
+
+    @property
+    def max_positions(self) -> int | None:
+        """The longest document that the model can read, if there is a limit."""
+        return getattr(self.config, "max_positions", None)
+
+    @property
+    def is_causal(self) -> bool:
+        """False if later tokens can change earlier outputs. Such a model is neither packed nor cached."""
+        return True

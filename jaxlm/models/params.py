@@ -1,0 +1,94 @@
+"""A model as two halves: its structure, and a flat dict of weights with names such as `blocks.0.mlp.up.kernel`.
+
+Optimisers, sharding rules, checkpoints and weight files all work on the dict, so none depends on NNX's internals.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any, Self
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jaxlm.models.base import Model, ModelConfig
+from jaxlm.models.layers import Adapter, Linear
+
+Params = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Blueprint:
+    """All that defines a model but the values of its weights. It is hashable, so it can be a static argument of jit."""
+
+    family: type[Model]
+    config: ModelConfig
+    lora_rank: int = 0
+    lora_scale: float = 1.0
+
+    @property
+    def abstract(self) -> Model:
+        """The model with shapes in place of weights."""
+        return _abstract(self)
+
+    @property
+    def shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
+        return params_of(self.abstract)
+
+    @property
+    def size(self) -> int:
+        """The number of parameters, as PyTorch counts them: fixed tables are left out."""
+        return sum(leaf.size for leaf in jax.tree.leaves(nnx.state(self.abstract, nnx.Param)))
+
+    @property
+    def trainable(self) -> list[str]:
+        """The names of the weights that training changes: with LoRA, only the adapters."""
+        names = [_name(path) for path, _ in nnx.to_flat_state(nnx.state(self.abstract, nnx.Param))]
+        return [name for name in names if is_adapter(name) or not self.lora_rank]
+
+    def with_options(self, **options: Any) -> Self:
+        return dataclasses.replace(self, config=dataclasses.replace(self.config, **options))
+
+    def initialise(self, key: jax.Array) -> Params:
+        """Fresh weights."""
+        return params_of(self._construct(key))
+
+    def build(self, params: Mapping[str, Any]) -> Model:
+        """The model that has these weights."""
+        graph, state = nnx.split(self.abstract)
+        return nnx.merge(graph, nnx.map_state(lambda path, param: param.replace(params[_name(path)]), state))
+
+    def merge_adapters(self, params: Params) -> tuple[Self, Params]:
+        """The same model without LoRA: each adapter is added to its kernel, on the host."""
+        merged = {name: value for name, value in params.items() if not is_adapter(name)}
+        for layer in (name.removesuffix(".adapter.up") for name in params if name.endswith(".adapter.up")):
+            kernel, down, up = (np.asarray(params[f"{layer}.{x}"]) for x in ("kernel", "adapter.down", "adapter.up"))
+            merged[f"{layer}.kernel"] = kernel + np.float32(self.lora_scale) * down @ up
+        return dataclasses.replace(self, lora_rank=0, lora_scale=1.0), merged
+
+    def _construct(self, key: jax.Array) -> Model:
+        rngs = nnx.Rngs(key)
+        model = self.family(self.config, rngs=rngs)
+        if self.lora_rank:
+            for path, layer in list(nnx.iter_modules(model)):
+                if isinstance(layer, Linear) and path != ("lm_head",):
+                    layer.adapter = Adapter(*layer.kernel.shape, self.lora_rank, self.lora_scale, rngs=rngs)
+        return model
+
+
+def params_of(model: Model) -> Params:
+    return {_name(path): param.get_value() for path, param in nnx.to_flat_state(nnx.state(model))}
+
+
+def is_adapter(name: str) -> bool:
+    return ".adapter." in name
+
+
+def _name(path: tuple) -> str:
+    return ".".join(map(str, path))
+
+
+@functools.lru_cache(maxsize=64)
+def _abstract(blueprint: Blueprint) -> Model:
+    return nnx.eval_shape(lambda: blueprint._construct(jax.random.key(0)))

@@ -1,0 +1,101 @@
+"""Pegasus and BART: one encoder-decoder, apart from where the norms sit and how positions are encoded."""
+
+import dataclasses
+from typing import Annotated, Literal
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array, lax
+
+from jaxlm import ops
+from jaxlm.models.base import Fixed, Tokens
+from jaxlm.models.layers import MLP, Attention, Cache, Embed, Linear, Norm, View, keys_from
+from jaxlm.models.seq2seq import Block, EncoderDecoder, Memory, Seq2SeqConfig, Stack
+from jaxlm.ops.cross_entropy import Head
+
+STD = 0.02
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PegasusConfig(Seq2SeqConfig):
+    ADJUSTABLE = (*Seq2SeqConfig.ADJUSTABLE, "activation_dropout")
+
+    max_positions: Annotated[int | None, "Longest source or target. None means the data's longer limit."] = None
+    activation: Annotated[Literal["gelu", "gelu_tanh", "relu", "silu"], "The MLP's activation."] = "relu"
+    activation_dropout: Annotated[float | None, "Dropout inside the MLP. None means model.dropout."] = None
+    scale_embedding: Annotated[bool, "Multiply the embeddings by sqrt(d_model)."] = True
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BartConfig(PegasusConfig):
+    activation: Annotated[Literal["gelu", "gelu_tanh", "relu", "silu"], "The MLP's activation."] = "gelu"
+    scale_embedding: Annotated[bool, "Multiply the embeddings by sqrt(d_model)."] = False
+
+
+def sinusoids(length: int, width: int) -> np.ndarray:
+    """Pegasus's position table, [length, width]: all the sines, then all the cosines."""
+    angles = np.arange(length)[:, None] * 10_000.0 ** (-np.arange(0, width, 2) / width)
+    return np.concatenate([np.sin(angles), np.cos(angles[:, : width // 2])], axis=1).astype(np.float32)
+
+
+class Side(Stack):
+    """The encoder or the decoder."""
+
+    def __init__(self, config: PegasusConfig, *, decoder: bool, bart: bool, rngs: nnx.Rngs) -> None:
+        if config.max_positions is None:
+            raise ValueError("This model needs max_positions, the size of its position table.")
+        width = config.d_model
+        attention_rate, mlp_rate = config.rate(config.attention_dropout), config.rate(config.activation_dropout)
+
+        def block() -> Block:
+            return Block(
+                lambda: Attention(width, config.n_heads, config.head_dim, std=STD, dropout=attention_rate, rngs=rngs),
+                MLP(width, config.mlp_width, config.activation, std=STD, dropout=mlp_rate, rngs=rngs),
+                lambda: Norm(width),
+                decoder=decoder,
+                norm_first=not bart,
+                dropout=config.dropout,
+            )
+
+        self.blocks = nnx.List(block() for _ in range(config.decoder_depth if decoder else config.n_layers))
+        self.norm = Norm(width)  # BART normalises its embeddings, Pegasus its output
+        if bart:  # its table starts with two rows that are never read
+            self.positions = Embed(config.max_positions + 2, width, std=STD, rngs=rngs)
+        else:
+            self.sinusoids = Fixed(jnp.asarray(sinusoids(config.max_positions, width)))
+        self.config, self.bart = config, bart
+
+    def __call__(
+        self, x: Array, tokens: Tokens, view: View, cache: Cache | None, memory: Memory | None, key: Array | None
+    ) -> tuple[Array, Cache | None]:
+        keys = keys_from(key)
+        x = self.norm(x + self.positions(tokens.positions + 2)) if self.bart else x + self.sinusoids[tokens.positions]
+        x = ops.dropout(x, self.config.dropout, next(keys))
+        x, cache = self.run_blocks(x, tokens, view, cache, memory, None, next(keys))
+        return (x if self.bart else self.norm(x)), cache
+
+
+class Pegasus(EncoderDecoder):
+    Config = PegasusConfig
+
+    def __init__(self, config: PegasusConfig, *, rngs: nnx.Rngs) -> None:
+        width, vocab, bart = config.d_model, config.vocab_size, isinstance(config, BartConfig)
+        self.config = config
+        self.embed = Embed(vocab, width, std=STD, rngs=rngs)
+        self.encoder = Side(config, decoder=False, bart=bart, rngs=rngs)
+        self.decoder = Side(config, decoder=True, bart=bart, rngs=rngs)
+        self.lm_head = None if config.tie_head else Linear(width, vocab, std=STD, bias=False, rngs=rngs)
+        self.logits_bias = Fixed(jnp.zeros(vocab))
+
+    def lookup(self, ids: Array) -> Array:
+        x = self.embed(ids) * (self.config.d_model**0.5 if self.config.scale_embedding else 1.0)
+        # As in PyTorch, reading the pad id's row does not train it, even where Pegasus starts a target with it.
+        return jnp.where(ids[..., None] == self.config.pad_id, lax.stop_gradient(x), x)
+
+    def head(self) -> Head:
+        return super().head()._replace(bias=self.logits_bias[...])
+
+
+class Bart(Pegasus):
+    Config = BartConfig
