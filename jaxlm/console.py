@@ -1,0 +1,66 @@
+"""Progress and warnings, on standard error: bars on a terminal, plain lines elsewhere."""
+
+import contextlib
+import logging
+import sys
+import time
+from collections.abc import Iterator
+
+from tqdm import tqdm
+
+log = logging.getLogger("jaxlm")
+PLAIN_INTERVAL = 15.0  # seconds between progress lines when there is no terminal
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(prefix + record.getMessage(), file=sys.stderr)  # above any bar
+
+
+log.addHandler(_Handler())
+log.setLevel(logging.INFO)
+log.propagate = False
+
+
+class Progress(contextlib.AbstractContextManager):
+    """Shows how far a job is and the time left. Short jobs show nothing."""
+
+    def __init__(self, label: str, total: int | None, unit: str, start: int = 0) -> None:
+        self._label, self._total, self._unit, self._start, self._done = label, total, unit, start, start
+        self._began = self._shown = time.monotonic()
+        self._bar = None
+        if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
+            self._bar = tqdm(
+                desc=label, total=total, initial=start, unit=f" {unit}", leave=False, delay=1, dynamic_ncols=True
+            )
+
+    def advance(self, count: int = 1) -> None:
+        self._done += count
+        if self._bar is not None:
+            self._bar.update(count)
+        elif (now := time.monotonic()) - self._shown >= PLAIN_INTERVAL and self._done > self._start:
+            self._shown, text = now, f"{self._done:,} {self._unit}"
+            if self._total:
+                left = (now - self._began) * (self._total - self._done) / (self._done - self._start)
+                text = f"{self._done:,} of {self._total:,} {self._unit}, {tqdm.format_interval(left)} left"
+            log.info(f"{self._label}: {text}")
+
+    def annotate(self, note: str) -> None:
+        if self._bar is not None:
+            self._bar.set_postfix_str(note, refresh=False)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Shows only warnings for a while."""
+    level = log.level
+    log.setLevel(max(level, logging.WARNING))
+    try:
+        yield
+    finally:
+        log.setLevel(level)

@@ -1,0 +1,1 @@
+"""From files to batches: readers, sources, documents, tokens on disk, rows, batches."""

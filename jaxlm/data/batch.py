@@ -1,0 +1,106 @@
+"""The one batch shape, and how pieces of examples are laid into it."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxlm.data.encoding import IGNORED, Example
+
+OPEN_ROWS = 32  # rows that whole pieces may still go into
+
+
+class Batch(NamedTuple):
+    """Arrays of [rows, time], or [micro-batches, rows, time] in training. Padding is known by its segment alone."""
+
+    inputs: Any
+    targets: Any
+    weights: Any  # 1.0 where a target counts
+    segments: Any  # 1, 2, ... for a row's documents; 0 for padding
+    positions: Any
+    source: Any = None  # an encoder-decoder's (ids, segments, positions), each [rows, source time]
+
+
+class Piece(NamedTuple):
+    """An example, or a part of one, that lies in a single row."""
+
+    inputs: np.ndarray
+    targets: np.ndarray  # IGNORED where there is no loss
+    source: np.ndarray | None = None
+    first_position: int = 0  # above 0 only where carried state holds the earlier tokens
+
+    @classmethod
+    def of(cls, example: Example, start: int = 0, stop: int | None = None, first_position: int = 0) -> "Piece":
+        labels = example.ids if example.labels is None else example.labels
+        return cls(example.ids[:-1][start:stop], labels[1:][start:stop], example.source, first_position)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return len(self.inputs), 0 if self.source is None else len(self.source)
+
+
+Row = list[Piece]
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    """The tokens that a row has room for."""
+
+    length: int
+    source_length: int = 0
+
+    def holds(self, row: Row) -> bool:
+        length, source_length = map(sum, zip((0, 0), *(piece.size for piece in row)))
+        return length <= self.length and source_length <= self.source_length
+
+    def shrunk_to(self, length: int, source_length: int) -> "Shape":
+        """No longer than the given lengths need, in multiples of 8."""
+        return Shape(min(self.length, _round_up(length)), min(self.source_length, _round_up(source_length)))
+
+    def bucket(self, rows: Sequence[Row], buckets: int) -> "Shape":
+        """The smallest of this shape and its `buckets - 1` halvings that holds the rows."""
+        halvings = (self.shrunk_to(self.length >> i, self.source_length >> i) for i in range(buckets - 1, 0, -1))
+        return next((shape for shape in halvings if all(map(shape.holds, rows))), self)
+
+
+def _round_up(length: int) -> int:
+    return -(-int(length) // 8) * 8
+
+
+def collate(rows: Sequence[Row], leading: tuple[int, ...], shape: Shape) -> Batch:
+    """A batch of [*leading, time], with empty rows after the given ones."""
+    count = int(np.prod(leading))
+    decoder, source = np.zeros((4, count, shape.length), np.int32), np.zeros((3, count, shape.source_length), np.int32)
+    decoder[3] = IGNORED
+    for i, row in enumerate(rows):
+        at = source_at = 0
+        for segment, piece in enumerate(row, 1):
+            length, source_length = piece.size
+            _lay(decoder[:, i, at : at + length], piece.inputs, segment, piece.first_position)
+            decoder[3, i, at : at + length] = piece.targets
+            if piece.source is not None:
+                _lay(source[:, i, source_at : source_at + source_length], piece.source, segment, 0)
+            at, source_at = at + length, source_at + source_length
+    inputs, segments, positions, labels = decoder.reshape(4, *leading, -1)
+    sources = tuple(source.reshape(3, *leading, -1)) if shape.source_length else None
+    return Batch(inputs, np.maximum(labels, 0), (labels != IGNORED).astype(np.float32), segments, positions, sources)
+
+
+def _lay(slots: np.ndarray, ids: np.ndarray, segment: int, first_position: int) -> None:
+    slots[0], slots[1], slots[2] = ids, segment, first_position + np.arange(len(ids))
+
+
+def first_fit(sizes: Iterable[tuple[int, int]], shape: Shape) -> Iterator[list[int]]:
+    """Packs whole pieces, given by their sizes, into rows. Yields each row as indices into `sizes`."""
+    rows: list[tuple[list[int], list[int]]] = []  # (indices, [room, source room])
+    for i, (length, source_length) in enumerate(sizes):
+        row = next((row for row in rows if row[1][0] >= length and row[1][1] >= source_length), None)
+        if row is None:
+            rows.append(row := ([], [shape.length, shape.source_length]))
+        row[0].append(i)
+        row[1][0] -= length
+        row[1][1] -= source_length
+        if len(rows) > OPEN_ROWS:
+            yield rows.pop(0)[0]
+    yield from (indices for indices, _ in rows)

@@ -1,0 +1,180 @@
+"""Documents become examples of token ids: checked, given their EOS, cut to length and counted."""
+
+import collections
+import dataclasses
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlm.data.documents import Document
+from jaxlm.data.tokenizer import Tokenizer
+from jaxlm.errors import UserError, require
+
+IGNORED = -100  # the label of a position without loss
+CHUNK = 2**16  # characters given to the tokenizer at once
+# Places to cut a text without changing its tokens, best first: before a space between words; around a line break.
+_CUTS = [re.compile(pattern, re.DOTALL) for pattern in (r".*\S(?= \S)", r".*\S\n(?=\S)", r".*\S(?=\s)")]
+
+
+class Example(NamedTuple):
+    """The model reads ids[:-1] and predicts labels[1:]. An encoder-decoder's ids begin with its start token."""
+
+    ids: np.ndarray
+    labels: np.ndarray | None = None  # None if they are the ids
+    source: np.ndarray | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """What the model and the config ask of an example."""
+
+    vocab_size: int
+    length: int  # of a row: the decoder's, for an encoder-decoder
+    source_length: int = 0  # above 0 for an encoder-decoder, which also has the next two
+    start_id: int = 0
+    pad_id: int = 0
+    prefix: str = ""
+    truncate: bool = False
+    min_tokens: int = 0
+
+
+def chunks(blocks: Iterable[str]) -> Iterator[str]:
+    """The same text in parts of at most CHUNK characters, which bounds the tokenizer's memory."""
+    rest = ""
+    for block in blocks:
+        text, start = rest + block, 0
+        while len(text) - start > CHUNK:
+            cut = next(filter(None, (pattern.match(text, start, start + CHUNK) for pattern in _CUTS)), None)
+            stop = cut.end() if cut else start + CHUNK
+            yield text[start:stop]
+            start = stop
+        rest = text[start:]
+    if rest:
+        yield rest
+
+
+def with_prefix(prompt: str, prefix: str) -> str:
+    return prompt if prompt.startswith(prefix) else prefix + prompt
+
+
+def framed(tokenizer: Tokenizer, ids: np.ndarray, limit: int | None) -> tuple[np.ndarray, bool]:
+    """An encoder-decoder's source or target with its special tokens, and whether it was cut to fit the limit."""
+    before, after = tokenizer.frame
+    room = len(ids) if limit is None else limit - len(before) - len(after)
+    require(limit is None or room > 0, f"A limit of {limit} tokens leaves no room beside the special tokens.")
+    return np.concatenate([before, ids[:room], after]).astype(np.int64), len(ids) > room
+
+
+def check_ids(ids: np.ndarray, vocab_size: int, where: str, what: str = "token id") -> None:
+    """JAX would clamp an id outside the vocabulary, or turn it into NaN."""
+    if ids.size and not 0 <= ids.min() <= ids.max() < vocab_size:
+        bad = ids[(ids < 0) | (ids >= vocab_size)][0]
+        raise UserError(
+            f"{where}: {what} {bad} is outside the model's vocabulary of {vocab_size} (0 to {vocab_size - 1}). "
+            "Was it made by another tokenizer?"
+        )
+
+
+class Encoder:
+    """Encodes documents, and counts in `counts` those that it drops or cuts."""
+
+    def __init__(self, tokenizer: Tokenizer, limits: Limits) -> None:
+        self.tokenizer, self.limits = tokenizer, limits
+        self.counts: collections.Counter[str] = collections.Counter()
+        self._eos = np.array([] if tokenizer.eos_id is None else [tokenizer.eos_id], np.int64)
+
+    def encode_texts(self, texts: Sequence[str], places: Sequence[str]) -> list[np.ndarray]:
+        parts = [(i, chunk) for i, text in enumerate(texts) for chunk in chunks([text])]
+        pieces = [[np.zeros(0, np.int64)] for _ in texts]
+        for (i, _), ids in zip(parts, self.tokenizer.encode([x for _, x in parts], [places[i] for i, _ in parts])):
+            check_ids(ids, self.limits.vocab_size, places[i])
+            pieces[i].append(ids)
+        return [np.concatenate(piece) for piece in pieces]
+
+    def __call__(self, documents: Sequence[Document]) -> list[Example | None]:
+        """One example for each document, or None if it is dropped."""
+        places = [document.where for document in documents]
+        # A prompt is encoded on its own, so that it has the ids that it will have when generating.
+        prompts = ["" if x.prompt is None else with_prefix(x.prompt, self.limits.prefix) for x in documents]
+        texts = self.encode_texts([document.text for document in documents], places)
+        return list(map(self._example, documents, self.encode_texts(prompts, places), texts))
+
+    def _example(self, document: Document, prompt: np.ndarray, text: np.ndarray) -> Example | None:
+        if document.is_empty:
+            return self._drop("empty")
+        build = self._for_encoder_decoder if self.limits.source_length else self._for_decoder
+        example, length, was_cut = build(document, prompt, text)
+        if length < self.limits.min_tokens:
+            return self._drop("too short")
+        if not (len(example.ids) > 1 and (example.labels is None or (example.labels[1:] != IGNORED).any())):
+            return self._drop("no target within the length limit" if was_cut else "no target")
+        self.counts["cut"] += was_cut
+        return example
+
+    def _drop(self, reason: str) -> None:
+        self.counts[reason] += 1
+
+    def _for_decoder(self, document: Document, prompt: np.ndarray, text: np.ndarray) -> tuple[Example, int, bool]:
+        """The example, the document's whole length and whether it was cut."""
+        if document.ids is None:
+            ids = np.concatenate([prompt, text, self._eos])
+            labels = None if document.prompt is None else np.where(np.arange(len(ids)) < len(prompt), IGNORED, ids)
+        else:
+            ids, labels = self._unpadded(document), document.labels
+            if labels is not None:
+                require(len(labels) == len(document.ids), f"{document.where}: labels and input_ids differ in length.")
+                labels = labels if document.mask is None else labels[document.mask != 0]
+                if np.array_equal(labels, ids):
+                    labels = None
+                else:  # what follows the last target can affect no loss
+                    labels = _through_last(labels, labels != IGNORED)
+                    ids = ids[: len(labels)]
+        # Plain text can go on in another row. A pair cannot, since its target needs its prompt.
+        stop = self.limits.length + 1 if labels is not None or self.limits.truncate else len(ids)
+        return Example(ids[:stop], None if labels is None else labels[:stop]), len(ids), len(ids) > stop
+
+    def _for_encoder_decoder(
+        self, document: Document, prompt: np.ndarray, text: np.ndarray
+    ) -> tuple[Example, int, bool]:
+        limits, eos, length = self.limits, self.tokenizer.eos_id, len(prompt)
+        if document.ids is None:
+            source, source_cut = framed(self.tokenizer, prompt, limits.source_length)
+            target, target_cut = framed(self.tokenizer, text, limits.length)
+        else:
+            if document.labels is None:
+                raise UserError(f"{document.where}: an encoder-decoder needs labels beside input_ids.")
+            source, target = self._unpadded(document), document.labels
+            source = _through_last(source, source != limits.pad_id) if limits.pad_id != eos else source
+            target = _through_last(target, (target != IGNORED) & ((target != limits.pad_id) | (target == eos)))
+            if eos is not None and eos not in source[-1:] and eos not in target[-1:]:
+                raise UserError(
+                    f"{document.where}: neither input_ids nor labels ends with the tokenizer's EOS id, {eos}. "
+                    "Were they made by another tokenizer?"
+                )
+            length = len(source)
+            (source, source_cut), (target, target_cut) = _cut(source, limits.source_length), _cut(target, limits.length)
+        self.counts["source cut"] += source_cut
+        labels = np.concatenate([[IGNORED], target])
+        ids = np.concatenate([[limits.start_id], np.where(target == IGNORED, limits.pad_id, target)])
+        return Example(ids, labels, source), length, target_cut
+
+    def _unpadded(self, document: Document) -> np.ndarray:
+        """A ready-made row's ids, checked along with its labels."""
+        ids, labels, mask, where = document.ids, document.labels, document.mask, document.where
+        assert ids is not None
+        check_ids(ids, self.limits.vocab_size, where)
+        if labels is not None:
+            check_ids(labels[labels != IGNORED], self.limits.vocab_size, where, "label")
+        require(mask is None or len(mask) == len(ids), f"{where}: attention_mask and input_ids differ in length.")
+        return ids if mask is None else ids[mask != 0]
+
+
+def _through_last(values: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    return values[: np.flatnonzero(wanted)[-1] + 1 if wanted.any() else 0]
+
+
+def _cut(ids: np.ndarray, limit: int) -> tuple[np.ndarray, bool]:
+    """Shortens a sequence and keeps its last token, the EOS."""
+    return (ids, False) if len(ids) <= limit else (np.append(ids[: limit - 1], ids[-1]), True)

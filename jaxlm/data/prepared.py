@@ -1,0 +1,52 @@
+"""A run's tokens as a DatasetDict in transformers' convention: input_ids, attention_mask and unshifted labels."""
+
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxlm.data.corpus import Corpus
+from jaxlm.data.encoding import Example
+from jaxlm.data.pipeline import TrainingData
+from jaxlm.data.sources import TOKENIZER_NOTE, import_datasets
+from jaxlm.errors import require
+from jaxlm.files import staged_folder, write_json
+
+
+def save_prepared(data: TrainingData, folder: Path) -> None:
+    """The tokenizer is saved beside the splits, so that `tokenizer.name` can be the same folder."""
+    require(not data.texts.config.mixture, "A mixture is drawn during training. Prepare its sources one at a time.")
+    datasets = import_datasets()
+    features = datasets.Features(
+        {x: datasets.List(datasets.Value("int32")) for x in ("input_ids", "attention_mask", "labels")}
+    )
+    with staged_folder(folder) as staged, tempfile.TemporaryDirectory() as scratch:
+        splits = {
+            name: datasets.Dataset.from_generator(
+                lambda corpus=corpora[""]: map(_row, _examples(corpus, data.shape.length)),
+                features,
+                cache_dir=scratch,
+                fingerprint=name + corpora[""].fingerprint,  # or it would hash the whole corpus
+            )
+            for name, corpora in (("train", data.train), ("validation", data.validation))
+            if corpora
+        }
+        datasets.DatasetDict(splits).save_to_disk(str(staged))
+        data.tokenizer.save(staged)
+        write_json(staged / TOKENIZER_NOTE, {"vocabulary": data.tokenizer.vocabulary_fingerprint})
+
+
+def _examples(corpus: Corpus, length: int) -> Iterator[Example]:
+    """A continuous text becomes windows that overlap by one token, so that every target stays."""
+    examples: Iterable[Example] = (corpus[i] for i in range(len(corpus)))
+    if corpus.is_continuous:
+        examples = (Example(corpus[0].ids[at : at + length + 1]) for at in range(0, corpus.lengths[0], length))
+    return iter(examples)
+
+
+def _row(example: Example) -> dict[str, Any]:
+    labels = example.ids if example.labels is None else example.labels
+    ids, labels = (example.ids, labels) if example.source is None else (example.source, labels[1:])
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids), "labels": labels}

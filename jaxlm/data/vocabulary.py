@@ -1,0 +1,65 @@
+"""Makes the tokenizer that a config names, training it if it is "char" or "bpe"."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import tokenizers
+
+from jaxlm.data.documents import Documents
+from jaxlm.data.encoding import chunks
+from jaxlm.data.options import TokenizerConfig
+from jaxlm.data.tokenizer import EOS, PAD, Tokenizer
+from jaxlm.errors import require
+from jaxlm.files import cache_dir, digest, staged_folder
+
+TRAINED = ("char", "bpe")
+# Merges stay inside a word, a number or a run of signs (each with the space before it), or a run of white space.
+_WORD = r" ?[\p{L}\p{M}]+| ?\p{N}+| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+"
+
+
+def make_tokenizer(
+    config: TokenizerConfig, train: Sequence[Documents], others: Sequence[Documents], prefix: str, *, needs_pad: bool
+) -> Tokenizer:
+    """A trained tokenizer takes its alphabet from all the documents, and its merges from `train` alone."""
+    if config.name not in TRAINED:
+        return Tokenizer.from_pretrained(config.name).with_special_tokens(config.special_tokens)
+    signatures = [[documents.signature for documents in group] for group in (train, others)]
+    folder = cache_dir("tokenizers") / digest(dataclasses.astuple(config), signatures, prefix, needs_pad)
+    if folder.exists():
+        return Tokenizer.read(folder)
+
+    characters = set(prefix)
+    for text in _texts([*train, *others]):
+        characters.update(text)
+    require(characters - set(prefix), f"{train[0].name} is empty: it holds no text.")
+    special = [PAD] * needs_pad + [EOS] * any(not documents.is_continuous() for documents in [*train, *others])
+    special = list(dict.fromkeys([*special, *config.special_tokens]))
+    backend = from_merges({character: i for i, character in enumerate(sorted(characters))}, [])
+    if config.name == "bpe":
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(_WORD), "isolated")
+        size = max(config.vocab_size - len(special), 1)
+        trainer = tokenizers.trainers.BpeTrainer(
+            vocab_size=size, initial_alphabet=sorted(characters), show_progress=False
+        )
+        backend.train_from_iterator((chunk for text in _texts(train) for chunk in chunks([text])), trainer)
+    tokenizer = Tokenizer.from_backend(backend, special)
+    with staged_folder(folder) as staged:
+        tokenizer.save(staged)
+    return tokenizer
+
+
+def from_merges(vocabulary: dict[str, int], merges: list[tuple[str, str]]) -> tokenizers.Tokenizer:
+    """A BPE over characters. With no merges it is a character tokenizer."""
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges))
+    backend.decoder = tokenizers.decoders.Fuse()
+    return backend
+
+
+def _texts(groups: Sequence[Documents]) -> Iterator[str]:
+    for documents in groups:
+        for document in documents.read():
+            require(
+                document.ids is None,
+                f"{documents.name} holds token ids. Set tokenizer.name to the tokenizer that made them.",
+            )
+            yield from filter(None, (document.prompt, document.text))

@@ -1,0 +1,93 @@
+"""Writing files so that a kill at any moment leaves the old version or the new one, and the cache's place."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from jaxlm.errors import UserError
+
+STAGING_PREFIX = ".staging-"
+
+
+def cache_dir(name: str) -> Path:
+    """A folder of things that can be made again. It need not exist yet."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxlm"
+    return Path(os.environ.get("JAXLM_CACHE") or default).expanduser().absolute() / name
+
+
+def digest(*parts: Any) -> str:
+    """A short name for JSON-like values."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"Cannot read {path}: {error}") from error
+    if not isinstance(value, dict):
+        raise UserError(f"{path} should hold a JSON object.")
+    return value
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    staged = path.with_name(f"{STAGING_PREFIX}{path.name}")
+    staged.write_text(text, encoding="utf-8")
+    sync(staged)
+    staged.replace(path)
+
+
+def sync(path: Path) -> None:
+    """Waits until a file is on the disk, so that a rename cannot outlive its content in a power cut."""
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def staged_folder(folder: Path) -> Iterator[Path]:
+    """Yields a scratch folder whose content becomes `folder`'s if all goes well.
+
+    A new folder appears whole. In an existing one each file is replaced whole, and other files stay.
+    """
+    folder = folder.absolute()
+    home = folder if folder.is_dir() else folder.parent  # on the same file system, so that renaming works
+    staged = home / f"{STAGING_PREFIX}{uuid.uuid4().hex[:12]}"
+    staged.mkdir(parents=True)
+    try:
+        yield staged
+        written = [path for path in sorted(staged.rglob("*")) if path.is_file()]
+        for path in written:
+            sync(path)
+        if not folder.exists():
+            try:
+                staged.rename(folder)
+                return
+            except OSError:
+                if not folder.is_dir():  # otherwise another process has just made it
+                    raise
+        for path in written:
+            target = folder / path.relative_to(staged)
+            target.parent.mkdir(exist_ok=True)
+            path.replace(target)
+    finally:
+        if staged.exists():
+            shutil.rmtree(staged)
+
+
+def remove_staged(folder: Path) -> None:
+    """Clears what killed writers left in a folder. No other process may be writing there."""
+    for path in folder.glob(f"{STAGING_PREFIX}*"):
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()

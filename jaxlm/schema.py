@@ -1,0 +1,128 @@
+"""Options are frozen dataclasses whose fields read `name: Annotated[type, "help"] = default`.
+
+This module lists such fields, and turns typed text, JSON or Python values into them.
+"""
+
+import ast
+import dataclasses
+import json
+import math
+import numbers
+import os
+import types
+import typing
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from jaxlm.errors import UserError, suggest
+
+T = TypeVar("T")
+_WORDS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", types.NoneType: "None"}
+
+
+class Option(NamedTuple):
+    kind: Any
+    default: Any
+    help: str
+
+
+def options_of(cls: Any) -> dict[str, Option]:
+    hints = typing.get_type_hints(cls, include_extras=True)
+    return {
+        field.name: Option(hints[field.name].__origin__, field.default, hints[field.name].__metadata__[0])
+        for field in dataclasses.fields(cls)
+    }
+
+
+def build(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
+    """An instance of an options class. Messages put `prefix` before each name."""
+    options = options_of(cls)
+    for name in values:
+        if name not in options:
+            raise UserError(f"Unknown option {prefix}{name}. {suggest(prefix + name, (prefix + x for x in options))}")
+    checked = {name: convert(value, options[name].kind, prefix + name) for name, value in values.items()}
+    try:
+        return cls(**checked)
+    except ValueError as error:  # models/ cannot import UserError
+        raise UserError(str(error)) from None
+
+
+def convert(value: Any, kind: Any, name: str) -> Any:
+    """`value` as the type `kind`. Text is parsed unless text is wanted."""
+    try:
+        return _convert(value, kind, name)
+    except _Mismatch:
+        raise UserError(f"{name} must be {describe(kind)}, not {value!r}.") from None
+
+
+def describe(kind: Any) -> str:
+    origin, args = typing.get_origin(kind), typing.get_args(kind)
+    if origin is Literal:
+        return " or ".join(map(repr, args))
+    if origin in (typing.Union, types.UnionType):
+        return " or ".join(map(describe, args))
+    if origin is tuple:
+        return f"a list, each item {describe(args[0])}"
+    return _NAMES.get(kind, "a dict")
+
+
+class _Mismatch(Exception):
+    """A value is not of the type tried."""
+
+
+def _convert(value: Any, kind: Any, name: str) -> Any:
+    origin, args = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (typing.Union, types.UnionType):
+        for alternative in sorted(args, key=lambda x: x is not types.NoneType):
+            try:
+                return _convert(value, alternative, name)
+            except _Mismatch:
+                continue
+    elif origin is Literal:
+        if value in args:
+            return value
+    elif origin is tuple:
+        return tuple(_convert(item, args[0], name) for item in _items(value, args[0]))
+    elif isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        if isinstance(value, kind):
+            return value
+        if hasattr(value, "items"):
+            return build(kind, dict(value.items()), f"{name}.")
+    elif kind is types.NoneType:
+        if value is None or (isinstance(value, str) and value.lower() in ("none", "null")):
+            return None
+    elif kind is str:
+        if isinstance(value, str | os.PathLike):
+            return os.fspath(value)
+    elif kind is bool:
+        if str(value).lower() in _WORDS:
+            return _WORDS[str(value).lower()]
+    elif isinstance(value, str | numbers.Real) and not isinstance(value, bool):
+        return _number(value, kind)
+    raise _Mismatch
+
+
+def _number(value: Any, kind: type) -> int | float:
+    if kind is int and str(value).isdecimal():
+        return int(value)  # exactly, however large
+    try:
+        number = float(value)
+    except ValueError:
+        raise _Mismatch from None
+    if not math.isfinite(number) or (kind is int and not number.is_integer()):
+        raise _Mismatch
+    return kind(number)
+
+
+def _items(value: Any, item_kind: Any) -> list[Any]:
+    """A list's items, from a list, one item, JSON, a Python literal or `a,b,c`."""
+    if not isinstance(value, str):
+        return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+    if value.startswith(("[", "(", "{")):
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                return _items(parse(value), item_kind)
+            except (ValueError, SyntaxError):
+                continue  # "[CLS],[SEP]" is neither
+    return value.split(",") if value else []
