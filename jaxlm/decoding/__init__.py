@@ -1,0 +1,1 @@
+"""One decoder for every family: logit rules, sampling and beam search in a compiled loop."""

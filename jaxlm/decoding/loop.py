@@ -1,0 +1,89 @@
+"""The compiled decoding loop: feed the model, choose tokens, repeat."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxlm.decoding import search as searching
+from jaxlm.decoding.options import GenerationOptions
+from jaxlm.decoding.search import Request, Search
+from jaxlm.models import Model, Tokens
+from jaxlm.models.base import State
+from jaxlm.models.params import Blueprint, Params
+
+
+@functools.partial(jax.jit, static_argnames=("blueprint", "room", "beams", "cached"))
+@jax.default_matmul_precision("float32")
+def begin(
+    blueprint: Blueprint,
+    params: Params,
+    request: Request,
+    stop_states: Array,
+    source: Tokens | None,
+    *,
+    room: int,
+    beams: int,
+    cached: bool,
+) -> tuple[Search, State, Any]:
+    """Encodes the source and, if `cached`, reads all of each prompt but its last token: once for all of its beams."""
+    model, width = blueprint.build(params), request.prompts.shape[1]
+    search, state = searching.start(request, stop_states, room, beams), None
+    memory = None if source is None else model.encode(source)
+    if cached:
+        state = model.initial_state(len(request.prompts) // beams, width + room)
+        if width > 1:
+            real = searching.real_slots(request, search)[::beams, : width - 1]
+            state = model(_as_tokens(request.prompts[::beams, :-1], real), state, memory=memory).state
+        state = jax.tree.map(lambda x: x.repeat(beams, 0), state)
+    return search, state, memory
+
+
+@functools.partial(jax.jit, static_argnames=("blueprint", "options"), donate_argnames=("search", "state"))
+@jax.default_matmul_precision("float32")
+def run(
+    blueprint: Blueprint,
+    params: Params,
+    options: GenerationOptions,
+    request: Request,
+    search: Search,
+    state: State,
+    memory: Any,
+    until: int,
+) -> tuple[Search, State]:
+    """Decodes until every row is done or has `until` new tokens. With no state, the text is read again each step."""
+    model = blueprint.build(params)
+
+    def step(carry: tuple[Search, State]) -> tuple[Search, State]:
+        search, state = carry
+        if state is None:
+            hidden = _read_window(model, request, search, memory)
+        else:
+            last = lax.dynamic_slice_in_dim(search.tokens, request.prompts.shape[1] + search.step - 1, 1, 1)
+            positions = request.prompt_lengths[:, None] + search.step - 1
+            output = model(Tokens(last, jnp.ones_like(last), positions), state, memory=memory)
+            hidden, state = output.hidden[:, 0], output.state
+        logits = model.head()(hidden)  # [rows, vocab]
+        if options.num_beams == 1:
+            return searching.pick(logits, request, search, options), state
+        search, parents = searching.extend_beams(logits, request, search, options)
+        return search, jax.tree.map(lambda x: x[parents], state)
+
+    return lax.while_loop(lambda carry: (carry[0].step < until) & ~carry[0].done.all(), step, (search, state))
+
+
+def _read_window(model: Model, request: Request, search: Search, memory: Any) -> Array:
+    """The last token's hidden state, [rows, width], from as much of the text as the model has positions for."""
+    slots, end = search.tokens.shape[1], request.prompts.shape[1] + search.step
+    size = min(slots, model.max_positions or slots)
+    first = jnp.maximum(end - size, 0)
+    ids, real = (
+        lax.dynamic_slice_in_dim(x, first, size, 1) for x in (search.tokens, searching.real_slots(request, search))
+    )
+    return model(_as_tokens(ids, real), memory=memory).hidden[:, end - 1 - first]
+
+
+def _as_tokens(ids: Array, real: Array) -> Tokens:
+    return Tokens(ids, real.astype(jnp.int32), jnp.where(real, jnp.cumsum(real, 1) - 1, 0))

@@ -1,0 +1,95 @@
+"""Generation options, with transformers' names, meanings and defaults."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from jaxlm import schema
+from jaxlm.console import log
+from jaxlm.errors import require
+
+DEFAULT_NEW_TOKENS = 20
+# Options of transformers that change the output and are not implemented, with the values that turn them off.
+_UNSUPPORTED = {
+    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias", "min_p"), None),
+    **dict.fromkeys(("typical_p", "num_beam_groups", "encoder_repetition_penalty", "guidance_scale"), 1),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "encoder_no_repeat_ngram_size", "penalty_alpha"), 0),
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GenerationOptions:
+    max_new_tokens: Annotated[int | None, "The most tokens to add. Wins over max_length."] = None
+    min_new_tokens: Annotated[int | None, "EOS is held back until this many are added. Wins over min_length."] = None
+    max_length: Annotated[int | None, "The most tokens, the prompt or the decoder's start token included."] = None
+    min_length: Annotated[int, "EOS is held back until there are this many, counted as for max_length."] = 0
+    do_sample: Annotated[bool, "Draw each token at random, instead of taking the likeliest."] = False
+    temperature: Annotated[float, "Divides the logits when sampling."] = 1.0
+    top_k: Annotated[int, "Sample among this many of the likeliest tokens. 0 means all."] = 50
+    top_p: Annotated[float, "Sample among the likeliest tokens that together have this probability."] = 1.0
+    repetition_penalty: Annotated[float, "Above 1, makes tokens that have appeared less likely."] = 1.0
+    no_repeat_ngram_size: Annotated[int, "No run of this many tokens appears twice. 0 turns it off."] = 0
+    num_beams: Annotated[int, "Above 1, beam search."] = 1
+    length_penalty: Annotated[float, "A finished beam's score is divided by its length to this power."] = 1.0
+    early_stopping: Annotated[
+        bool | Literal["never"], "End when num_beams have finished (true), or none is likely to do better (false)."
+    ] = False
+    num_return_sequences: Annotated[int, "Results for each prompt, one after the other."] = 1
+    stop_strings: Annotated[tuple[str, ...], "Stop after the token that completes one of these."] = ()
+    eos_token_id: Annotated[tuple[int, ...], "Tokens that end a text."] = ()
+    forced_bos_token_id: Annotated[int | None, "The token that must follow the decoder's start token."] = None
+    forced_eos_token_id: Annotated[tuple[int, ...], "Tokens of which one must be the last, at the length limit."] = ()
+    seed: Annotated[int | None, "Makes sampling repeatable."] = None
+    use_cache: Annotated[bool, "Keep the model's state. If false, the text is read again for each token."] = True
+    batch_size: Annotated[int, "Prompts decoded together. It does not change the results."] = 8
+
+    def __post_init__(self) -> None:
+        for name in ("max_length", "num_beams", "num_return_sequences", "batch_size", "repetition_penalty"):
+            require(getattr(self, name) is None or getattr(self, name) > 0, f"{name} must be above 0.")
+        for name in ("max_new_tokens", "min_new_tokens", "min_length", "top_k", "no_repeat_ngram_size", "temperature"):
+            require((getattr(self, name) or 0) >= 0, f"{name} must not be negative.")
+        require(self.temperature or not self.do_sample, "temperature must be above 0. For greedy, set do_sample=false.")
+        require(0 <= self.top_p <= 1, f"top_p must be from 0 to 1, not {self.top_p}.")
+        require(all(self.stop_strings), "stop_strings holds an empty string.")
+        require(0 <= (self.seed or 0) < 2**32, "seed must be from 0 to 4294967295.")
+        require(
+            self.num_return_sequences <= self.num_beams or (self.do_sample and self.num_beams == 1),
+            f"num_return_sequences={self.num_return_sequences} needs do_sample, or num_beams of at least that.",
+        )
+
+    @classmethod
+    def resolve(cls, defaults: Mapping[str, Any], asked: Mapping[str, Any]) -> "GenerationOptions":
+        """The options asked for, over a model's own generation config. None turns an option off."""
+        for name, off in _UNSUPPORTED.items():
+            if defaults.get(name) not in (None, off):
+                log.warning(f"The model's generation config sets {name}, which jaxlm does not apply.")
+        known = schema.options_of(cls)
+        values = {name: value for name, value in defaults.items() if name in known and name != "use_cache"}
+        for bound in ("max", "min"):
+            if asked.get(f"{bound}_length") is not None:
+                values.pop(f"{bound}_new_tokens", None)
+        values = {x: value for x, value in (values | dict(asked)).items() if value is not None or x not in known}
+        if "top_k" in asked and asked["top_k"] is None:
+            values["top_k"] = 0
+        if isinstance(values.get("stop_strings"), str):  # one string, whatever commas it holds
+            values["stop_strings"] = [values["stop_strings"]]
+        options = schema.build(cls, values)
+        if not options.do_sample and (idle := [x for x in ("temperature", "top_k", "top_p") if asked.get(x)]):
+            log.warning(f"Without do_sample, decoding is not random and ignores {' and '.join(idle)}.")
+        return options
+
+    def new_token_range(self, prompt_length: int) -> tuple[int, int]:
+        """The fewest and the most tokens to add to a prompt."""
+        fewest = self.min_length - prompt_length if self.min_new_tokens is None else self.min_new_tokens
+        if self.max_new_tokens is not None or self.max_length is None:
+            return fewest, DEFAULT_NEW_TOKENS if self.max_new_tokens is None else self.max_new_tokens
+        require(
+            prompt_length < self.max_length,
+            f"A prompt has {prompt_length} tokens, and max_length is {self.max_length}. Set max_new_tokens.",
+        )
+        return fewest, self.max_length - prompt_length
+
+    def for_compiling(self) -> "GenerationOptions":
+        """Without what reaches the compiled loop as data, so that changing those compiles nothing."""
+        as_data = "max_new_tokens", "min_new_tokens", "max_length", "min_length", "stop_strings", "seed", "batch_size"
+        return dataclasses.replace(self, **{name: getattr(GenerationOptions, name) for name in as_data})

@@ -1,0 +1,44 @@
+"""Stop strings as an automaton over tokens, so that the compiled loop can match them across token boundaries."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxlm.data.tokenizer import Tokenizer
+
+
+class StopTable(NamedTuple):
+    """A state is the longest start of a stop string that the text ends with. Both arrays are [states, vocab]."""
+
+    next_state: Any
+    completes: Any  # whether a stop string ends within the token
+
+    def state_after(self, ids: Sequence[int] | np.ndarray) -> int:
+        return functools.reduce(lambda state, token: int(self.next_state[state, token]), ids, 0)
+
+
+@functools.lru_cache(maxsize=8)
+def stop_table(strings: tuple[str, ...], tokenizer: Tokenizer, vocab_size: int) -> StopTable:
+    stops = tuple(string.encode() for string in strings)
+    starts = sorted({b""} | {stop[:i] for stop in stops for i in range(len(stop))}, key=len)
+    index = {start: i for i, start in enumerate(starts)}
+    by_byte, ends = np.zeros((len(starts), 256), np.int32), np.zeros((len(starts), 256), bool)
+    for start, state in index.items():
+        for byte in set(b"".join(stops)):
+            text = start + bytes([byte])
+            by_byte[state, byte] = next(index[text[i:]] for i in range(len(text) + 1) if text[i:] in index)
+            ends[state, byte] = text.endswith(stops)
+
+    # Run every token from every state, a byte at a time.
+    table = StopTable(np.indices((len(starts), vocab_size), np.int32)[0], np.zeros((len(starts), vocab_size), bool))
+    pieces = tokenizer.token_bytes[:vocab_size] if stops else []
+    lengths, content = np.array([len(piece) for piece in pieces], int), np.frombuffer(b"".join(pieces), np.uint8)
+    offsets = np.cumsum(lengths) - lengths
+    for i in range(lengths.max(initial=0)):
+        (tokens,) = np.nonzero(lengths > i)
+        at = table.next_state[:, tokens], content[offsets[tokens] + i]
+        table.completes[:, tokens] |= ends[at]
+        table.next_state[:, tokens] = by_byte[at]
+    return table

@@ -1,0 +1,1 @@
+"""Measuring a model: loss, perplexity and bits per byte, and ROUGE."""

@@ -1,0 +1,106 @@
+"""The loss of a batch, for training and evaluation alike, and its totals over many batches."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxlm.console import Progress
+from jaxlm.data.batch import Batch
+from jaxlm.data.tokenizer import Tokenizer
+from jaxlm.models import Tokens
+from jaxlm.models.base import State
+from jaxlm.models.params import Blueprint, Params
+from jaxlm.ops import linear_cross_entropy
+
+# name -> (sum, weight). "loss" is the cross-entropy alone, weighted by targets.
+Sums = dict[str, tuple[Any, Any]]
+
+
+class Scored(NamedTuple):
+    cross_entropy: Array  # summed over targets
+    auxiliary: Array  # summed over rows that have a target
+    sums: Sums
+    state: State
+
+
+def score(
+    blueprint: Blueprint, params: Params, batch: Batch, dtype: str, state: State = None, key: Array | None = None
+) -> Scored:
+    """Runs the model on a batch of [rows, time], with its matrices cast to `dtype`. A key turns dropout on."""
+    model = blueprint.build({name: x.astype(dtype) if x.ndim > 1 else x for name, x in params.items()})
+    source_key, key = (None, None) if key is None else jax.random.split(key)
+    # On an accelerator, float32 products are otherwise rounded to fewer bits.
+    with jax.default_matmul_precision("float32" if dtype == "float32" else None):
+        memory = model.encode(Tokens(*batch.source), key=source_key) if batch.source else None
+        output = model(Tokens(batch.inputs, batch.segments, batch.positions), state, memory=memory, key=key)
+        total, token_losses = linear_cross_entropy(output.hidden, model.head(), batch.targets, batch.weights)
+    has_target = batch.weights.any(1).astype(jnp.float32)  # [rows]
+    losses = model.auxiliary_losses(output, token_losses, batch.weights)
+    extra = {f"{name}_loss": ((loss * has_target).sum(), has_target.sum()) for name, loss in losses.items()}
+    sums = {name: (value.sum(0), weight.sum(0)) for name, (value, weight) in output.metrics.items()}
+    sums |= extra | {"loss": (total, batch.weights.sum())}
+    return Scored(total, sum((value for value, _ in extra.values()), jnp.float32(0)), sums, output.state)
+
+
+class Totals:
+    """Adds up `Sums` on the host, in float64. Its `sums` are JSON."""
+
+    def __init__(self, sums: dict[str, Any] | None = None) -> None:
+        self.sums: dict[str, Any] = dict(sums or {})
+
+    def add(self, sums: Sums) -> None:
+        for name, (value, weight) in jax.device_get(sums).items():
+            old_value, old_weight = self.sums.get(name, (0.0, 0.0))
+            self.sums[name] = [(np.asarray(value, np.float64) + old_value).tolist(), float(weight) + old_weight]
+
+    def means(self) -> dict[str, Any]:
+        """Each mean, with the perplexity and the bits per byte that the loss implies."""
+        means = {name: (np.array(value) / weight).tolist() for name, (value, weight) in self.sums.items() if weight}
+        bytes_per_token = means.pop("bytes", 0)
+        if "loss" in means:
+            means["perplexity"] = math.inf if means["loss"] > 700 else math.exp(means["loss"])
+            means["bits_per_byte"] = means["loss"] / math.log(2) / bytes_per_token if bytes_per_token else math.nan
+        return means
+
+    @property
+    def tokens(self) -> int:
+        return round(self.sums.get("loss", (0, 0))[1])
+
+
+def text_bytes(batch: Batch, tokenizer: Tokenizer) -> Sums:
+    """How much text a batch's targets stand for, as a sum to add to the model's."""
+    targets = batch.targets[batch.weights > 0]
+    return {"bytes": (tokenizer.byte_counts[targets[targets < tokenizer.size]].sum(), len(targets))}
+
+
+def measure(
+    blueprint: Blueprint,
+    params: Params,
+    tokenizer: Tokenizer,
+    batches: Iterable[Batch],
+    *,
+    targets: int | None = None,
+    dtype: str = "float32",
+    place: Callable[[Batch], Batch] = lambda batch: batch,
+) -> Totals:
+    """Scores batches with dropout off, each row from the initial state. `targets` sizes the progress bar."""
+    totals, running = Totals(), {}
+    with Progress("Evaluating", targets, "tokens") as progress:
+        for batch in batches:
+            # The batch before is read only now, so that the device has work while the host makes the next one.
+            previous, running = running, _sums(blueprint, params, place(batch), dtype)
+            totals.add(previous | text_bytes(batch, tokenizer))
+            progress.advance(int((batch.segments > 0).sum()))
+    totals.add(running)
+    return totals
+
+
+@functools.partial(jax.jit, static_argnames=("blueprint", "dtype"))
+def _sums(blueprint: Blueprint, params: Params, batch: Batch, dtype: str) -> Sums:
+    return score(blueprint, params, batch, dtype).sums

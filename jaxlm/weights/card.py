@@ -1,0 +1,61 @@
+"""All that travels with a model's weights."""
+
+import dataclasses
+from typing import Any, Self
+
+from jaxlm import schema
+from jaxlm.data.encoding import Limits
+from jaxlm.data.tokenizer import Tokenizer
+from jaxlm.errors import require, suggest
+from jaxlm.models import FAMILIES, family_name
+from jaxlm.models.params import Blueprint
+
+# Of workdirs and exports. A later version must still open every earlier one.
+FORMAT_VERSION = 1
+
+
+def check_format(version: Any, where: object) -> None:
+    require(
+        type(version) is int and 1 <= version <= FORMAT_VERSION,
+        f"{where} has format version {version}, and this jaxlm reads up to {FORMAT_VERSION}. Upgrade jaxlm.",
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Card:
+    blueprint: Blueprint
+    tokenizer: Tokenizer
+    generation: dict[str, Any] = dataclasses.field(default_factory=dict)  # defaults, under transformers' names
+    # How it was trained, as defaults for using it: seq_len, target_len, prefix, columns. Also its base_model.
+    usage: dict[str, Any] = dataclasses.field(default_factory=dict)
+    foreign: dict[str, Any] = dataclasses.field(default_factory=dict)  # an imported config, kept for export
+
+    def limits(self, seq_len: int, target_len: int = 0, **more: Any) -> Limits:
+        """How examples must be encoded for this model. An encoder-decoder's lengths are capped at its positions."""
+        model, config = self.blueprint.abstract, self.blueprint.abstract.config
+        most, prefix = model.max_positions, self.usage.get("prefix", "")
+        if not model.is_encoder_decoder:
+            require(most is None or seq_len <= most, f"seq_len is {seq_len}, but the model has only {most} positions.")
+            return Limits(config.vocab_size, seq_len, prefix=prefix, **more)
+        source, target = (min(length, most or length) for length in (seq_len, target_len or seq_len))
+        return Limits(config.vocab_size, target, source, config.start_id, config.pad_id, prefix, **more)
+
+    def to_json(self) -> dict[str, Any]:
+        """All but the tokenizer and any adapters."""
+        return {
+            "family": family_name(self.blueprint.family),
+            "options": dataclasses.asdict(self.blueprint.config),
+            "generation": self.generation,
+            "usage": self.usage,
+            "foreign": self.foreign,
+        }
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any], tokenizer: Tokenizer) -> Self:
+        return cls(blueprint_from_json(saved), tokenizer, saved["generation"], saved["usage"], saved["foreign"])
+
+
+def blueprint_from_json(saved: dict[str, Any]) -> Blueprint:
+    name = str(saved.get("family"))
+    require(name in FAMILIES, f"Unknown model family {name!r}. {suggest(name, FAMILIES)}")
+    return Blueprint(FAMILIES[name], schema.build(FAMILIES[name].Config, saved.get("options", {}), "model."))

@@ -1,0 +1,146 @@
+"""How a foreign checkpoint names its options and tensors, and the checked translation in both directions."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxlm import schema
+from jaxlm.errors import UserError, require
+from jaxlm.models import Model
+from jaxlm.models.params import Blueprint
+from jaxlm.weights.tensors import Tensor
+
+ACTIVATIONS = {  # transformers' names for ours; the first is the one exported
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+    "relu2": "relu_squared",
+    "silu": "silu",
+    "swish": "silu",
+}
+Json = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Layout:
+    """In a name table, {} stands for a block's number."""
+
+    family: type[Model]
+    architecture: str = ""  # the transformers class that opens an export
+    options: Mapping[str, tuple[str, Any]]  # our option -> (their key, its value when absent)
+    required: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # keys whose other values we do not implement
+    # For options that do not map one to one: from their config, and from ours.
+    read_options: Callable[[Json], Json] = lambda theirs: {}
+    write_options: Callable[[Any], Json] = lambda ours: {}
+    names: Callable[[Any], Mapping[str, str]]  # our config -> {our layer or tensor: theirs}
+    prefix: str = ""  # some files put it before their names, and some do not
+    copies: tuple[str, ...] = ()  # other names of the embedding
+    ignored: str = "(?!)"  # matches buffers that hold no weights
+    computed: Callable[[Any], Mapping[str, np.ndarray]] = lambda ours: {}  # our tensors that a file may leave out
+    stores_kernels_as_we_do: str = "(?!)"  # matches their matrices that are [in, out]; the rest are [out, in]
+
+    def blueprint(self, theirs: Json, where: str, **known: Any) -> Blueprint:
+        """The model that a foreign config describes."""
+        for key, value in self.required.items():
+            require(
+                theirs.get(key, value) == value, f"{where}: {key}={theirs.get(key)!r} is not supported, only {value!r}."
+            )
+        options = {ours: theirs.get(key, default) for ours, (key, default) in self.options.items()}
+        try:
+            options |= self.read_options(theirs) | known
+            if "activation" in options:
+                key = self.options.get("activation", ("feed_forward_proj",))[0]
+                require(options["activation"] in ACTIVATIONS, f"{key}={theirs.get(key)!r} is not supported.")
+                options["activation"] = ACTIVATIONS[options["activation"]]
+            return Blueprint(self.family, schema.build(self.family.Config, options))
+        except UserError as error:
+            raise UserError(f"{where}: {error}") from None
+
+    def foreign_config(self, config: Any) -> Json:
+        values = {ours: getattr(config, ours) for ours in self.options}
+        values |= {x: config.rate(value) for x, value in values.items() if x.endswith("_dropout")}
+        values["d_ff"] = config.mlp_width
+        if "activation" in values:
+            values["activation"] = foreign_activation(config.activation)
+        theirs = {self.options[ours][0]: value for ours, value in values.items()}
+        return {"architectures": [self.architecture], **theirs, **self.write_options(config)}
+
+    def table(self, blueprint: Blueprint) -> dict[str, tuple[str, bool]]:
+        """Each of our tensors' foreign name, and whether it is transposed there."""
+        names, table = self.names(blueprint.config), {}
+        for ours in blueprint.shapes:
+            pattern, numbers = re.sub(r"\d+", "{}", ours), re.findall(r"\d+", ours)
+            layer, _, leaf = pattern.rpartition(".")
+            theirs = names.get(ours) or names.get(pattern) or f"{names[layer]}.{'bias' if leaf == 'bias' else 'weight'}"
+            theirs = theirs.format(*numbers)
+            table[ours] = theirs, leaf == "kernel" and not re.match(self.stores_kernels_as_we_do, theirs)
+        return table
+
+    def match(self, blueprint: Blueprint, tensors: Mapping[str, Tensor], where: str) -> dict[str, Tensor]:
+        """A file's tensors under our names. Every one must be accounted for."""
+        unused = {name.removeprefix(self.prefix): name for name in tensors}
+        computed, shapes = self.computed(blueprint.config), blueprint.shapes
+        matched, missing = {}, []
+        for ours, (theirs, transposed) in self.table(blueprint).items():
+            spellings = [theirs, *(self.embedding_copies(blueprint) if ours == "embed.embedding" else ())]
+            found = [unused.pop(key) for x in spellings if (key := x.removeprefix(self.prefix)) in unused]
+            if found:
+                matched[ours] = _as_ours(tensors, found, shapes[ours].shape, transposed, where)
+            elif ours in computed:
+                matched[ours] = Tensor(shapes[ours].shape, computed[ours].copy)
+            else:
+                missing.append(theirs)
+        require(not missing, f"{where} lacks {_some(missing)}.")
+        unexpected = [name for key, name in unused.items() if not re.fullmatch(self.ignored, key)]
+        require(not unexpected, f"{where} has {_some(unexpected)} that its config does not account for.")
+        return matched
+
+    def embedding_copies(self, blueprint: Blueprint) -> list[str]:
+        head = [f"{self.names(blueprint.config)['lm_head']}.weight"] if blueprint.config.tie_head else []
+        return [*self.copies, *head]
+
+    def has_own_head(self, blueprint: Blueprint, tensors: Mapping[str, Tensor]) -> bool:
+        """Whether a file's head differs from its embedding. transformers then unties them, whatever the config says."""
+        by_key = {name.removeprefix(self.prefix): tensor for name, tensor in tensors.items()}
+        names = self.names(blueprint.config)
+        head, embedding = (by_key.get(f"{names[x]}.weight".removeprefix(self.prefix)) for x in ("lm_head", "embed"))
+        return bool(head and embedding and not np.array_equal(head.read(), embedding.read()))
+
+    def export(self, blueprint: Blueprint, params: Mapping[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
+        for ours, (theirs, transposed) in self.table(blueprint).items():
+            value = np.asarray(params[ours])
+            yield theirs, value.T if transposed else value[None] if ours == "logits_bias" else value
+
+
+def foreign_activation(ours: str) -> str:
+    return next(theirs for theirs, name in ACTIVATIONS.items() if name == ours)
+
+
+def _as_ours(tensors: Mapping[str, Tensor], names: list[str], shape: tuple, transposed: bool, where: str) -> Tensor:
+    """The tensor that a file holds under one or more names."""
+    expected, copies = shape[::-1] if transposed else shape, [tensors[name] for name in names]
+    for name, tensor in zip(names, copies):
+        fits = tensor.shape == expected or (len(shape) == 1 and tensor.shape == (1, *shape))
+        require(fits, f"{where}: {name} has shape {list(tensor.shape)}, but the config implies {list(expected)}.")
+
+    def read() -> np.ndarray:
+        value = copies[0].read()
+        require(
+            value.dtype.kind not in "iub", f"{where}: {names[0]} is {value.dtype}. Quantised weights are not supported."
+        )
+        for name, copy in zip(names[1:], copies[1:]):
+            require(
+                np.array_equal(value, copy.read()), f"{where}: {name} differs from {names[0]}, but they must be tied."
+            )
+        return value.T if transposed else value.reshape(shape)
+
+    return Tensor(shape, read)
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+    return f"the tensor{'s' * (len(names) > 1)} {', '.join(names[:5])}{more}"

@@ -1,0 +1,89 @@
+"""Pegasus and BART as transformers saves them."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jaxlm.errors import require
+from jaxlm.models.pegasus import Bart, BartConfig, Pegasus, sinusoids
+from jaxlm.weights.layout import Json, Layout
+
+_PROJECTIONS = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "out": "out_proj"}
+_BLOCK = {
+    **{f"attention.{ours}": f"self_attn.{theirs}" for ours, theirs in _PROJECTIONS.items()},
+    **{f"cross.{ours}": f"encoder_attn.{theirs}" for ours, theirs in _PROJECTIONS.items()},
+    "attention_norm": "self_attn_layer_norm",
+    "cross_norm": "encoder_attn_layer_norm",
+    "mlp.up": "fc1",
+    "mlp.down": "fc2",
+    "mlp_norm": "final_layer_norm",
+}
+_SIZES = {"attention_heads": 16, "ffn_dim": 4096}  # given for each side, with these defaults
+
+
+def _names(config: Any) -> dict[str, str]:
+    names = {"embed": "model.shared", "lm_head": "lm_head", "logits_bias": "final_logits_bias"}
+    for side in ("encoder", "decoder"):
+        names |= {f"{side}.blocks.{{}}.{ours}": f"model.{side}.layers.{{}}.{theirs}" for ours, theirs in _BLOCK.items()}
+        names[f"{side}.norm"] = (
+            f"model.{side}.{'layernorm_embedding' if isinstance(config, BartConfig) else 'layer_norm'}"
+        )
+        names[f"{side}.positions"] = f"model.{side}.embed_positions"
+        names[f"{side}.sinusoids"] = f"model.{side}.embed_positions.weight"
+    return names
+
+
+def _check_sides_agree(theirs: Json) -> Json:
+    for size, default in _SIZES.items():
+        same = theirs.get(f"encoder_{size}", default) == theirs.get(f"decoder_{size}", default)
+        require(same, f"a decoder_{size} that differs from encoder_{size} is not supported.")
+    return {}
+
+
+def _computed(config: Any) -> dict[str, np.ndarray]:
+    table = sinusoids(config.max_positions, config.d_model)
+    return {"logits_bias": np.zeros(config.vocab_size), "encoder.sinusoids": table, "decoder.sinusoids": table}
+
+
+PEGASUS = Layout(
+    family=Pegasus,
+    architecture="PegasusForConditionalGeneration",
+    options={
+        "vocab_size": ("vocab_size", 50265),
+        "max_positions": ("max_position_embeddings", 1024),
+        "d_model": ("d_model", 1024),
+        "n_layers": ("encoder_layers", 12),
+        "decoder_layers": ("decoder_layers", 12),
+        "n_heads": ("encoder_attention_heads", _SIZES["attention_heads"]),
+        "d_ff": ("encoder_ffn_dim", _SIZES["ffn_dim"]),
+        "activation": ("activation_function", "gelu"),
+        "dropout": ("dropout", 0.1),
+        "attention_dropout": ("attention_dropout", 0.0),
+        "activation_dropout": ("activation_dropout", 0.0),
+        "scale_embedding": ("scale_embedding", False),
+        "tie_head": ("tie_word_embeddings", True),
+        "start_id": ("decoder_start_token_id", 0),
+        "pad_id": ("pad_token_id", 0),
+    },
+    required={"encoder_layerdrop": 0, "decoder_layerdrop": 0, "is_encoder_decoder": True},
+    read_options=_check_sides_agree,
+    write_options=lambda ours: {
+        "decoder_layers": ours.decoder_depth,
+        "decoder_attention_heads": ours.n_heads,
+        "decoder_ffn_dim": ours.mlp_width,
+        "is_encoder_decoder": True,
+    },
+    names=_names,
+    prefix="model.",
+    copies=("encoder.embed_tokens.weight", "decoder.embed_tokens.weight"),
+    ignored=r"(en|de)coder\.version",
+    computed=_computed,
+)
+
+BART = dataclasses.replace(
+    PEGASUS,
+    family=Bart,
+    architecture="BartForConditionalGeneration",
+    options={**PEGASUS.options, "start_id": ("decoder_start_token_id", 2), "pad_id": ("pad_token_id", 1)},
+)

@@ -1,0 +1,50 @@
+"""The recursive model as its PyTorch script saves it. That model routes whole sequences."""
+
+from typing import Any
+
+from jaxlm.models.recursive import Recursive
+from jaxlm.weights.layout import Json, Layout
+
+_BLOCK = {
+    "attention.query": "attention.q_proj",
+    "attention.key": "attention.k_proj",
+    "attention.value": "attention.v_proj",
+    "attention.out": "attention.out_proj",
+    "mlp.up": "feed_forward.fc1",
+    "mlp.down": "feed_forward.fc2",
+    "attention_norm": "ln1",
+    "mlp_norm": "ln2",
+}
+_DEPTHS = {"simple": 1, "medium": 3, "complex": 5}
+
+
+def _read_options(theirs: Json) -> dict[str, Any]:
+    depths = [theirs.get(f"{name}_recursion_steps", default) for name, default in _DEPTHS.items()]
+    return {"routing": "sequence", "depths": [min(x, theirs.get("max_recursion_steps", x)) for x in depths]}
+
+
+RECURSIVE = Layout(
+    family=Recursive,
+    options={
+        "vocab_size": ("vocab_size", 50257),
+        "max_positions": ("max_position_embeddings", 512),
+        "d_model": ("embedding_dim", 512),
+        "n_layers": ("num_layers", 6),
+        "n_heads": ("num_attention_heads", 8),
+        "d_ff": ("intermediate_size", 2048),
+        "dropout": ("hidden_dropout_prob", 0.1),
+        "attention_dropout": ("attention_dropout_prob", 0.1),
+    },
+    read_options=_read_options,
+    names=lambda config: {
+        **{f"blocks.{{}}.{ours}": f"base_transformer.{{}}.{theirs}" for ours, theirs in _BLOCK.items()},
+        **{f"shared.{ours}": f"recursion_layer.transformer_block.{theirs}" for ours, theirs in _BLOCK.items()},
+        "embed": "embedding_layer",
+        "router.pool": "router.pooler",
+        "router.hidden": "router.classifier.0",
+        "router.choose": "router.classifier.3",
+        "final_norm": "final_layer_norm",
+        "lm_head": "language_model_head",
+    },
+    ignored=r".*\.(inv_freq|cos_cached|sin_cached)",  # rotary tables
+)

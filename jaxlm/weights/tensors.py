@@ -1,0 +1,87 @@
+"""Reads weight files one tensor at a time."""
+
+import pickle
+import zipfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
+import numpy as np
+import safetensors
+
+from jaxlm.errors import UserError, first_line, require
+from jaxlm.files import read_json
+
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+
+
+class Tensor(NamedTuple):
+    shape: tuple[int, ...]
+    read: Callable[[], np.ndarray]
+
+
+def open_tensors(folder: Path) -> dict[str, Tensor]:
+    """The tensors of a model's folder, by their names in the file."""
+    path = next((folder / name for name in WEIGHT_FILES if (folder / name).is_file()), None)
+    if path is None:
+        raise UserError(f"{folder} has no weights: it needs model.safetensors or pytorch_model.bin.")
+    tensors: dict[str, Tensor] = {}
+    for name in shard_names(path) if path.suffix == ".json" else [path.name]:
+        shard = folder / name
+        require(shard.is_file(), f"{path} lists {name}, which is missing.")
+        tensors |= (
+            _from_safetensors(shard) if shard.suffix == ".safetensors" else from_state_dict(load_torch(shard), shard)
+        )
+    return tensors
+
+
+def shard_names(index: Path) -> list[str]:
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(x, str) and Path(x).name == x for x in shards.values()):
+        raise UserError(f"{index} should have a weight_map that names files in its own folder.")
+    return sorted(set(shards.values()))
+
+
+def _from_safetensors(path: Path) -> dict[str, Tensor]:
+    def reader(name: str) -> Callable[[], np.ndarray]:
+        def read() -> np.ndarray:
+            # The file is mapped anew each time. Kept open, every page read would stay in this process's memory.
+            with safetensors.safe_open(path, "numpy") as file:
+                return file.get_tensor(name)
+
+        return read
+
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            return {name: Tensor(tuple(file.get_slice(name).get_shape()), reader(name)) for name in file.keys()}  # noqa: SIM118
+    except (safetensors.SafetensorError, OSError) as error:
+        raise UserError(f"{path} is damaged or is not a safetensors file: {first_line(error)}") from error
+
+
+def load_torch(path: Path) -> Any:
+    """What `torch.save` wrote, provided that it is only tensors and plain values."""
+    try:
+        import torch
+    except ImportError as error:
+        raise UserError(f"Opening {path} needs PyTorch. Install jaxlm's `torch` extra.") from error
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError as error:
+        raise UserError(f"{path} is damaged, or holds Python objects that could run code if opened.") from error
+    except Exception as error:  # a damaged file raises whatever the byte at hand leads to
+        raise UserError(f"{path} is damaged or is not a PyTorch file: {first_line(error)}") from error
+
+
+def from_state_dict(state: Any, path: Path) -> dict[str, Tensor]:
+    """PyTorch's tensors. Each is let go once it has been read, so the weights are not held twice."""
+    is_state = isinstance(state, Mapping) and all(hasattr(value, "numpy") for value in state.values())
+    require(is_state, f"{path} does not hold a state dict of tensors.")
+    return {
+        name: Tensor(tuple(value.shape), lambda x=value: x.detach().float().numpy()) for name, value in state.items()
+    }
