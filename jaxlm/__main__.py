@@ -1,0 +1,26 @@
+"""`jaxlm COMMAND ...`, which is the same as `python -m jaxlm.COMMAND ...`."""
+
+import argparse
+import importlib
+import sys
+
+COMMANDS = {
+    "train": "Train a model, or continue a run.",
+    "evaluate": "Score a model on some data.",
+    "generate": "Write text with a model.",
+    "convert": "Save any model as a safetensors folder.",
+    "prepare": "Write a config's data as token ids.",
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="jaxlm", description="Train language models in JAX.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary, add_help=False)
+    command = parser.parse_args(sys.argv[1:2]).command
+    return importlib.import_module(f"jaxlm.{command}").main(sys.argv[2:])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

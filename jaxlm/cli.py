@@ -1,0 +1,115 @@
+"""What the commands share: parsing flags, and ending with a short message and the right status."""
+
+import argparse
+import functools
+import json
+import math
+import os
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NoReturn
+
+from jaxlm import schema
+from jaxlm.decoding.options import GenerationOptions
+from jaxlm.errors import Interrupted, TrainingError, UserError, require, suggest
+from jaxlm.files import cache_dir
+
+MODEL_HELP = "A workdir, an exported folder, a Hugging Face id or a PyTorch file."
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str | None, **more: Any) -> None:
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(
+            f"jaxlm {command}", description=description, allow_abbrev=False, formatter_class=formatter, **more
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+    def add_switch(self, flag: str, help: str) -> None:
+        """A flag that may stand alone or take true or false."""
+        self.add_argument(
+            flag,
+            nargs="?",
+            const=True,
+            default=False,
+            type=lambda x: schema.convert(x, bool, flag),
+            metavar="BOOL",
+            help=help,
+        )
+
+    def add_model(self) -> None:
+        self.add_argument("--model", required=True, help=MODEL_HELP)
+        self.epilog = "--model.KEY=VALUE changes a model option that is no weight, such as --model.halt_threshold=0.8."
+
+    def add_generation_options(self, without: Collection[str] = ()) -> None:
+        group = self.add_argument_group("generation options (by default, the model's own)")
+        for name, option in schema.options_of(GenerationOptions).items():
+            style: dict[str, Any] = {"nargs": "?", "const": True} if isinstance(option.default, bool) else {}
+            style |= {"nargs": "+", "action": "extend"} if name == "stop_strings" else {}
+            if name not in without:
+                group.add_argument(f"--{name}", default=argparse.SUPPRESS, metavar="X", help=option.help, **style)
+
+    def parse(self, argv: Sequence[str], dotted: str = "") -> tuple[argparse.Namespace, dict[str, str]]:
+        """The flags, and those of the form `--DOTTED.KEY=VALUE` as a dict by key."""
+        plain, overrides, rest = [], {}, list(argv)
+        while rest:
+            flag = rest.pop(0)
+            if not (dotted and flag.startswith(f"--{dotted}.")):
+                plain.append(flag)
+                continue
+            key, equals, value = flag.removeprefix(f"--{dotted}.").partition("=")
+            overrides[key] = value if equals else rest.pop(0) if rest and not rest[0].startswith("--") else "true"
+        for name in (flag.partition("=")[0] for flag in plain if flag.startswith("--") and " " not in flag):
+            require(
+                name in self._option_string_actions,
+                f"Unknown flag {name}. {suggest(name, self._option_string_actions)}",
+            )
+        return self.parse_args(plain), overrides
+
+
+def generation_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Those that the user gave, as typed values."""
+    known, given = schema.options_of(GenerationOptions), dict(vars(args))
+    if len(stops := given.get("stop_strings", ())) == 1 and stops[0].startswith(('["', "['")):
+        given["stop_strings"] = stops[0]  # a whole list in one flag
+    return {
+        name: schema.convert(value, known[name].kind, f"--{name}") for name, value in given.items() if name in known
+    }
+
+
+def print_json(values: Mapping[str, Any]) -> None:
+    finite = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in values.items()}
+    print(json.dumps(finite), flush=True)
+
+
+def command(body: Callable[[Sequence[str]], None]) -> Callable[..., int]:
+    """Makes a `main(argv)` that returns the exit status."""
+
+    @functools.wraps(body)
+    def main(argv: Sequence[str] | None = None) -> int:
+        try:
+            body(sys.argv[1:] if argv is None else argv)
+        except BrokenPipeError:  # as in `jaxlm generate ... | head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
+        except (UserError, TrainingError, OSError) as error:
+            print(f"Error: {error}", file=sys.stderr)
+            wrong_path = isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError | FileExistsError)
+            return 2 if wrong_path or isinstance(error, UserError | PermissionError) else 1
+        except KeyboardInterrupt as interrupt:
+            print(str(interrupt) or "Interrupted.", file=sys.stderr)
+            return 128 + (interrupt.signal_number if isinstance(interrupt, Interrupted) else 2)
+        return 0
+
+    return main
+
+
+def start_jax() -> None:
+    """Keeps compiled programs between commands, unless the user has told JAX where to keep them."""
+    import jax
+
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_dir("compiled")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

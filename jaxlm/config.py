@@ -1,0 +1,156 @@
+"""The config as users hold it, a ConfigDict: its defaults, its files, its overrides, and its freezing for a run."""
+
+import dataclasses
+import inspect
+import runpy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from jaxlm import schema
+from jaxlm.data.options import DataConfig, TokenizerConfig
+from jaxlm.errors import UserError, require, suggest
+from jaxlm.training.options import ModelChoice, OptimConfig, ParallelConfig, RunConfig, TrainConfig
+
+SECTIONS: dict[str, Any] = {
+    "tokenizer": TokenizerConfig,
+    "data": DataConfig,
+    "optim": OptimConfig,
+    "train": TrainConfig,
+    "parallel": ParallelConfig,
+}
+SEED = schema.Option(int, 0, "Decides the initial weights, the split, the order of the data and dropout.")
+_RECIPE_SOURCES = ("data.train", "data.validation", "data.mixture", "data.subset")
+_FROM_TOKENIZER = ("vocab_size", "start_id", "pad_id")  # model options that are no keys of the config
+
+
+class _DataSection(ConfigDict):
+    """Giving data replaces the recipe's own, whether that is one source or a mixture."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if value and key == "train" and "mixture" in self:
+            super().__setitem__("mixture", ())
+        elif value and key == "mixture" and "train" in self:
+            super().__setitem__("train", "")
+        super().__setitem__(key, value)
+
+
+def default_config(family: str = "transformer") -> ConfigDict:
+    """Every key at its default, for a config file to change. A misspelt key is an error."""
+    config = ConfigDict({"seed": SEED.default}, type_safe=False)
+    for section, options in _sections(family).items():
+        values = {name: option.default for name, option in options.items()}
+        config[section] = (_DataSection if section == "data" else ConfigDict)(values, type_safe=False)
+    config.model.family = family
+    return config.lock()
+
+
+def keys(family: str | None) -> dict[str, schema.Option]:
+    """Every key by its dotted name. Without a family, its keys are left out, and JAX is not imported."""
+    sections = _sections(family).items()
+    return {"seed": SEED} | {
+        f"{section}.{name}": option for section, options in sections for name, option in options.items()
+    }
+
+
+def load_config(spec: str, variant: str = "quick") -> ConfigDict:
+    """Runs a config file: `path.py` or a shipped config's name, with `:variant` in place of the given one."""
+    path, variant = config_path(spec), split_spec(spec)[1] or variant
+    try:
+        get_config = runpy.run_path(str(path)).get("get_config")
+        require(callable(get_config), f"{path} should define get_config(), as the shipped configs do.")
+        assert get_config is not None
+        config = get_config(variant) if inspect.signature(get_config).parameters else get_config()
+    except UserError:
+        raise
+    except Exception as error:  # the file is the user's own code
+        raise UserError(f"{path} failed: {type(error).__name__}: {' '.join(str(error).split())}") from error
+    require(hasattr(config, "items"), f"get_config() in {path} should return a ConfigDict.")
+    return config
+
+
+def check_variant(variant: str, *known: str) -> None:
+    """For config files."""
+    require(variant in known, f"This config has no variant :{variant}. {suggest(variant, known)}")
+
+
+def split_spec(spec: str) -> tuple[str, str]:
+    """(file or name, variant or "")."""
+    name, colon, variant = spec.rpartition(":")
+    return (name, variant) if colon and not {"/", "\\"} & set(variant) else (spec, "")
+
+
+def config_path(spec: str) -> Path:
+    name = split_spec(spec)[0]
+    if (path := Path(name).expanduser()).is_file():
+        return path
+    package = Path(__file__).parent  # an installed package holds the configs; a checkout has them beside it
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    shipped = {x.stem: x for x in sorted(folder.glob("*.py"))}
+    is_shipped = path.stem in shipped and path.parent in (Path(), Path("configs"))
+    require(is_shipped, f"There is no config file {name}. {suggest(path.stem, shipped)}")
+    return shipped[path.stem]
+
+
+def freeze(config: Any, overrides: Mapping[str, Any] | None = None) -> RunConfig:
+    """Checks a ConfigDict or a dict of sections, with overrides by dotted name. Keys left out get their defaults."""
+    values, overrides = _flatten(config), dict(overrides or {})
+    if overrides.get("data.train") or overrides.get("data.mixture"):
+        values = {key: value for key, value in values.items() if key not in _RECIPE_SOURCES}
+    if "train.epochs" in overrides and "train.steps" not in overrides:  # the recipe's steps would hide it
+        values.pop("train.steps", None)
+    family = str((values | overrides).get("model.family", ModelChoice.family))
+    known = keys(family)
+    if "model.family" in overrides:  # keys that only the recipe's family has fall away
+        values = {key: value for key, value in values.items() if key in known or not key.startswith("model.")}
+    values |= overrides
+    for key in values:
+        require(key in known, f"Unknown config key {key}. {_suggest_key(key, known)}")
+
+    def section(name: str) -> dict[str, Any]:
+        return {key.removeprefix(f"{name}."): value for key, value in values.items() if key.startswith(f"{name}.")}
+
+    model, shared = section("model"), schema.options_of(ModelChoice)
+    # None leaves a model option to the family's default, or to the pretrained checkpoint.
+    options = {
+        x: schema.convert(value, known[f"model.{x}"].kind | None, f"model.{x}")
+        for x, value in model.items()
+        if x not in shared
+    }
+    options = {name: value for name, value in options.items() if value is not None}
+    choice = schema.build(ModelChoice, {name: value for name, value in model.items() if name in shared}, "model.")
+    if not choice.pretrained:
+        schema.build(_family(family).Config, options, "model.")
+    return RunConfig(
+        seed=schema.convert(values.get("seed", SEED.default), int, "seed"),
+        model=dataclasses.replace(choice, pretrained=choice.pretrained or None),
+        model_options=options,
+        **{name: schema.build(cls, section(name), f"{name}.") for name, cls in SECTIONS.items()},
+    )
+
+
+def _family(name: str) -> Any:
+    from jaxlm.models import FAMILIES
+
+    require(name in FAMILIES, f"Unknown model.family {name!r}. {suggest(name, FAMILIES)}")
+    return FAMILIES[name]
+
+
+def _sections(family: str | None) -> dict[str, dict[str, schema.Option]]:
+    own = schema.options_of(_family(family).Config) if family is not None else {}
+    model = schema.options_of(ModelChoice) | {x: option for x, option in own.items() if x not in _FROM_TOKENIZER}
+    return {"model": model} | {name: schema.options_of(cls) for name, cls in SECTIONS.items()}
+
+
+def _flatten(config: Any) -> dict[str, Any]:
+    flat = {}
+    for name, value in config.items():
+        flat |= {f"{name}.{key}": item for key, item in value.items()} if hasattr(value, "items") else {name: value}
+    return flat
+
+
+def _suggest_key(key: str, known: Mapping[str, Any]) -> str:
+    elsewhere = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+    return f"Did you mean {elsewhere[0]}?" if elsewhere else suggest(key, known)

@@ -1,0 +1,163 @@
+"""Trains a model. The same command with the same workdir continues the run."""
+
+import argparse
+import logging
+import shlex
+import sys
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from jaxlm import cli
+from jaxlm.config import config_path, freeze, keys, load_config, split_spec
+from jaxlm.console import log
+from jaxlm.errors import Interrupted, TrainingError, require
+
+if TYPE_CHECKING:
+    from jaxlm.training.run import Outcome
+
+CONFIG_HELP = "A config file or a shipped config's name, with :quick or :full after it if you like."
+
+
+def _parser() -> cli.Parser:
+    parser = cli.Parser("train", __doc__, add_help=False)
+    parser.add_argument("-h", "--help", action="store_true", help="Show this. With --config, also its model's keys.")
+    parser.add_argument("--config", help=CONFIG_HELP)
+    parser.add_argument("--workdir", type=Path, help="The run's folder. By default a new one under runs/.")
+    parser.add_switch("--dry_run", "Show the plan and a batch. Do not train or touch the workdir.")
+    parser.add_argument("--stop_after", type=int, metavar="STEP", help="Save and pause there. The schedule stays.")
+    hosts = parser.add_argument_group("several hosts")
+    hosts.add_argument("--coordinator", metavar="HOST:PORT", help="Process 0's address, or auto (TPU pods, Slurm).")
+    hosts.add_argument("--num_processes", type=int, metavar="N")
+    hosts.add_argument("--process_id", type=int, metavar="I")
+    return parser
+
+
+@cli.command
+def main(argv: Sequence[str]) -> None:
+    parser = _parser()
+    args, overrides = parser.parse(argv, "config")
+    if args.help:
+        print(
+            parser.format_help() + _key_help(args.config and freeze(load_config(args.config), overrides).model.family)
+        )
+        return
+    require(args.config, "Give a config, as in --config=configs/mingru.py. See `jaxlm train --help`.")
+    name = config_path(args.config).stem
+    cli.start_jax()
+    _join_hosts(args)
+
+    from jaxlm.api import new_workdir
+    from jaxlm.training import dry_run, mesh, plan, run, workdir
+
+    saved = args.workdir and workdir.Workdir(args.workdir).saved()
+    variant = choose_variant(args.config, saved and saved.get("recipe", {}).get("variant"))
+    config = freeze(load_config(args.config, variant), overrides)
+    if args.dry_run:
+        print(dry_run.preview(plan.make_plan(config, args.workdir and workdir.Workdir(args.workdir))))
+        return
+
+    path = args.workdir or new_workdir(name if variant in ("quick", "full") else f"{name}-{variant}")
+    again = _resume_command(argv, None if args.workdir else path)
+    if not args.workdir:
+        log.info(f"To resume it: {again}")
+    try:
+        notes = {"recipe": {"name": name, "variant": variant}}
+        outcome = run.run(config, path, stop_after=args.stop_after, notes=notes)
+    except (Interrupted, TrainingError):
+        log.info(f"The run is unfinished. To resume it: {again}")
+        raise
+    if mesh.is_primary():
+        print(_farewell(outcome, path, again))
+
+
+def choose_variant(spec: str, kept: str | None = None) -> str:
+    """The variant asked for, or the workdir's own, or the one that suits the device."""
+    import jax
+
+    file, asked = split_spec(spec)
+    if asked:
+        log.info(f"Config: {spec}")
+        return asked
+    platform = jax.default_backend().upper()
+    variant = kept or ("quick" if platform == "CPU" else "full")
+    reason, other = (
+        "as the workdir has" if kept else f"the default on a {platform}",
+        "quick" if variant == "full" else "full",
+    )
+    log.info(f"Config: {file}:{variant}, {reason}. For the {other} recipe, pass --config={file}:{other}")
+    return variant
+
+
+def _join_hosts(args: argparse.Namespace) -> None:
+    import jax
+
+    explicit = args.coordinator, args.num_processes, args.process_id
+    if explicit == (None, None, None):
+        return
+    if args.coordinator == "auto":
+        jax.distributed.initialize(num_processes=args.num_processes, process_id=args.process_id)
+    else:
+        require(None not in explicit, "Several hosts need --coordinator, --num_processes and --process_id together.")
+        require(args.coordinator.rpartition(":")[2].isdecimal(), "--coordinator must be HOST:PORT, or auto.")
+        require(0 <= args.process_id < args.num_processes, "--process_id must be from 0 to --num_processes - 1.")
+        is_loopback = args.coordinator.startswith(("127.", "localhost:"))  # then nobody else should be able to join
+        bind = args.coordinator if is_loopback else None
+        jax.distributed.initialize(*explicit, cluster_detection_method="deactivate", coordinator_bind_address=bind)
+    if jax.process_index():
+        log.setLevel(logging.WARNING)
+
+
+def _resume_command(argv: Sequence[str], generated_workdir: Path | None) -> str:
+    pauses = [i + j for i, flag in enumerate(argv) if flag.startswith("--stop_after") for j in range(2 - ("=" in flag))]
+    flags = [flag for i, flag in enumerate(argv) if i not in pauses]
+    return shlex.join([*_program("train"), *flags, *([f"--workdir={generated_workdir}"] if generated_workdir else [])])
+
+
+def _program(command: str) -> list[str]:
+    """A command as the user can type it, whether or not their environment is activated."""
+    import shutil
+
+    found, python = shutil.which("jaxlm"), Path(sys.executable)
+    if found and Path(found).parent == python.parent:
+        return ["jaxlm", command]
+    return [
+        str(python.relative_to(Path.cwd()) if python.is_relative_to(Path.cwd()) else python),
+        "-m",
+        f"jaxlm.{command}",
+    ]
+
+
+def _farewell(outcome: "Outcome", path: Path, again: str) -> str:
+    from jaxlm.training.workdir import read_metrics
+
+    plan, history = outcome
+    if history.step < plan.steps:
+        return f"Paused at step {history.step} of {plan.steps}. To go on:\n  {again}"
+    lines = [f"Finished {history.step:,} steps. The model is in {path / 'model'}."]
+    if history.best_step is not None:
+        lines.append(f"The best validation loss was {history.best_loss:.4f}, at step {history.best_step}.")
+    if history.best_step == 0 and plan.config.train.export == "best":
+        log.warning("Training never improved on step 0, so model/ holds the initial weights. See train.export.")
+    last = next((row for row in reversed(read_metrics(path)) if "sample" in row), None)
+    if last:
+        lines += ["", f"Sample (the prompt is in brackets):\n[{last['sample_prompt']}]{last['sample']}"]
+    prompt = last["sample_prompt"] if last else "Your text"
+    if plan.data.batching == "padded" or plan.card.blueprint.family.is_encoder_decoder:
+        flags = [f"--prompt={prompt}"]
+    else:
+        start = textwrap.shorten(prompt, 30, placeholder="") or prompt
+        flags = [f"--prompt={start if start in prompt else prompt}", "--do_sample", "--max_new_tokens=200"]
+    return "\n".join([*lines, "", "Next, try:", f"  {shlex.join([*_program('generate'), f'--model={path}', *flags])}"])
+
+
+def _key_help(family: str | None) -> str:
+    lines = [f"  {key:<28}{option.help} [{option.default!r}]" for key, option in keys(family).items()]
+    return "\nconfig keys, each set by --config.KEY=VALUE (a config file changes these [defaults]):\n" + "\n".join(
+        lines
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())

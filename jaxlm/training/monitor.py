@@ -1,0 +1,154 @@
+"""What a run measures about itself: training metrics, validation and samples."""
+
+import dataclasses
+import math
+import time
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlm.console import quiet
+from jaxlm.data.batch import Batch
+from jaxlm.data.corpus import Corpus
+from jaxlm.data.layouts import evaluation_batches
+from jaxlm.decoding.generate import Generator
+from jaxlm.errors import TrainingError
+from jaxlm.evaluation import rouge
+from jaxlm.evaluation.loss import Sums, Totals, measure, text_bytes
+from jaxlm.models.params import Params
+from jaxlm.training.mesh import Mesh, gather
+from jaxlm.training.plan import Plan
+from jaxlm.training.step import StepResult
+
+SAMPLE_TEMPERATURE = 0.8
+TRAIN_EVAL_BATCHES = 20  # for train.eval_train, when train.eval_batches asks for all
+
+
+@dataclasses.dataclass
+class History:
+    """All that a checkpoint holds beside the arrays. It is JSON."""
+
+    step: int = 0
+    data: dict[str, Any] | None = None  # the state of the batches' iterator
+    best_step: int | None = None
+    best_loss: float | None = None
+    tokens: int = 0  # targets trained on
+    seconds: float = 0.0
+    skipped: int = 0  # updates, for their non-finite gradients
+    skipped_in_a_row: int = 0
+    window: dict[str, Any] = dataclasses.field(default_factory=dict)  # sums since the last line of metrics
+
+
+class Monitor:
+    def __init__(self, plan: Plan, mesh: Mesh, dtype: str, history: History) -> None:
+        self._plan, self._mesh, self._dtype, self._history = plan, mesh, dtype, history
+        self._running: tuple[StepResult, Sums] | None = None
+        self._origin = time.monotonic() - history.seconds
+        self.restart_clock()
+
+    def record(self, result: StepResult, batch: Batch) -> None:
+        """Takes a step that is still running, and reads the one before, so that the device is never left idle."""
+        self.catch_up()
+        self._running = result, text_bytes(batch, self._plan.card.tokenizer)
+
+    def catch_up(self) -> None:
+        """Brings the history up to the last step recorded."""
+        history, running, self._running = self._history, self._running, None
+        if running is not None:
+            (sums, norm), byte_sums = jax.device_get(running)
+            history.tokens += int(sums["loss"][1])
+            if math.isfinite(norm):
+                totals = Totals(history.window)
+                totals.add(sums | byte_sums | {"gradient_norm": (norm, 1)})
+                history.window, history.skipped_in_a_row = totals.sums, 0
+            else:
+                history.skipped, history.skipped_in_a_row = history.skipped + 1, history.skipped_in_a_row + 1
+                if history.skipped_in_a_row >= self._plan.config.train.max_skipped_steps:
+                    raise TrainingError(
+                        f"The gradient was not finite in {history.skipped_in_a_row} steps in a row, so training "
+                        "stopped. Checkpoints are intact. A lower optim.learning_rate may help."
+                    )
+        history.seconds = time.monotonic() - self._origin
+
+    def restart_clock(self) -> None:
+        self._since = time.monotonic(), self._history.tokens
+
+    def training_metrics(self) -> dict[str, Any]:
+        """Means since the last call."""
+        history, (began, tokens) = self._history, self._since
+        means, history.window = Totals(history.window).means(), {}
+        means |= {f"share/{x}": share for x, share in self._plan.data.realised_mix(history.data or {}).items()}
+        means |= {"skipped_steps": history.skipped}
+        speed = round((history.tokens - tokens) / (time.monotonic() - began), 1)
+        return {f"train/{name}": value for name, value in means.items()} | {"tokens_per_second": speed}
+
+    def evaluate(self, params: Params) -> dict[str, Any]:
+        data, train = self._plan.data, self._plan.config.train
+        metrics, overall = {}, Totals()
+        for label, corpus in data.validation.items():
+            totals = self._measure(params, corpus, -(-train.eval_batches // len(data.validation)))
+            overall.add(totals.sums)
+            if label:
+                metrics[f"loss/{label}"] = totals.means()["loss"]
+        if train.eval_train and data.train:
+            seen, batches = Totals(), -(-(train.eval_batches or TRAIN_EVAL_BATCHES) // len(data.train))
+            for corpus in data.train.values():
+                seen.add(self._measure(params, corpus, batches).sums)
+            metrics["train_loss"] = seen.means()["loss"]
+        if train.rouge_rows and data.validation:
+            card, weights, most = self._plan.card, gather(params), -(-train.rouge_rows // len(data.validation))
+            groups = data.texts.validation.values()
+            rows = [row for x in groups for row in rouge.predict(card, weights, x, data.limits, {}, most)]
+            metrics |= rouge.rouge(rows)
+        metrics = overall.means() | {"tokens": overall.tokens} | metrics if data.validation else metrics
+        return {f"eval/{name}": value for name, value in metrics.items()}
+
+    def sample(self, params: Params, batch: Batch) -> dict[str, str]:
+        """Goes on from the start of a batch's first row: from its whole prompt or source, if it has one."""
+        card, train = self._plan.card, self._plan.config.train
+        row = jax.tree.map(lambda x: x[0, 0], batch)
+        options: dict[str, Any] = {
+            "max_new_tokens": train.sample_tokens,
+            "seed": self._plan.config.seed,
+            "num_return_sequences": 1,
+        }
+        if row.source:
+            prompt = row.source[0][row.source[1] == 1]
+            options["max_new_tokens"] = min(train.sample_tokens, self._plan.data.limits.length)
+        else:
+            lengths = np.bincount(row.segments)[1:]
+            chosen = row.segments == 1 + lengths.argmax()
+            first_target = row.weights[chosen].argmax()
+            room = min(train.sample_prompt_tokens, max(lengths.max() // 2, 1))
+            prompt = row.inputs[chosen][: first_target + 1 if first_target else room]
+            options |= {"do_sample": True, "temperature": SAMPLE_TEMPERATURE, "num_beams": 1}
+        with quiet():
+            generator = Generator(card, gather(params), options)
+            text = generator.text(generator.ids([prompt])[0])
+        return {"sample_prompt": card.tokenizer.decode(prompt), "sample": text}
+
+    def _measure(self, params: Params, corpus: Corpus, most: int) -> Totals:
+        plan, data = self._plan, self._plan.data
+        size = plan.config.train.batch_size
+        batches = evaluation_batches(corpus, data.shape, size, pack=data.can_pack, most=most)
+        targets = min(int(corpus.lengths.sum()), most * size * data.shape.length or 2**62)
+        place, card = self._mesh.place_batch, plan.card
+        return measure(card.blueprint, params, card.tokenizer, batches, targets=targets, dtype=self._dtype, place=place)
+
+
+def describe(row: dict[str, Any], total_steps: int, is_causal: bool) -> str:
+    """A line of metrics, for people."""
+    formats = {
+        "train/loss": "loss {:.4f}",
+        "eval/train_loss": "without dropout {:.4f}",
+        "eval/loss": "validation {:.4f}",
+        "eval/perplexity": "perplexity {:.2f}" + ("" if is_causal else " (non-causal)"),
+        "eval/bits_per_byte": "{:.3f} bits/byte",
+        "eval/mean_depth": "mean depth {:.2f}",
+        "eval/rougeL": "ROUGE-L {:.1f}",
+        "tokens_per_second": "{:,.0f} tokens/s",
+    }
+    parts = [text.format(row[key]) for key, text in formats.items() if key in row]
+    parts += [f"{row['train/skipped_steps']} updates skipped"] if row.get("train/skipped_steps") else []
+    return f"Step {row['step']}/{total_steps}: {', '.join(parts)}"

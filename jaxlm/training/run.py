@@ -1,0 +1,74 @@
+"""A whole run: plan it, take the workdir, train."""
+
+import contextlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxlm.console import log
+from jaxlm.errors import UserError, require
+from jaxlm.models import family_name
+from jaxlm.training import mesh as devices
+from jaxlm.training.loop import Trainer
+from jaxlm.training.monitor import History
+from jaxlm.training.options import RunConfig
+from jaxlm.training.plan import Plan, make_plan
+from jaxlm.training.workdir import Workdir
+
+
+class Outcome(NamedTuple):
+    plan: Plan
+    history: History
+
+
+def run(
+    config: RunConfig,
+    path: Path,
+    *,
+    text: str | None = None,
+    stop_after: int | None = None,
+    notes: dict[str, Any] | None = None,
+) -> Outcome:
+    """Starts or continues the run in `path`. `notes` are kept in its config.json."""
+    require(stop_after is None or stop_after >= 0, "stop_after must not be negative.")
+    workdir, mesh = Workdir(path), devices.Mesh(config.parallel)
+    with contextlib.ExitStack() as stack:
+        # An existing run is locked before it is read. A new folder is made only once the input is known to be good.
+        saved = workdir.saved()
+        if saved:
+            _lock(workdir, stack)
+        plan = make_plan(config, workdir, text)
+        for line in summary(plan, mesh):
+            log.info(line)
+        devices.warn_of_idle_gpu()
+        if not saved:
+            _lock(workdir, stack)
+            require(workdir.saved() is None, f"Another trainer has just used {path}. Run the command again.")
+        kept = {key: value for key, value in (saved or {}).items() if key == "recipe"}
+        return Outcome(plan, Trainer(plan, workdir, mesh, kept | (notes or {})).train(stop_after))
+
+
+def summary(plan: Plan, mesh: devices.Mesh) -> list[str]:
+    blueprint, train, limits = plan.card.blueprint, plan.config.train, plan.data.limits
+    trained = sum(blueprint.shapes[name].size for name in blueprint.trainable)
+    size = f"{blueprint.size:,} parameters" + (f" ({trained:,} trained)" if trained != blueprint.size else "")
+    origin = f" from {plan.config.model.pretrained}" if plan.config.model.pretrained else ""
+    rows = f"{train.batch_size}" + (f" x {train.accumulation_steps}" if train.accumulation_steps > 1 else "")
+    lengths = f"{limits.source_length} + {limits.length}" if limits.source_length else limits.length
+    return [
+        f"Devices: {mesh.describe()}, computing in {devices.compute_dtype(train.precision)}",
+        f"Model: {family_name(blueprint.family)}{origin}, {size}, vocabulary {blueprint.config.vocab_size:,}",
+        *plan.data.describe(),
+        f"Steps: {plan.steps:,}, each {rows} rows of {lengths} tokens ({plan.data.batching})",
+    ]
+
+
+def _lock(workdir: Workdir, stack: contextlib.ExitStack) -> None:
+    """The first host takes the lock. If it cannot, all hosts stop."""
+    refusal = None
+    try:
+        if devices.is_primary():
+            stack.enter_context(workdir.lock())
+    except UserError as error:
+        refusal = error
+    if devices.highest(refusal is not None):
+        raise refusal or UserError(f"Another trainer is using {workdir.path}.")
