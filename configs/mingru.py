@@ -21,5 +21,5 @@ def get_config(variant: str = "quick") -> ConfigDict:
         config.model.update(zero_init=True, tie_head=False, embedding_std=1.0)
         config.data.update(train="builtin:prose", seq_len=64, batching="streams")
         config.optim.update(name="muon", learning_rate=0.01, schedule="trapezoid", beta2=0.99, weight_decay=0.0)
-        config.train.update(steps=800, batch_size=32, eval_every=200, eval_batches=20, sample_every=400)
+        config.train.update(steps=600, batch_size=32, eval_every=200, eval_batches=20, sample_every=300)
     return config

@@ -14,7 +14,7 @@ def get_config(variant: str = "quick") -> ConfigDict:
         config.tokenizer.update(name="bpe", vocab_size=1024)
         config.data.update(train="builtin:docstrings", seq_len=64, target_len=32, length_buckets=1)
         config.optim.update(name="muon", learning_rate=0.003, schedule="trapezoid", beta2=0.99, warmup_steps=10)
-        config.train.update(steps=500, batch_size=32, eval_every=100, sample_every=500)
+        config.train.update(steps=350, batch_size=32, eval_every=100, sample_every=350)
         return config
 
     config.model.update(pretrained="google/pegasus-cnn_dailymail", dropout=None)

@@ -25,10 +25,13 @@ def get_config(variant: str = "quick") -> ConfigDict:
         config.train.update(steps=4686, batch_size=1, accumulation_steps=32)
         config.train.update(log_every=100, eval_every=1000, save_every=1000)
     else:
-        config.model.update(d_model=64, n_layers=1, n_heads=2, d_ff=192, max_positions=512, tie_head=False)
-        config.data.mixture = [{"source": "builtin:prose", "weight": 30}, {"source": "builtin:code", "max_rows": 150}]
-        config.data.update(seq_len=64)
+        config.model.update(d_model=64, n_layers=1, n_heads=2, d_ff=192, tie_head=False)
+        config.data.mixture = [
+            {"source": "builtin:prose", "weight": 0.7},
+            {"source": "builtin:code", "weight": 0.3, "max_rows": 3000},
+        ]
+        config.data.seq_len = 128
         config.optim.update(name="muon", learning_rate=0.005, schedule="trapezoid", beta2=0.99, weight_decay=0.0)
-        config.train.update(steps=500, batch_size=16, eval_every=250, eval_batches=20, sample_every=500)
-        config.train.update(sample_prompt_tokens=16, sample_tokens=48)
+        config.train.update(steps=450, batch_size=8, eval_every=150, eval_batches=20, sample_every=450)
+        config.train.update(sample_prompt_tokens=24, sample_tokens=100)
     return config

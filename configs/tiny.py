@@ -20,5 +20,5 @@ def get_config(variant: str = "quick") -> ConfigDict:
         config.model.update(d_model=96, n_layers=2, n_heads=4, activation="relu_squared")
         config.data.seq_len = 64
         config.optim.update(name="muon", learning_rate=0.004, schedule="trapezoid", beta2=0.99, weight_decay=0.0)
-        config.train.update(steps=800, eval_every=200, sample_every=400)
+        config.train.update(steps=600, eval_every=200, sample_every=300)
     return config

@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 from jaxlm import schema
 from jaxlm.decoding.options import GenerationOptions
 from jaxlm.errors import Interrupted, TrainingError, UserError, require, suggest
-from jaxlm.files import cache_dir
 
 MODEL_HELP = "A workdir, an exported folder, a Hugging Face id or a PyTorch file."
 
@@ -104,12 +103,3 @@ def command(body: Callable[[Sequence[str]], None]) -> Callable[..., int]:
         return 0
 
     return main
-
-
-def start_jax() -> None:
-    """Keeps compiled programs between commands, unless the user has told JAX where to keep them."""
-    import jax
-
-    if jax.config.jax_compilation_cache_dir is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_dir("compiled")))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxlm import cli
+from jaxlm import cli, runtime
 from jaxlm.errors import require
 from jaxlm.files import write_text
 
@@ -41,7 +41,7 @@ def main(argv: Sequence[str]) -> None:
     if args.predictions:
         require(args.predictions.parent.is_dir() and not args.predictions.is_dir(), f"Cannot write {args.predictions}.")
         require(args.predictions.resolve() != Path(args.data).resolve(), "--predictions would replace the data.")
-    cli.start_jax()
+    runtime.cache_compilations()
 
     from jaxlm.api import load
 

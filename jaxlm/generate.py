@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from jaxlm import cli
+from jaxlm import cli, runtime
 from jaxlm.errors import require
 
 
@@ -21,7 +21,7 @@ def main(argv: Sequence[str]) -> None:
     args, model_options = parser.parse(argv, "model")
     require((args.prompt is None) != (args.input is None), "Give either --prompt or --input.")
     options = cli.generation_options(args)
-    cli.start_jax()
+    runtime.cache_compilations()
 
     from jaxlm.api import load
     from jaxlm.data.prompts import read_prompts

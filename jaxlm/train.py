@@ -3,13 +3,13 @@
 import argparse
 import logging
 import shlex
+import shutil
 import sys
-import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from jaxlm import cli
+from jaxlm import cli, runtime
 from jaxlm.config import config_path, freeze, keys, load_config, split_spec
 from jaxlm.console import log
 from jaxlm.errors import Interrupted, TrainingError, require
@@ -34,8 +34,7 @@ def _parser() -> cli.Parser:
     return parser
 
 
-@cli.command
-def main(argv: Sequence[str]) -> None:
+def train(argv: Sequence[str]) -> None:
     parser = _parser()
     args, overrides = parser.parse(argv, "config")
     if args.help:
@@ -45,7 +44,8 @@ def main(argv: Sequence[str]) -> None:
         return
     require(args.config, "Give a config, as in --config=configs/mingru.py. See `jaxlm train --help`.")
     name = config_path(args.config).stem
-    cli.start_jax()
+    runtime.reuse_freed_memory()
+    runtime.cache_compilations()
     _join_hosts(args)
 
     from jaxlm.api import new_workdir
@@ -117,8 +117,6 @@ def _resume_command(argv: Sequence[str], generated_workdir: Path | None) -> str:
 
 def _program(command: str) -> list[str]:
     """A command as the user can type it, whether or not their environment is activated."""
-    import shutil
-
     found, python = shutil.which("jaxlm"), Path(sys.executable)
     if found and Path(found).parent == python.parent:
         return ["jaxlm", command]
@@ -144,11 +142,9 @@ def _farewell(outcome: "Outcome", path: Path, again: str) -> str:
     if last:
         lines += ["", f"Sample (the prompt is in brackets):\n[{last['sample_prompt']}]{last['sample']}"]
     prompt = last["sample_prompt"] if last else "Your text"
-    if plan.data.batching == "padded" or plan.card.blueprint.family.is_encoder_decoder:
-        flags = [f"--prompt={prompt}"]
-    else:
-        start = textwrap.shorten(prompt, 30, placeholder="") or prompt
-        flags = [f"--prompt={start if start in prompt else prompt}", "--do_sample", "--max_new_tokens=200"]
+    flags = [f"--prompt={prompt}"]
+    if not any(corpus.has_pairs for corpus in plan.data.train.values()):  # any start will do, so take a short one
+        flags = [f"--prompt={max(prompt.splitlines() or [prompt], key=len).strip()[:40]}", "--do_sample"]
     return "\n".join([*lines, "", "Next, try:", f"  {shlex.join([*_program('generate'), f'--model={path}', *flags])}"])
 
 
@@ -158,6 +154,8 @@ def _key_help(family: str | None) -> str:
         lines
     )
 
+
+main = cli.command(train)
 
 if __name__ == "__main__":
     sys.exit(main())

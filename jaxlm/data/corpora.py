@@ -3,16 +3,19 @@
 import ast
 import importlib.util
 import re
+import sys
 import sysconfig
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from jaxlm.errors import require
+from jaxlm.files import cache_dir, digest, read_json, staged_folder, write_json
 
 # Tests and generated tables are not typical code, and distributions differ in whether they ship them.
 _SKIPPED = {"site-packages", "dist-packages", "test", "tests", "idle_test", "lib2to3", "encodings", "pydoc_data"}
 _DRAWING = re.compile(r"^ *([|+].*[|+]|[-=*~]{4,})$\n?", re.MULTILINE)  # a line of a table, or an underline
+_DEFINITION = re.compile(r"\n\n+(?=(?:    )?(?:def |async def |class |@))")
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
@@ -67,7 +70,8 @@ def prose() -> Iterator[dict[str, str]]:
 
 
 def code() -> Iterator[dict[str, str]]:
-    return _distinct(_sources())
+    """The library's source, cut before each function, class and method."""
+    return _distinct(part for source in _sources() for part in _DEFINITION.split(source))
 
 
 def docstrings() -> Iterator[dict[str, str]]:
@@ -81,3 +85,16 @@ def docstrings() -> Iterator[dict[str, str]]:
 
 
 CORPORA: dict[str, Callable[[], Iterator[dict[str, str]]]] = {"prose": prose, "code": code, "docstrings": docstrings}
+
+
+def signature(name: str) -> str:
+    return digest(name, sys.version, sys.base_prefix, Path(__file__).read_text(encoding="utf-8"))
+
+
+def rows(name: str) -> list[dict[str, str]]:
+    """A corpus's rows. Parsing the library takes seconds, so they are cached."""
+    folder = cache_dir("corpora") / signature(name)
+    if not folder.exists():
+        with staged_folder(folder) as staged:
+            write_json(staged / "rows.json", {"rows": list(CORPORA[name]())})
+    return read_json(folder / "rows.json")["rows"]

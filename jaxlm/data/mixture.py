@@ -55,14 +55,13 @@ class _MixtureIterator(grain.DatasetIterator):
     def __init__(self, documents: grain.DatasetIterator, mixture: Mixture) -> None:
         super().__init__(documents)
         self._mixture, self._carries = mixture, mixture.batching == "streams"
-        self._rows = mixture.leading[0] * mixture.leading[1]
         self._drawn = [0] * mixture.count
-        # What is left of the last document drawn: one for all rows, or one a row if rows carry state.
-        self._rests: list[Piece | None] = [None] * (self._rows if self._carries else 1)
+        # What is left of each row's last document. A long one thus spreads over steps, and does not fill a batch.
+        self._rests: list[Piece | None] = [None] * (mixture.leading[0] * mixture.leading[1])
 
     def __next__(self) -> Batch:
         mixture = self._mixture
-        rows = [self._row(i if self._carries else 0) for i in range(self._rows)]
+        rows = [self._row(lane) for lane in range(len(self._rests))]
         return collate(rows, mixture.leading, mixture.shape.bucket(rows, mixture.buckets))
 
     def _row(self, lane: int) -> Row:

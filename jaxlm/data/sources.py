@@ -42,8 +42,9 @@ def open_splits(spec: str, subset: str = "") -> dict[str, Source]:
     if spec.startswith("builtin:"):
         name = spec.removeprefix("builtin:")
         require(name in CORPORA, f"There is no corpus {spec}. {suggest(spec, (f'builtin:{x}' for x in CORPORA))}")
-        signature = [spec, sys.version, sys.base_prefix, _file_signature([Path(corpora.__file__)])]
-        return {"train": Source(spec, signature, lambda _: readers.numbered_rows(CORPORA[name](), spec))}
+        return {
+            "train": Source(spec, corpora.signature(name), lambda _: readers.numbered_rows(corpora.rows(name), spec))
+        }
     path = Path(spec).expanduser()
     if (path / "dataset_dict.json").is_file() or (path / "dataset_info.json").is_file():
         return _saved_dataset(path)

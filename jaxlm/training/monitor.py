@@ -119,9 +119,11 @@ class Monitor:
         else:
             lengths = np.bincount(row.segments)[1:]
             chosen = row.segments == 1 + lengths.argmax()
-            first_target = row.weights[chosen].argmax()
-            room = min(train.sample_prompt_tokens, max(lengths.max() // 2, 1))
-            prompt = row.inputs[chosen][: first_target + 1 if first_target else room]
+            if first_target := row.weights[chosen].argmax():
+                prompt = row.inputs[chosen][: first_target + 1]
+            else:  # plain text, which should not end as soon as it has begun
+                prompt = row.inputs[chosen][: min(train.sample_prompt_tokens, max(lengths.max() // 2, 1))]
+                options["min_new_tokens"] = train.sample_tokens // 2
             options |= {"do_sample": True, "temperature": SAMPLE_TEMPERATURE, "num_beams": 1}
         with quiet():
             generator = Generator(card, gather(params), options)

@@ -1,0 +1,6 @@
+#!/usr/bin/env bash
+# Installs jaxlm and its test tools into .venv and runs the offline tests. Arguments go to pytest: try `-m slow`.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+scripts/install.sh .venv test
+exec .venv/bin/python -m pytest -q "$@"

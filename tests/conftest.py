@@ -1,0 +1,55 @@
+import os
+import tempfile
+
+import pytest
+
+# Before JAX and the Hugging Face libraries are imported. Subprocesses inherit it all.
+_CACHE = tempfile.TemporaryDirectory(prefix="jaxlm-tests-")
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAXLM_CACHE"] = _CACHE.name
+os.environ["HF_DATASETS_CACHE"] = f"{_CACHE.name}/datasets"
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{_CACHE.name}/compiled")
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+
+
+@pytest.fixture(autouse=True)
+def offline(request, monkeypatch):
+    """Only slow tests may reach the Hub."""
+    if not request.node.get_closest_marker("slow"):
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
+@pytest.fixture(scope="session")
+def text_file(tmp_path_factory):
+    from tests.helpers import sentences
+
+    path = tmp_path_factory.mktemp("data") / "text.txt"
+    path.write_text("\n".join(sentences(150)))
+    return path
+
+
+@pytest.fixture(scope="session")
+def documents_file(tmp_path_factory):
+    from tests.helpers import sentences, write_jsonl
+
+    return write_jsonl(tmp_path_factory.mktemp("data") / "documents.jsonl", sentences(60))
+
+
+@pytest.fixture(scope="session")
+def pairs_file(tmp_path_factory):
+    from tests.helpers import sentences, write_jsonl
+
+    rows = [{"prompt": text, "completion": text.split()[1]} for text in sentences(60, most=4)]
+    return write_jsonl(tmp_path_factory.mktemp("data") / "pairs.jsonl", rows)
+
+
+@pytest.fixture(scope="session")
+def trained(text_file, tmp_path_factory):
+    """The workdir of a finished run. Do not change it."""
+    from tests.helpers import train
+
+    workdir = tmp_path_factory.mktemp("trained") / "run"
+    train("tiny", workdir, text_file)
+    return workdir

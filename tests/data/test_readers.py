@@ -1,0 +1,122 @@
+import csv
+import gzip
+import io
+import json
+
+import datasets
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxlm.data import corpora, sources
+from jaxlm.data.documents import Columns, Documents
+from jaxlm.data.options import DataConfig
+from jaxlm.data.prompts import read_prompts
+from jaxlm.errors import UserError
+
+TEXTS = ['say "hi", then; go', "NA", "007", " two\nlines ", "café – naïve", "2024-01-02"]
+
+
+def read(path, **columns):
+    documents = Documents.of(sources.scoring_split(str(path)), Columns.of(DataConfig(**columns), False))
+    return [document.text for document in documents.read() if not document.is_empty]
+
+
+def table(texts, delimiter=",", header=("id", "text")):
+    out = io.StringIO()
+    csv.writer(out, delimiter=delimiter, lineterminator="\n").writerows([header, *enumerate(texts)])
+    return out.getvalue()
+
+
+def json_lines(texts):
+    return "".join(json.dumps({"id": i, "text": text}, ensure_ascii=False) + "\n" for i, text in enumerate(texts))
+
+
+FILES = {
+    "a.csv": table(TEXTS),
+    "semicolons.csv": table(TEXTS, ";"),
+    "TITLED.CSV": "My export\n\n" + table(TEXTS, header=("id", " Text ")) + ",\n\n",
+    "a.tsv": table(TEXTS, "\t"),
+    "a.jsonl": json_lines(TEXTS) + '\n{"text": null}\n',
+    "lines.json": json_lines(TEXTS),
+    "list.json": json.dumps([{"text": text} for text in TEXTS], indent=1),
+    "wrapped.json": json.dumps({"version": 1, "data": [{"text": text} for text in TEXTS]}),
+    "a.txt": "\n<|endoftext|>\n".join(TEXTS) + "\n",
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252", "crlf", "gzip"])
+def test_text_arrives_as_typed_however_it_was_saved(name, encoding, tmp_path):
+    path, text = tmp_path / (name + ".gz" * (encoding == "gzip")), FILES[name]
+    special = {"crlf": text.replace("\n", "\r\n").encode(), "gzip": gzip.compress(text.encode())}
+    path.write_bytes(special.get(encoding) or text.encode(encoding))
+    assert read(path) == TEXTS
+
+
+def test_columnar_files_saved_data_sets_folders_and_globs(tmp_path):
+    data = pa.table({"text": TEXTS, "other": range(6)})
+    (tmp_path / "files").mkdir()
+    pa.parquet.write_table(data, tmp_path / "files/a.parquet")
+    pa.feather.write_feather(data, tmp_path / "files/b.arrow")
+    (tmp_path / "files/README.md").write_text("About the data.")
+    datasets.Dataset(data).save_to_disk(tmp_path / "saved")
+    assert read(tmp_path / "files/a.parquet") == read(tmp_path / "files/*.arrow") == read(tmp_path / "saved") == TEXTS
+    assert read(tmp_path / "files") == TEXTS * 2
+
+
+def test_a_hub_data_set_is_loaded_by_name_and_subset(tmp_path, monkeypatch):
+    asked, splits = [], {name: datasets.Dataset.from_dict({"text": [name]}) for name in ("train", "test", "validation")}
+    monkeypatch.setattr(datasets, "load_dataset", lambda *args: asked.append(args) or datasets.DatasetDict(splits))
+    assert [row.cells for row in sources.scoring_split("owner/name", "en").rows({"text"})] == [{"text": "validation"}]
+    assert asked == [("owner/name", "en")]
+
+
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\r\0"), min_size=1).filter(str.strip), min_size=1))
+def test_any_cells_survive_csv_and_jsonl(tmp_path_factory, texts):
+    folder = tmp_path_factory.mktemp("cells")
+    for name, content in [("a.csv", table(texts)), ("a.jsonl", json_lines(texts))]:
+        (folder / name).write_bytes(content.encode())
+        assert read(folder / name) == texts
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", b'{"text": "a"}\n{"text": \n', r"a\.jsonl, line 2: not valid JSON"),
+        ("a.jsonl", b'{"body": "a"}\n', "line 1: no column 'text'. Its columns are 'body'"),
+        ("a.jsonl", b'{"text": 3}\n', "line 1: 'text' should hold text"),
+        ("a.jsonl", b'{"text": "\\ud83d"}\n', "line 1: .* half of a character"),
+        ("a.jsonl", b"[" * 10**5, "line 1: JSON that is nested too deeply"),
+        ("a.csv", b"id,text\n1,a\n2,b,c\n", r"a\.csv, line 3: more cells"),
+        ("a.csv", b'id,text\n1,"a\n2,b\n', "line 2: broken quoting"),
+        ("a.csv", b"text,Text\na,b\n", "two columns are named 'text'"),
+        ("a.txt", "é\n\n".encode() + b"\xe9", "line 3: bytes that are not UTF-8"),
+        ("a.txt", bytes(range(256)), "binary data"),
+        ("a.txt.gz", gzip.compress(b"text" * 99)[:-9], "Cannot read"),
+        ("a.parquet", b"not parquet", r"Cannot read .*a\.parquet"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_broken_file_is_reported_by_place(name, content, message, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        read(tmp_path / name)
+
+
+def test_prompts_come_from_lines_or_a_column(tmp_path):
+    (tmp_path / "a.txt").write_text("Query: \n\nsecond\n")
+    (tmp_path / "a.csv").write_text(table(TEXTS, header=("id", "question")))
+    assert read_prompts(str(tmp_path / "a.txt")) == ["Query: ", "second"]
+    assert read_prompts(str(tmp_path / "a.csv"), "question") == TEXTS
+
+
+@pytest.mark.parametrize(("name", "least"), [("prose", 1_500_000), ("code", 5_000_000), ("docstrings", 400_000)])
+def test_built_in_corpora_are_large_and_have_no_repeats(name, least):
+    texts = [next(iter(row.values())) for row in corpora.rows(name)]
+    assert len(set(texts)) == len(texts) > 2000
+    assert sum(map(len, texts)) > least

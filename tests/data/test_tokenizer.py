@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+import tokenizers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxlm.data import encoding, sources
+from jaxlm.data.documents import Columns, Documents
+from jaxlm.data.options import DataConfig, TokenizerConfig
+from jaxlm.data.tokenizer import Tokenizer
+from jaxlm.data.vocabulary import make_tokenizer
+from tests.helpers import plan, sentences
+
+
+def trained_on(text, name, **options):
+    documents = Documents.of(sources.from_string(text), Columns.of(DataConfig(), False))
+    return make_tokenizer(TokenizerConfig(name=name, **options), [documents], [], "", needs_pad=False)
+
+
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@given(st.text(st.characters(codec="utf-8"), min_size=1), st.sampled_from(["char", "bpe"]))
+def test_any_text_survives_a_round_trip_and_its_bytes_are_counted(text, name):
+    tokenizer = trained_on(text, name)
+    ids = tokenizer.encode([text])[0]
+    assert tokenizer.decode(ids) == text
+    assert tokenizer.byte_counts[ids].sum() == len(text.encode())
+
+
+def test_the_alphabet_comes_from_all_splits_and_merges_from_training_alone(tmp_path):
+    (tmp_path / "a.txt").write_text("abab " * 90 + "zqzq " * 10)
+    tokenizer = plan("tiny", tmp_path / "a.txt", tokenizer__name="bpe").card.tokenizer
+    assert [len(ids) for ids in tokenizer.encode([" abab", "zqzq"])] == [1, 4]
+    assert tokenizer.eos_id is None
+
+
+def test_bpe_reaches_its_size_and_transformers_gives_the_same_ids():
+    text = " ".join(sentences(50))
+    tokenizer = trained_on(text, "bpe", vocab_size=40, special_tokens=("<x>",))
+    theirs = tokenizer.to_transformers()
+    assert len(theirs) == tokenizer.size == 40
+    assert theirs(f"<x>{text}").input_ids == tokenizer.encode([f"<x>{text}"])[0].tolist()
+    assert theirs.decode(theirs(text).input_ids) == text
+
+
+def test_a_byte_level_tokenizer_knows_its_bytes_and_is_not_changed_by_chunking(monkeypatch):
+    backend = tokenizers.ByteLevelBPETokenizer()
+    text = "  \n\n".join(f"{line}\t¡é\u00ad 語 it's" for line in sentences(40))
+    backend.train_from_iterator([text], vocab_size=330, show_progress=False)
+    tokenizer = Tokenizer.from_backend(tokenizers.Tokenizer.from_str(backend.to_str()))
+    whole = tokenizer.encode([text])[0]
+    assert b"".join(tokenizer.token_bytes[i] for i in whole) == text.encode()
+    monkeypatch.setattr(encoding, "CHUNK", 40)
+    parts = list(encoding.chunks([text[:333], text[333:]]))
+    assert len(parts) > 40
+    np.testing.assert_array_equal(np.concatenate(tokenizer.encode(parts)), whole)
+
+
+@pytest.mark.slow
+def test_a_hub_tokenizer_gets_its_added_tokens_in_order():
+    tokenizer = make_tokenizer(TokenizerConfig(name="gpt2", special_tokens=("<|startoftext|>", "<pad>")), [], [], "", needs_pad=False)
+    assert tokenizer.encode(["<|startoftext|>Hello world<pad>"])[0].tolist() == [50257, 15496, 995, 50258]
+    assert (tokenizer.eos_id, tokenizer.pad_id, tokenizer.size) == (50256, 50258, 50259)

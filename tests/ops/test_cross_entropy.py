@@ -1,0 +1,35 @@
+import jax
+import numpy as np
+import pytest
+
+from jaxlm.ops.cross_entropy import Head, linear_cross_entropy
+
+
+@pytest.mark.parametrize("chunk_logits", [10**6, 130, 1])
+@pytest.mark.parametrize("share_with_targets", [0.0, 0.6])
+def test_values_and_gradients_match_float64(chunk_logits, share_with_targets):
+    rng = np.random.default_rng(0)
+    hidden, kernel, bias = rng.normal(size=(3, 11, 5)), rng.normal(size=(5, 13)), rng.normal(size=13)
+    targets, weights = rng.integers(13, size=(3, 11)), 1.0 * (rng.random((3, 11)) < share_with_targets)
+    probabilities = np.exp(hidden @ kernel + bias)
+    probabilities /= probabilities.sum(-1, keepdims=True)
+    expected = -np.log(np.take_along_axis(probabilities, targets[..., None], -1)[..., 0]) * weights
+    slope = 2 * (probabilities - np.eye(13)[targets]) * weights[..., None]
+
+    def doubled(hidden, head):
+        total, losses = linear_cross_entropy(hidden, head, targets, weights, chunk_logits=chunk_logits)
+        return 2 * total, losses
+
+    (total, losses), grads = jax.jit(jax.value_and_grad(doubled, (0, 1), has_aux=True))(hidden, Head(kernel, bias))
+    got = [total, losses, jax.jit(doubled)(hidden, Head(kernel, bias))[1], *jax.tree.leaves(grads)]
+    kernel_grad = np.einsum("btd,btv->dv", hidden, slope)
+    wanted = [2 * expected.sum(), expected, expected, slope @ kernel.T, kernel_grad, slope.sum((0, 1))]
+    for value, want in zip(got, wanted, strict=True):
+        np.testing.assert_allclose(value, want, rtol=1e-5, atol=1e-5)
+
+
+def test_the_logits_of_a_whole_batch_never_exist():
+    hidden, kernel = jax.ShapeDtypeStruct((4, 1024, 8), "float32"), jax.ShapeDtypeStruct((8, 50_000), "float32")
+    targets, weights = np.zeros((4, 1024), np.int32), np.ones((4, 1024), np.float32)
+    gradient = jax.jit(jax.grad(lambda x, w: linear_cross_entropy(x, Head(w), targets, weights)[0], (0, 1)))
+    assert gradient.lower(hidden, kernel).compile().memory_analysis().temp_size_in_bytes < 4 * 4096 * 50_000

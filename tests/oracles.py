@@ -1,0 +1,156 @@
+"""Small random transformers models, saved as their real repositories are. Importing this skips without PyTorch."""
+
+import io
+import json
+
+import pytest
+import sentencepiece
+import tokenizers
+import transformers
+
+from tests.helpers import sentences
+
+torch = pytest.importorskip("torch")
+
+SEQ2SEQ = {"d_model": 16, "encoder_layers": 2, "decoder_layers": 1, "max_position_embeddings": 64}
+SEQ2SEQ |= {
+    f"{side}_{size}": x for side in ("encoder", "decoder") for size, x in [("attention_heads", 2), ("ffn_dim", 24)]
+}
+T5 = {"d_model": 16, "d_kv": 4, "num_heads": 3, "d_ff": 24, "num_layers": 2, "decoder_start_token_id": 0}
+T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 12}
+KINDS = ["gpt2", "pegasus", "bart", "t5", "flan-t5"]
+
+
+def save_random_model(kind, folder, **changes):
+    """Returns the model."""
+    folder.mkdir(exist_ok=True)
+    tokenizer = _pegasus_tokenizer(folder) if kind == "pegasus" else _byte_tokenizer(kind, folder)
+    ids = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
+    gpt2 = {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 64, "bos_token_id": tokenizer.eos_token_id}
+    model_type, options = {
+        "gpt2": ("gpt2", gpt2),
+        "pegasus": ("pegasus", SEQ2SEQ | {"activation_function": "relu", "scale_embedding": True}),
+        "bart": (
+            "bart",
+            SEQ2SEQ | {"pad_token_id": 0, "bos_token_id": 2, "decoder_start_token_id": 1, "forced_eos_token_id": 1},
+        ),
+        "t5": ("t5", T5),
+        "flan-t5": ("t5", T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
+    }[kind]
+    torch.manual_seed(0)
+    model = (
+        auto_class(kind).from_config(transformers.AutoConfig.for_model(model_type, **ids | options | changes)).eval()
+    )
+    if kind == "flan-t5":
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
+    with torch.no_grad():
+        for value in [
+            *filter(lambda x: x.requires_grad, model.parameters()),
+            getattr(model, "final_logits_bias", None),
+        ]:
+            if value is not None:
+                value.add_(torch.randn_like(value) * 0.3)
+    if kind == "pegasus":  # a legacy .bin with no position tables
+        model.config.save_pretrained(folder)
+        model.generation_config.save_pretrained(folder)
+        state = {name: value for name, value in model.state_dict().items() if "embed_positions" not in name}
+        torch.save(state, folder / "pytorch_model.bin", _use_new_zipfile_serialization=False)
+    else:
+        model.save_pretrained(folder)
+    return model
+
+
+def auto_class(name):
+    return transformers.AutoModelForCausalLM if "gpt2" in str(name) else transformers.AutoModelForSeq2SeqLM
+
+
+def open_strictly(kind, folder):
+    model, report = auto_class(kind).from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    return model.eval()
+
+
+def logits(model, ids, decoder_ids=None):
+    more = {} if decoder_ids is None else {"decoder_input_ids": torch.tensor(decoder_ids)}
+    with torch.no_grad():
+        return model(input_ids=torch.tensor(ids), **more).logits.numpy()
+
+
+def generate(model, prompts, **options):
+    """The new ids of each prompt, decoded alone, up to and including EOS."""
+    results, eos = [], model.generation_config.eos_token_id
+    for ids in prompts:
+        inputs = torch.tensor([ids])
+        for row in model.generate(inputs, attention_mask=torch.ones_like(inputs), **options).tolist():
+            new = row[1 if model.config.is_encoder_decoder else len(ids) :]
+            results.append(new[: new.index(eos) + 1] if eos in new else new)
+    return results
+
+
+def trainer_losses(model, rows, folder, *, batch_size, **arguments):
+    """The loss at each step of transformers' Trainer, on rows of equal length in their given order."""
+    arguments = transformers.TrainingArguments(
+        folder,
+        per_device_train_batch_size=batch_size,
+        logging_steps=1,
+        save_strategy="no",
+        report_to=[],
+        use_cpu=True,
+        disable_tqdm=True,
+        **arguments,
+    )
+
+    class InOrder(transformers.Trainer):
+        def _get_train_sampler(self, *_):
+            return torch.utils.data.SequentialSampler(self.train_dataset)
+
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+        for name in ("dropout", "activation_dropout"):
+            if isinstance(getattr(module, name, None), float):
+                setattr(module, name, 0.0)
+    trainer = InOrder(model, arguments, train_dataset=rows)
+    trainer.train()
+    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+def _byte_tokenizer(kind, folder):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    special = ["<|endoftext|>"] if kind == "gpt2" else ["<pad>", "</s>", "<s>"]
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=300, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator(sentences(200), trainer)
+    roles = {"eos_token": special[0], "bos_token": special[0]}
+    if kind != "gpt2":
+        template = "<s> $A </s>" if kind == "bart" else "$A </s>"
+        backend.post_processor = tokenizers.processors.TemplateProcessing(
+            template, special_tokens=[("</s>", 1), ("<s>", 2)]
+        )
+        roles = {"pad_token": "<pad>", "eos_token": "</s>"}
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **roles)
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def _pegasus_tokenizer(folder):
+    """spiece.model, and no tokenizer.json."""
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter([*sentences(200), "A. B. Cats sleep. Dogs bark."]),
+        model_writer=model,
+        vocab_size=48,
+        pad_id=0,
+        eos_id=1,
+        unk_id=2,
+        bos_id=-1,
+        user_defined_symbols=["<n>"],
+        minloglevel=2,
+    )
+    (folder / "spiece.model").write_bytes(model.getvalue())
+    (folder / "tokenizer_config.json").write_text(json.dumps({"model_max_length": 64}))
+    return transformers.PegasusTokenizer.from_pretrained(folder)

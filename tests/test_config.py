@@ -1,0 +1,92 @@
+import json
+
+import pytest
+
+from jaxlm.config import default_config, freeze, keys, load_config
+from jaxlm.errors import UserError
+from jaxlm.training.plan import make_plan
+from tests.helpers import ALPHABET
+
+SHIPPED = [f"{name}:{variant}" for name in ("mingru", "tiny", "gpt2", "pegasus", "recursive") for variant in ("quick", "full")]
+
+
+@pytest.mark.parametrize("spec", [*SHIPPED, "pegasus:dev"])
+def test_every_key_of_every_shipped_config_can_be_given_as_text(spec):
+    config = load_config(spec)
+    frozen = freeze(config)
+    values = frozen.to_json()
+    overrides = {}
+    for key in keys(frozen.model.family):
+        section, _, name = key.partition(".")
+        value = values[section].get(name) if name else values[section]
+        overrides[key] = json.dumps(value) if isinstance(value, tuple) else str(value)
+    assert freeze(default_config(frozen.model.family), overrides) == frozen
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "expected"),
+    [
+        ("train.steps", "1e6", 1_000_000),
+        ("model.dropout", "0.01", 0.01),
+        ("model.d_inner", "48", 48),
+        ("optim.clip_norm", "None", None),
+        ("model.remat", "true", True),
+        ("parallel.fsdp", "True", True),
+        ("tokenizer.special_tokens", "<a>,<b>", ("<a>", "<b>")),
+        ("tokenizer.special_tokens", "[CLS],[SEP]", ("[CLS]", "[SEP]")),
+        ("tokenizer.special_tokens", "('a,b', 'c')", ("a,b", "c")),
+        ("data.prefix", "123", "123"),
+    ],
+)
+def test_overrides_take_their_keys_type(key, text, expected):
+    section, name = key.split(".")
+    value = freeze(load_config("mingru:full"), {key: text}).to_json()[section][name]
+    assert (value, type(value)) == (expected, type(expected))
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "message"),
+    [
+        ("optim.lerning_rate", "1", "Did you mean optim.learning_rate"),
+        ("train.seq_len", "1", "Did you mean data.seq_len"),
+        ("model.family", "mingur", "Did you mean mingru"),
+        ("model.n_heads", "5", r"d_model \(96\) must be divisible by model.n_heads \(5\)"),
+        ("model.n_layers", "0", "model.n_layers must be at least 1"),
+        ("model.dropout", "1", "model.dropout must be at least 0 and less than 1"),
+        ("train.steps", "1.5", "train.steps must be a whole number"),
+        ("train.batch_size", "0", "train.batch_size must be at least 1"),
+        ("optim.learning_rate", "nan", "must be a number"),
+        ("optim.schedule", "step", "must be 'constant' or 'linear'"),
+        ("data.mixture", '[{"source": "a", "wieght": 1}]', "Did you mean data.mixture.weight"),
+    ],
+)
+def test_a_bad_override_is_named(key, text, message):
+    with pytest.raises(UserError, match=message):
+        freeze(load_config("tiny"), {key: text})
+
+
+def test_giving_data_replaces_the_recipes_own():
+    recursive, tiny = load_config("recursive:full"), load_config("tiny")
+    assert freeze(recursive, {"data.train": "a.txt"}).data.mixture == ()
+    recursive.data.train, tiny.data.mixture = "a.txt", [{"source": "b.txt"}]
+    assert (freeze(recursive).data.mixture, freeze(tiny).data.train) == ((), "")
+    tiny.data.validation = "c.txt"
+    assert freeze(tiny, {"data.train": "a.txt"}).data.validation == ""
+
+
+def test_derived_values_follow_an_override():
+    config = freeze(load_config("tiny"), {"model.d_model": "8", "data.seq_len": "9", "data.train": "text"})
+    model = make_plan(config, text=ALPHABET * 3).card.blueprint.config
+    assert (model.mlp_width, model.max_positions) == (32, 9)
+
+
+def test_tiny_has_the_original_parameter_count_with_65_characters():
+    text = "".join(map(chr, range(40, 105))) * 9
+    assert make_plan(freeze(load_config("tiny:full")), text=text).card.blueprint.size == 826_433
+
+
+def test_a_mistake_in_a_config_file_is_a_short_message(tmp_path):
+    source = "import jaxlm\ndef get_config():\n    c = jaxlm.default_config()\n    c.train.stpes = 1\n"
+    (tmp_path / "mine.py").write_text(source)
+    with pytest.raises(UserError, match=r'mine\.py failed: .*Did you mean "steps"'):
+        load_config(str(tmp_path / "mine.py"))

@@ -1,0 +1,65 @@
+import jax
+import numpy as np
+import pytest
+
+from jaxlm.training.optimizers import learning_rate, make_optimizer
+from jaxlm.training.options import OptimConfig
+
+
+def descend(config, params, gradients):
+    optimizer = make_optimizer(config)
+    state, update = optimizer.init(params), jax.jit(optimizer.update)
+    for grads in gradients:
+        direction, state = update(grads, state, params)
+        params = {name: value - config.learning_rate * direction[name] for name, value in params.items()}
+    return params
+
+
+def test_adafactor_multiplies_weight_decay_by_the_rate():
+    config, ones = OptimConfig(name="adafactor", learning_rate=5e-5, weight_decay=0.01), np.ones((2, 2), np.float32)
+    np.testing.assert_array_equal(descend(config, {"w": ones}, [{"w": 0 * ones}])["w"], np.float32(0.9999995))
+
+
+@pytest.mark.parametrize(("name", "decay_all"), [("adafactor", False), ("adamw", False), ("adamw", True)])
+def test_ten_steps_match_pytorch(name, decay_all):
+    torch = pytest.importorskip("torch")
+    from transformers.optimization import Adafactor
+
+    rng, shapes = np.random.default_rng(0), {"small": (8, 4), "large": (256, 128), "vector": (4,)}
+    params, *gradients = ({x: rng.normal(size=shape).astype(np.float32) for x, shape in shapes.items()} for _ in range(11))
+    theirs = {x: torch.nn.Parameter(torch.tensor(value)) for x, value in params.items()}
+    groups = [{"params": [x], "weight_decay": 0.1 * (decay_all or x.ndim > 1)} for x in theirs.values()]
+    adafactor = Adafactor(groups, lr=0.01, scale_parameter=False, relative_step=False) if name == "adafactor" else None
+    optimizer = adafactor or torch.optim.AdamW(groups, lr=0.01)
+    for grads in gradients:
+        for x, value in theirs.items():
+            value.grad = torch.tensor(grads[x])
+        optimizer.step()
+    ours = descend(OptimConfig(name=name, learning_rate=0.01, weight_decay=0.1, decay_all=decay_all), params, gradients)
+    for x, value in theirs.items():
+        np.testing.assert_allclose(ours[x], value.detach(), atol=3e-6)
+
+
+def test_muon_orthogonalises_the_blocks_matrices_only():
+    grad = (np.random.default_rng(0).normal(size=(8, 8)) + 4 * np.eye(8)).astype(np.float32)
+    grads = {"blocks.0.out.kernel": grad, "lm_head.kernel": grad}
+    moved = descend(OptimConfig(name="muon", learning_rate=1.0, muon_scale=2.0), {x: 0 * grad for x in grads}, [grads])
+    np.testing.assert_allclose(np.linalg.svd(moved["blocks.0.out.kernel"]).S, 2, rtol=0.35)  # Muon is that rough
+    np.testing.assert_allclose(moved["lm_head.kernel"], -np.sign(grad), atol=1e-4)
+
+
+@pytest.mark.parametrize("schedule", ["constant", "linear", "cosine"])
+@pytest.mark.parametrize("warmup", [0, 4, 30])
+def test_schedules_match_transformers(schedule, warmup):
+    torch = pytest.importorskip("torch")
+    from transformers import get_scheduler
+
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    theirs = get_scheduler(schedule.replace("constant", "constant_with_warmup"), optimizer, warmup, 20).lr_lambdas[0]
+    config = OptimConfig(learning_rate=1.0, schedule=schedule, warmup_steps=warmup)
+    assert [learning_rate(config, step, 20) for step in range(20)] == pytest.approx([theirs(step) for step in range(20)])
+
+
+def test_a_trapezoid_is_flat_and_then_falls_to_its_floor():
+    config = OptimConfig(learning_rate=1.0, schedule="trapezoid", final_fraction=0.2)
+    assert [learning_rate(config, step, 4) for step in range(5)] == pytest.approx([1, 1, 1, 0.6, 0.2])

@@ -1,0 +1,69 @@
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+from jaxlm.data.batch import Piece, Shape, collate
+from jaxlm.training.mesh import Mesh, compute_dtype
+from jaxlm.training.options import OptimConfig, ParallelConfig
+from jaxlm.training.step import Stepper, gradients
+from tests.helpers import random_weights, small_card
+
+IDS = np.arange(10)
+ROWS = [[Piece(IDS[:1], IDS[1:2])], [Piece(IDS[:9], IDS[1:])]]
+
+
+def one_step(blueprint, dtype="float32", params=None, step=0, **options):
+    stepper = Stepper(blueprint, OptimConfig(), Mesh(ParallelConfig()), dtype, **options)
+    state = stepper.initial_state(np.uint32(0), params or random_weights(blueprint))
+    return stepper.step(state, collate(ROWS, (1, 2), Shape(9)), np.uint32(0), np.int32(step), np.float32(0.01), True)
+
+
+@pytest.mark.parametrize("family", ["transformer", "recursive"])
+def test_accumulation_gives_the_gradient_of_one_large_batch(family):
+    blueprint = small_card(family, n_layers=1).blueprint
+    function, params = jax.jit(gradients, static_argnums=(0, 3)), random_weights(blueprint)
+    whole, parts = (  # the third micro-batch has no target at all
+        function(blueprint, params, collate(ROWS, leading, Shape(9)), "float32", None, jax.random.key(0))
+        for leading in [(1, 2), (3, 1)]
+    )
+    assert whole[1]["loss"][1] == 10
+    jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, rtol=1e-5, atol=2e-6, equal_nan=False), whole, parts)
+
+
+@pytest.mark.parametrize("family", ["transformer", "mingru", "recursive"])
+def test_bfloat16_keeps_weights_optimiser_and_loss_in_float32(family):
+    blueprint = small_card(family, n_layers=1).blueprint
+    carried = {"carried_shape": (1, 2)} if family == "mingru" else {}
+    state, result = one_step(blueprint, "bfloat16", **carried)
+    exact = one_step(blueprint, **carried)[1].sums["loss"][0]
+    assert {x.dtype.name for x in jax.tree.leaves((state, result))} == {"float32", "int32"}
+    assert 0 < abs(result.sums["loss"][0] / exact - 1) < 0.03
+    assert (compute_dtype("auto"), compute_dtype("bf16")) == ("float32", "bfloat16")
+
+
+def test_a_non_finite_gradient_changes_nothing():
+    blueprint = small_card("transformer", n_layers=1).blueprint
+    params = random_weights(blueprint)
+    params["embed.embedding"][3] = np.inf
+    state, result = one_step(blueprint, params=params)
+    assert not np.isfinite(result.gradient_norm)
+    jax.tree.map(np.testing.assert_array_equal, state.params, params)
+    assert not any(x.any() for x in jax.tree.leaves(state.optimizer))
+
+
+def test_dropout_depends_on_the_step_alone():
+    blueprint = small_card("transformer", n_layers=1, dropout=0.5).blueprint
+    losses = [one_step(blueprint, step=step, deterministic=True)[1].sums["loss"][0] for step in (0, 0, 1)]
+    assert losses[0] == losses[1] != losses[2]
+
+
+def test_lora_trains_and_keeps_optimiser_state_for_adapters_only():
+    base = small_card("transformer", n_layers=1).blueprint
+    params = random_weights(base)
+    state, result = one_step(dataclasses.replace(base, lora_rank=2), params=params)
+    np.testing.assert_allclose(result.sums["loss"], one_step(base)[1].sums["loss"], rtol=1e-6)
+    jax.tree.map(np.testing.assert_array_equal, {name: state.params[name] for name in params}, params)
+    assert state.params["blocks.0.qkv.adapter.up"].any()
+    assert set(state.optimizer[0].mu) == state.params.keys() - params.keys()

@@ -1,0 +1,58 @@
+"""Published checkpoints, against PyTorch."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import jaxlm
+from tests import oracles
+
+pytestmark = pytest.mark.slow
+PROMPTS = ["Hello", "The lighthouse keeper climbed the stairs and", "In 1969, two men"]
+ARTICLES = [
+    "summarize: The town council voted on Tuesday to close the old bridge for eighteen months. Engineers had found "
+    "cracks in two of its piers. Buses will be diverted through the market square, and a ferry will carry walkers and "
+    "cyclists across the river free of charge. Shopkeepers fear that they will lose a third of their trade.",
+    "summarize: Ana: Are you coming tonight? Ben: I can't, I have to finish a report. Ana: Tomorrow, then.",
+]
+
+
+@pytest.mark.parametrize(
+    "name", ["gpt2", "distilbert/distilgpt2", "google-t5/t5-small", "google/flan-t5-small", "facebook/bart-large-cnn"]
+)
+def test_logits_decoding_and_export_match(name, tmp_path):
+    lm, model = jaxlm.load(name), oracles.auto_class(name).from_pretrained(name).eval()
+    seq2seq = lm.model.is_encoder_decoder
+    texts = ARTICLES if seq2seq else PROMPTS
+    prompts = lm.tokenizer(texts).input_ids
+    inputs = ([prompts[0] * 3], [[model.config.decoder_start_token_id, *prompts[1]]]) if seq2seq else (lm.tokenizer(ARTICLES[:1]).input_ids,)
+    expected = oracles.logits(model, *inputs)
+    print(f"{name}: the largest difference in logits is {np.abs(lm.logits(*inputs) - expected).max():.1e}")
+    np.testing.assert_allclose(lm.logits(*inputs), expected, rtol=0, atol=1e-3)
+
+    penalties = {"max_new_tokens": 24, "repetition_penalty": 1.2, "no_repeat_ngram_size": 2}
+    for options in [{}] if "bart" in name else [penalties, penalties | {"num_beams": 4, "length_penalty": 0.8}]:
+        tokens = oracles.generate(model, prompts, **options)
+        assert lm.generate_ids(prompts, **options) == tokens
+    assert lm.generate(texts, **options) == lm.tokenizer.batch_decode(tokens, skip_special_tokens=True)
+
+    lm.save(tmp_path)
+    np.testing.assert_allclose(oracles.logits(oracles.open_strictly(name, tmp_path), *inputs), expected, atol=1e-5)
+    (tmp_path / "model.safetensors").unlink()  # pytest keeps its folders
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_importing_needs_little_more_memory_than_the_weights():
+    program = """
+import re, jax, jaxlm.api, transformers
+def peak(): return 1024 * int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])
+transformers.AutoTokenizer, transformers.GPT2Config, transformers.GPT2Tokenizer, jax.numpy.zeros(1)
+libraries = peak()
+model = jaxlm.load("gpt2").model
+print((peak() - libraries) / sum(x.nbytes for x in jax.tree.leaves(model)))
+"""
+    ratio = float(subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout)
+    print(f"Importing takes {ratio:.2f} times the weights")
+    assert ratio < 1.5
