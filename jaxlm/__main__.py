@@ -10,6 +10,7 @@ COMMANDS = {
     "generate": "Write text with a model.",
     "convert": "Save any model as a safetensors folder.",
     "prepare": "Write a config's data as token ids.",
+    "report": "Draw one run, or several side by side, as an HTML file.",
 }
 
 

@@ -25,6 +25,7 @@ from jaxlm.decoding.generate import Generator
 from jaxlm.errors import require, suggest
 from jaxlm.evaluation import rouge
 from jaxlm.evaluation.loss import measure
+from jaxlm.memory import require_room
 from jaxlm.models import Model, Tokens
 from jaxlm.models.params import Blueprint, Params, params_of
 from jaxlm.weights.card import Card
@@ -173,6 +174,7 @@ def load(model: PathLike, **options: Any) -> LanguageModel:
         require(name in adjustable, f"This model has no adjustable option {name}. {suggest(name, adjustable)}")
     config = schema.build(type(blueprint.config), dataclasses.asdict(blueprint.config) | options, "model.")
     card = dataclasses.replace(stored.card, blueprint=dataclasses.replace(blueprint, config=config))
+    require_room(4 * blueprint.size, f"The weights of {model}", "Use a smaller model or a larger machine.")
     return LanguageModel(card, stored.read())
 
 

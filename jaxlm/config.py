@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from jaxlm import schema
 from jaxlm.data.options import DataConfig, TokenizerConfig
 from jaxlm.errors import UserError, require, suggest
-from jaxlm.training.options import ModelChoice, OptimConfig, ParallelConfig, RunConfig, TrainConfig
+from jaxlm.training.options import ModelChoice, OptimConfig, ParallelConfig, RunConfig, TrackingConfig, TrainConfig
 
 SECTIONS: dict[str, Any] = {
     "tokenizer": TokenizerConfig,
@@ -20,6 +20,7 @@ SECTIONS: dict[str, Any] = {
     "optim": OptimConfig,
     "train": TrainConfig,
     "parallel": ParallelConfig,
+    "tracking": TrackingConfig,
 }
 SEED = schema.Option(int, 0, "Decides the initial weights, the split, the order of the data and dropout.")
 _RECIPE_SOURCES = ("data.train", "data.validation", "data.mixture", "data.subset")

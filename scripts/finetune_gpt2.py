@@ -47,6 +47,7 @@ def main(argv: Sequence[str]) -> None:
     keys = {key: getattr(args, flag) for flag, (key, _) in FLAGS.items()}
     keys["optim.schedule"] = args.lr_scheduler.removesuffix("_with_warmup")
     keys["train.batch_size"] = args.bs * jax.device_count()
+    keys |= {"tracking.project": args.project_name, "tracking.run_name": args.run_name}
     if args.lr_scheduler == "constant":  # Trainer's has no warm-up
         keys["optim.warmup_steps"] = 0
     if args.eval_strategy == "epoch":

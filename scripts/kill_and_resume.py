@@ -17,7 +17,13 @@ RECIPES = ("mingru", "tiny", "gpt2", "pegasus", "recursive")
 SMALL = {"model.d_model": 32, "model.n_layers": 1, "model.d_ff": 64, "model.dropout": 0.1, "data.seq_len": 32}
 SMALL |= {"tokenizer.name": "bpe", "tokenizer.vocab_size": 64, "data.shuffle_window": 16, "train.batch_size": 4}
 # Saving and exporting all the time, so that many kills land in one or the other.
-SMALL |= {"train.steps": 60, "train.save_every": 2, "train.eval_every": 5, "train.log_every": 3, "train.eval_batches": 2}
+SMALL |= {
+    "train.steps": 60,
+    "train.save_every": 2,
+    "train.eval_every": 5,
+    "train.log_every": 3,
+    "train.eval_batches": 2,
+}
 SMALL |= {"train.sample_every": 0, "train.export": "last"}
 
 
@@ -26,7 +32,9 @@ def write_data(folder: Path, rng: random.Random) -> None:
     texts = [" ".join(rng.choices(words, k=rng.randint(3, 8))) for _ in range(90)]
     (folder / "text.txt").write_text("\n".join(texts))
     (folder / "documents.jsonl").write_text("".join(json.dumps({"text": x}) + "\n" for x in texts))
-    (folder / "pairs.jsonl").write_text("".join(json.dumps({"prompt": x[:20], "completion": x[:9]}) + "\n" for x in texts))
+    (folder / "pairs.jsonl").write_text(
+        "".join(json.dumps({"prompt": x[:20], "completion": x[:9]}) + "\n" for x in texts)
+    )
 
 
 def flags(recipe: str, folder: Path) -> list[str]:
@@ -45,7 +53,11 @@ def flags(recipe: str, folder: Path) -> list[str]:
 
 def launch(recipe: str, workdir: Path) -> subprocess.Popen:
     """Each workdir has its own token cache, so that kills also land in tokenising."""
-    env = {"JAX_COMPILATION_CACHE_DIR": str(workdir.parent / "compiled"), **os.environ, "JAXLM_CACHE": f"{workdir}.cache"}
+    env = {
+        "JAX_COMPILATION_CACHE_DIR": str(workdir.parent / "compiled"),
+        **os.environ,
+        "JAXLM_CACHE": f"{workdir}.cache",
+    }
     env["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
     command = [sys.executable, "-m", "jaxlm.train", f"--workdir={workdir}", *flags(recipe, workdir.parent)]
     with open(f"{workdir}.log", "w") as log:
@@ -78,7 +90,11 @@ def kill_at_random(process: subprocess.Popen, workdir: Path, rng: random.Random)
         "exporting": [*workdir.glob("model/.staging-*"), *workdir.glob(".staging-*")],
         "saving": workdir.glob("checkpoints/*.partial"),
     }
-    return "starting" if early and not any(cache.glob("*/.staging-*")) else next((x for x, found in traces.items() if any(found)), "training")
+    return (
+        "starting"
+        if early and not any(cache.glob("*/.staging-*"))
+        else next((x for x, found in traces.items() if any(found)), "training")
+    )
 
 
 def check(workdir: Path, twin: Path, finished: bool) -> None:
@@ -86,8 +102,12 @@ def check(workdir: Path, twin: Path, finished: bool) -> None:
     ours, theirs, weights = lines(workdir), lines(twin), "model/model.safetensors"
     same = ours == (theirs if finished else theirs[: len(ours)])
     if (workdir / "model").exists():
-        same &= safetensors.numpy.load_file(workdir / weights).keys() == safetensors.numpy.load_file(twin / weights).keys()
-        same &= all((workdir / "model" / x.name).read_bytes() == x.read_bytes() for x in (twin / "model").glob("*.json"))
+        same &= (
+            safetensors.numpy.load_file(workdir / weights).keys() == safetensors.numpy.load_file(twin / weights).keys()
+        )
+        same &= all(
+            (workdir / "model" / x.name).read_bytes() == x.read_bytes() for x in (twin / "model").glob("*.json")
+        )
     if not same or (finished and (workdir / weights).read_bytes() != (twin / weights).read_bytes()):
         sys.exit(f"FAILED: {workdir.name} differs from its unbroken twin.")
 

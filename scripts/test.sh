@@ -3,4 +3,4 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/install.sh .venv test
-exec .venv/bin/python -m pytest -q "$@"
+exec .venv/bin/python -m pytest -q --numprocesses=2 "$@"

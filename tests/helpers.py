@@ -48,8 +48,12 @@ def char_tokenizer():
 def random_weights(blueprint, seed=0):
     """Large and all non-zero, so that every weight matters to the output."""
     rng = np.random.default_rng(seed)
+
+    def spread(name):  # large biases would make every token alike, and give all of them one depth
+        return 0.05 if name.endswith("bias") else 1.0 if name == "embed.embedding" else 0.3
+
     return {
-        name: (name.endswith("scale") + rng.normal(0, 0.3, shape.shape)).astype(np.float32)
+        name: (name.endswith("scale") + rng.normal(0, spread(name), shape.shape)).astype(np.float32)
         for name, shape in blueprint.shapes.items()
     }
 

@@ -105,6 +105,8 @@ def trainer_losses(model, rows, folder, *, batch_size, **arguments):
             return torch.utils.data.SequentialSampler(self.train_dataset)
 
     for module in model.modules():
+        if "Sinusoidal" in type(module).__name__:  # built frozen, but from_pretrained forgets that
+            module.requires_grad_(False)
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
         for name in ("dropout", "activation_dropout"):

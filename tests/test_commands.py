@@ -59,11 +59,18 @@ def test_an_existing_workdir_keeps_its_variant(text_file, tmp_path, capsys):
         ("a.txt", "text " * 50, {"data__batching": "streams"}, "needs a recurrent model"),
         ("a.txt", "text " * 50, {"parallel__fsdp": 2}, "must divide the 1 devices"),
         ("a.txt", "text " * 50, {"model__pretrained": "./nowhere"}, "no model at ./nowhere"),
-        ("a.jsonl", '{"input_ids": [1, 2]}\n{"input_ids": [1, 99]}', {"tokenizer__name": "trained"}, "line 2: token id 99"),
+        (
+            "a.jsonl",
+            '{"input_ids": [1, 2]}\n{"input_ids": [1, 99]}',
+            {"tokenizer__name": "trained"},
+            "line 2: token id 99",
+        ),
     ],
     ids=lambda value: str(value)[:16],
 )
-def test_bad_input_is_a_short_message_before_compiling(name, content, changes, message, trained, tmp_path, capsys, monkeypatch):
+def test_bad_input_is_a_short_message_before_compiling(
+    name, content, changes, message, trained, tmp_path, capsys, monkeypatch
+):
     if content is not None:
         (tmp_path / name).write_text(content)
     changes = {key: trained / "model" if value == "trained" else value for key, value in changes.items()}
@@ -76,7 +83,10 @@ def test_bad_input_is_a_short_message_before_compiling(name, content, changes, m
 
 def test_a_dry_run_shows_the_loss_mask_and_touches_nothing(tmp_path, capsys):
     data = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "Q: a ", "completion": "yes"}])
-    assert train_command.main([*train_flags("gpt2", tmp_path / "run", data, data__validation_fraction=0), "--dry_run"]) == 0
+    assert (
+        train_command.main([*train_flags("gpt2", tmp_path / "run", data, data__validation_fraction=0), "--dry_run"])
+        == 0
+    )
     assert "'Q: a «yes<|endoftext|>»'" in capsys.readouterr().out
     assert not (tmp_path / "run").exists()
 
@@ -116,7 +126,12 @@ def test_the_halting_threshold_can_be_changed_when_evaluating(documents_file, tm
     small_lm("recursive").save(tmp_path)
     depths = []
     for threshold in (0, 1):
-        assert evaluate.main([f"--model={tmp_path}", f"--data={documents_file}", "--json", f"--model.halt_threshold={threshold}"]) == 0
+        assert (
+            evaluate.main(
+                [f"--model={tmp_path}", f"--data={documents_file}", "--json", f"--model.halt_threshold={threshold}"]
+            )
+            == 0
+        )
         depths.append(json.loads(capsys.readouterr().out)["mean_depth"])
     assert depths[0] == 1 < depths[1]
 
@@ -136,7 +151,13 @@ def test_fit_trains_on_a_string_and_the_result_survives_saving(tmp_path):
 
 @pytest.mark.parametrize(
     ("ids", "message"),
-    [([[1], [34]], "Row 1: token id 34"), ([[-1]], "token id -1"), ([1], "shape"), ([[0.5]], "integers"), ([[1] * 49], "48 positions")],
+    [
+        ([[1], [34]], "Row 1: token id 34"),
+        ([[-1]], "token id -1"),
+        ([1], "shape"),
+        ([[0.5]], "integers"),
+        ([[1] * 49], "48 positions"),
+    ],
 )
 def test_logits_refuse_bad_ids(ids, message):
     with pytest.raises(UserError, match=message):
@@ -145,6 +166,8 @@ def test_logits_refuse_bad_ids(ids, message):
 
 @pytest.mark.parametrize("command", ["train", "evaluate", "generate", "convert", "prepare"])
 def test_help_does_not_import_jax(command):
-    done = subprocess.run([sys.executable, "-X", "importtime", "-m", "jaxlm", command, "--help"], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "jaxlm", command, "--help"], capture_output=True, text=True
+    )
     assert done.returncode == 0 and f"usage: jaxlm {command}" in done.stdout
     assert " jax\n" not in done.stderr

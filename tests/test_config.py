@@ -7,7 +7,9 @@ from jaxlm.errors import UserError
 from jaxlm.training.plan import make_plan
 from tests.helpers import ALPHABET
 
-SHIPPED = [f"{name}:{variant}" for name in ("mingru", "tiny", "gpt2", "pegasus", "recursive") for variant in ("quick", "full")]
+SHIPPED = [
+    f"{name}:{variant}" for name in ("mingru", "tiny", "gpt2", "pegasus", "recursive") for variant in ("quick", "full")
+]
 
 
 @pytest.mark.parametrize("spec", [*SHIPPED, "pegasus:dev"])

@@ -20,7 +20,9 @@ def bigram_loss(recipe):
     data, options, counts = plan.data, plan.config.train, np.zeros((plan.card.tokenizer.size,) * 2)
     for example in data.train[""]:
         np.add.at(counts, (example.ids[:-1], example.ids[1:]), 1)
-    batches = evaluation_batches(data.validation[""], data.shape, options.batch_size, pack=True, most=options.eval_batches)
+    batches = evaluation_batches(
+        data.validation[""], data.shape, options.batch_size, pack=True, most=options.eval_batches
+    )
     inputs, targets = np.concatenate([[x.inputs[x.weights > 0], x.targets[x.weights > 0]] for x in batches], 1)
     tables = ((counts + extra) / (counts + extra).sum(1, keepdims=True) for extra in (0.01, 0.1, 1))
     return min(-np.log(table[inputs, targets]).mean() for table in tables)

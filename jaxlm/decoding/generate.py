@@ -27,6 +27,7 @@ class Generator:
     """A model with its generation options."""
 
     def __init__(self, card: Card, params: Params, asked: Mapping[str, Any]) -> None:
+        card = dataclasses.replace(card, blueprint=card.blueprint.with_default_kernels())
         self._card, self._params, self._model = card, params, card.blueprint.abstract
         self._vocab_size = card.blueprint.config.vocab_size
         self.options = options = GenerationOptions.resolve(

@@ -1,7 +1,7 @@
 """What every model family offers to the trainer, the evaluator and the decoder."""
 
 import dataclasses
-from typing import Annotated, Any, ClassVar, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import jax.numpy as jnp
 from flax import nnx
@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxlm.ops.cross_entropy import Head
 
+MAX_LAYERS = 1000  # each is traced and compiled, so a slip of the keyboard would otherwise take hours
 # Whatever a model carries between calls. Every array in it has the batch as its first axis.
 State = Any
 # A weighted sum [batch, ...] and its weight [batch]. Pairs add up over rows, micro-batches and devices.
@@ -48,6 +49,8 @@ class ModelConfig:
 
     # Options that leave the weights' meaning alone, so they can differ from a pretrained checkpoint's.
     ADJUSTABLE: ClassVar[tuple[str, ...]] = ("dropout", "remat")
+    # Options that pick a kernel for training. Decoding and exports leave them at "auto", so that they run anywhere.
+    KERNELS: ClassVar[tuple[str, ...]] = ()
     # Integer options for which 0 makes sense.
     MAY_BE_ZERO: ClassVar[tuple[str, ...]] = ()
 
@@ -65,6 +68,8 @@ class ModelConfig:
                 raise ValueError(f"model.{name} must be at least 0 and less than 1, not {value}.")
             if type(value) is int and value < 1 and not name.endswith(("dropout", "_id", *self.MAY_BE_ZERO)):
                 raise ValueError(f"model.{name} must be at least 1, not {value}.")
+            if name.endswith("layers") and (value or 0) > MAX_LAYERS:
+                raise ValueError(f"model.{name} is {value}, and the limit is {MAX_LAYERS:,}.")
 
     @property
     def mlp_width(self) -> int:
@@ -75,10 +80,14 @@ class ModelConfig:
 class AttentionConfig(ModelConfig):
     """The options that families with attention share."""
 
-    ADJUSTABLE = (*ModelConfig.ADJUSTABLE, "attention_dropout")
+    ADJUSTABLE = (*ModelConfig.ADJUSTABLE, "attention_dropout", "attention")
+    KERNELS = ("attention",)
 
     n_heads: Annotated[int, "Attention heads."] = 4
     attention_dropout: Annotated[float | None, "Dropout on attention weights. None means model.dropout."] = None
+    attention: Annotated[Literal["auto", "plain", "cudnn"], "cudnn is fused, for bfloat16 on a GPU. auto is plain."] = (
+        "auto"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -89,6 +98,10 @@ class AttentionConfig(ModelConfig):
         if self.d_model % self.n_heads:
             raise ValueError(f"model.d_model ({self.d_model}) must be divisible by model.n_heads ({self.n_heads}).")
         return self.d_model // self.n_heads
+
+    def attention_options(self) -> dict[str, Any]:
+        """For `ops.attention`."""
+        return {"dropout_rate": self.rate(self.attention_dropout), "impl": self.attention}
 
     def rate(self, own: float | None) -> float:
         """A dropout option's value, with None resolved."""

@@ -196,7 +196,8 @@ class Attention(nnx.Module):
         std: float,
         bias: bool = True,
         scale: float | None = None,
-        dropout: float = 0.0,
+        dropout_rate: float = 0.0,
+        impl: str = "auto",
         rngs: nnx.Rngs,
     ) -> None:
         # Unscaled scores start as small as scaled ones if the queries do.
@@ -205,7 +206,7 @@ class Attention(nnx.Module):
         self.key = Linear(width, heads * head_dim, std=std, bias=bias, rngs=rngs)
         self.value = Linear(width, heads * head_dim, std=std, bias=bias, rngs=rngs)
         self.out = Linear(heads * head_dim, width, std=std, bias=bias, rngs=rngs)
-        self.heads, self.scale, self.dropout = heads, scale, dropout
+        self.heads, self.scale, self.dropout, self.impl = heads, scale, dropout_rate, impl
 
     def project(self, x: Array, positions: Array | None = None) -> KeysValues:
         """The keys and values of x [batch, span, width]. Positions, if given, are rotated in."""
@@ -228,6 +229,13 @@ class Attention(nnx.Module):
         if positions is not None:
             queries = rotate(queries, positions)
         mixed = ops.attention(
-            queries, *seen, mask, bias=bias, scale=self.scale, dropout_rate=self.dropout, dropout_key=key
+            queries,
+            *seen,
+            mask,
+            bias=bias,
+            scale=self.scale,
+            dropout_rate=self.dropout,
+            dropout_key=key,
+            impl=self.impl,
         )
         return self.out(join_heads(mixed)).reshape(x.shape)

@@ -19,6 +19,7 @@ from jaxlm.models.layers import MLP, Embed, Linear, Norm, keys_from, normal, run
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MinGRUConfig(ModelConfig):
     ADJUSTABLE = (*ModelConfig.ADJUSTABLE, "scan")
+    KERNELS = ("scan",)
     MAY_BE_ZERO = ("conv_width", "d_ff")
 
     d_ff: Annotated[int | None, "Width of the MLP. None means 4 x d_model; 0 leaves the MLP out."] = None
@@ -27,7 +28,9 @@ class MinGRUConfig(ModelConfig):
     activation: Annotated[Literal["gelu", "relu", "relu_squared", "silu"], "The MLP's activation."] = "gelu"
     zero_init: Annotated[bool, "Start the projections into the residual stream at zero."] = False
     embedding_std: Annotated[float, "Standard deviation of the initial embedding."] = 0.02
-    scan: Annotated[Literal["auto", "associative", "sequential"], "How the recurrence is computed."] = "auto"
+    scan: Annotated[Literal["auto", "associative", "sequential", "pallas"], "How training computes the recurrence."] = (
+        "auto"
+    )
 
     @property
     def inner_width(self) -> int:

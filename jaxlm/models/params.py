@@ -50,6 +50,9 @@ class Blueprint:
     def with_options(self, **options: Any) -> Self:
         return dataclasses.replace(self, config=dataclasses.replace(self.config, **options))
 
+    def with_default_kernels(self) -> Self:
+        return self.with_options(**dict.fromkeys(self.config.KERNELS, "auto"))
+
     def initialise(self, key: jax.Array) -> Params:
         """Fresh weights."""
         return params_of(self._construct(key))

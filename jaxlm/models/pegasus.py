@@ -46,11 +46,11 @@ class Side(Stack):
         if config.max_positions is None:
             raise ValueError("This model needs max_positions, the size of its position table.")
         width = config.d_model
-        attention_rate, mlp_rate = config.rate(config.attention_dropout), config.rate(config.activation_dropout)
+        options, mlp_rate = config.attention_options(), config.rate(config.activation_dropout)
 
         def block() -> Block:
             return Block(
-                lambda: Attention(width, config.n_heads, config.head_dim, std=STD, dropout=attention_rate, rngs=rngs),
+                lambda: Attention(width, config.n_heads, config.head_dim, std=STD, rngs=rngs, **options),
                 MLP(width, config.mlp_width, config.activation, std=STD, dropout=mlp_rate, rngs=rngs),
                 lambda: Norm(width),
                 decoder=decoder,

@@ -71,9 +71,9 @@ class Recursion(NamedTuple):
 
 class Block(nnx.Module):
     def __init__(self, config: RecursiveConfig, *, rngs: nnx.Rngs) -> None:
-        width, rate = config.d_model, config.rate(config.attention_dropout)
+        width, options = config.d_model, config.attention_options()
         self.attention_norm = Norm(width)
-        self.attention = Attention(width, config.n_heads, config.head_dim, std=STD, dropout=rate, rngs=rngs)
+        self.attention = Attention(width, config.n_heads, config.head_dim, std=STD, rngs=rngs, **options)
         self.mlp_norm = Norm(width)
         self.mlp = MLP(width, config.mlp_width, "gelu", std=STD, dropout=config.dropout, rngs=rngs)
         self.dropout = config.dropout

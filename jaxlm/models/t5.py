@@ -48,9 +48,9 @@ class Side(Stack):
         width, d_ff, std = config.d_model, config.mlp_width, config.d_model**-0.5
 
         def attention() -> Attention:
-            rate = config.rate(config.attention_dropout)
+            options = config.attention_options()
             return Attention(
-                width, config.n_heads, config.head_dim, std=std, bias=False, scale=1.0, dropout=rate, rngs=rngs
+                width, config.n_heads, config.head_dim, std=std, bias=False, scale=1.0, rngs=rngs, **options
             )
 
         def norm() -> Norm:

@@ -55,8 +55,7 @@ class Block(nnx.Module):
         qkv = jnp.split(self.qkv(self.attention_norm(x)), 3, axis=-1)
         q, k, v = (split_heads(part, config.n_heads) for part in qkv)  # each [batch, heads, time, head_dim]
         seen = view.extend(past, KeysValues(k, v))
-        rate = config.rate(config.attention_dropout)
-        mixed = ops.attention(q, *seen, view.mask, dropout_rate=rate, dropout_key=next(keys))
+        mixed = ops.attention(q, *seen, view.mask, dropout_key=next(keys), **config.attention_options())
         x += ops.dropout(self.out(join_heads(mixed)), config.dropout, next(keys))
         x += ops.dropout(self.mlp(self.mlp_norm(x)), config.dropout, next(keys))
         return x, seen

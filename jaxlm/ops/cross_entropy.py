@@ -37,6 +37,7 @@ def linear_cross_entropy(
     Returns:
         The weighted sum of the losses, and each token's weighted loss, [batch, time], without gradient.
     """
+    hidden, head, targets, weights = jax.tree.map(jnp.asarray, (hidden, head, targets, weights))
     batch, length = targets.shape
     chunks = min(length, -(-batch * length * head.kernel.shape[1] // chunk_logits))
     if chunks == 1:

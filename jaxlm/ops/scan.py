@@ -12,6 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxlm.ops.kernels import KernelUnavailable, compose
+
 # Maps a scan's two inputs, element by element, to its coefficients (a, b).
 Coefficients = Callable[[Array, Array], tuple[Array, Array]]
 
@@ -45,8 +47,21 @@ def mingru_scan(
 
     g(x) is x + 0.5 for x >= 0 and sigmoid(x) below. Shapes and options are those of `linear_scan`. The backward pass
     recomputes the gates, so only the inputs and h stay in memory.
+
+    `impl` may also be "pallas", the fused kernel for this GPU or TPU. "pallas_gpu" and "pallas_tpu" name one of the
+    two, and with "_interpreted" after it that kernel runs, slowly, on any device.
     """
-    return _checked_scan(_mingru_gates, gate_logits, candidate, h0, reset, impl)
+    if impl not in KERNELS:
+        return _checked_scan(_mingru_gates, gate_logits, candidate, h0, reset, impl)
+    if impl == "pallas" and jax.default_backend() not in ("gpu", "tpu"):
+        raise KernelUnavailable("The Pallas scan needs a GPU or a TPU.")
+    x, y, h0, reset = _checked(gate_logits, candidate, h0, reset)
+    if h0.dtype != jnp.float32:
+        raise KernelUnavailable(f"The Pallas scan carries float32, which is too little for {x.dtype} inputs.")
+    from jaxlm.ops.scan_kernels import fused_mingru  # Pallas is slow to import
+
+    platform = jax.default_backend() if impl == "pallas" else impl.split("_")[1]
+    return fused_mingru(platform, impl.endswith("_interpreted"), x, y, h0, reset) if y.size else y
 
 
 def _unchanged(a: Array, b: Array) -> tuple[Array, Array]:
@@ -75,10 +90,6 @@ def _sequential(a: Array, b: Array, h0: Array, reverse: bool) -> Array:
 
 def _associative(a: Array, b: Array, h0: Array, reverse: bool) -> Array:
     """In log(time) rounds, by composing the steps' affine maps."""
-
-    def compose(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[Array, Array]:
-        return later[0] * earlier[0], later[0] * earlier[1] + later[1]
-
     first = -1 if reverse else 0
     return lax.associative_scan(compose, (a, b.at[:, first].add(a[:, first] * h0)), reverse=reverse, axis=1)[1]
 
@@ -89,13 +100,21 @@ def _auto(a: Array, b: Array, h0: Array, reverse: bool) -> Array:
 
 
 IMPLEMENTATIONS = {"auto": _auto, "associative": _associative, "sequential": _sequential}
+KERNELS = ("pallas", "pallas_gpu", "pallas_tpu", "pallas_gpu_interpreted", "pallas_tpu_interpreted")
 
 
 def _checked_scan(
     coefficients: Coefficients, x: ArrayLike, y: ArrayLike, h0: ArrayLike | None, reset: ArrayLike | None, impl: str
 ) -> Array:
     if impl not in IMPLEMENTATIONS:
-        raise ValueError(f"Unknown scan impl {impl!r}. Choose from {', '.join(IMPLEMENTATIONS)}.")
+        choices = f"{', '.join(IMPLEMENTATIONS)} or, for mingru_scan, pallas"
+        raise ValueError(f"Unknown scan impl {impl!r}. Choose from {choices}.")
+    x, y, h0, reset = _checked(x, y, h0, reset)
+    return _scan(coefficients, impl, x, y, h0, reset) if y.size else y
+
+
+def _checked(x: ArrayLike, y: ArrayLike, h0: ArrayLike | None, reset: ArrayLike | None) -> tuple:
+    """x and y in one dtype, and h0 in that of the carry."""
     x, y = jnp.asarray(x), jnp.asarray(y)
     if x.ndim != 3 or x.shape != y.shape:
         raise ValueError(f"A scan takes two [batch, time, width] arrays of one shape, not {x.shape} and {y.shape}.")
@@ -109,9 +128,7 @@ def _checked_scan(
         reset = jnp.asarray(reset, bool)
         if reset.shape != (batch, length):
             raise ValueError(f"reset must be [batch, time] = {(batch, length)}, not {reset.shape}.")
-    if length == 0:
-        return y.astype(dtype)
-    return _scan(coefficients, impl, x.astype(dtype), y.astype(dtype), h0, reset)
+    return x.astype(dtype), y.astype(dtype), h0, reset
 
 
 def _prepare(

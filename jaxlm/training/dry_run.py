@@ -17,17 +17,11 @@ ROWS_SHOWN = 4
 
 def preview(plan: Plan) -> str:
     mesh, tokenizer = devices.Mesh(plan.config.parallel), plan.card.tokenizer
-    state = Stepper(plan.card.blueprint, plan.config.optim, mesh, "float32").abstract
-    gradients = [state.params[name] for name in plan.card.blueprint.trainable]
-    weights, optimizer, gradient = (
-        sum(x.dtype.itemsize * x.update(shape=x.sharding.shard_shape(x.shape)).size for x in jax.tree.leaves(tree))
-        / 1e6
-        for tree in (state.params, state.optimizer, gradients)
-    )
+    memory = Stepper(plan.card.blueprint, plan.config.optim, mesh, "float32").memory()
+    parts = ", ".join(f"{name} {size / 1e6:,.1f}" for name, size in memory.items())
     lines = [
         *summary(plan, mesh),
-        f"Memory on each device, before activations: {weights + optimizer + gradient:,.1f} MB "
-        f"(weights {weights:,.1f}, optimiser {optimizer:,.1f}, gradient {gradient:,.1f})",
+        f"Memory on each device, before activations: {sum(memory.values()) / 1e6:,.1f} MB ({parts})",
         "The first batch. Text in «» is predicted and counts towards the loss; the rest is only read.",
     ]
     with contextlib.closing(plan.data.batches()) as batches:

@@ -12,13 +12,16 @@ import numpy as np
 from jaxlm.console import Progress, log
 from jaxlm.data.batch import Batch
 from jaxlm.errors import Interrupted, TrainingError, first_line, require
+from jaxlm.memory import require_room
 from jaxlm.training import mesh as devices
 from jaxlm.training.checkpoints import Checkpoints
 from jaxlm.training.monitor import History, Monitor, describe
 from jaxlm.training.optimizers import learning_rate
 from jaxlm.training.plan import Plan
 from jaxlm.training.signals import stop_requests
+from jaxlm.training.speed import Profiler
 from jaxlm.training.step import Stepper, TrainState
+from jaxlm.training.trackers import Trackers
 from jaxlm.training.workdir import Workdir, read_metrics
 from jaxlm.weights.export import export
 from jaxlm.weights.load import open_model
@@ -40,12 +43,18 @@ class Trainer:
             carried_shape=rows if plan.data.batching == "streams" else None,
             deterministic=self.options.deterministic,
         )
+        require_room(
+            sum(self.stepper.memory().values()),
+            "The weights, their gradient and the optimiser",
+            "Try a smaller model, optim.name=adafactor, model.lora_rank or parallel.fsdp.",
+        )
         self.checkpoints = Checkpoints(workdir.checkpoints, self.options.keep)
+        self._trackers = Trackers()
         self._saved_step: int | None = None
 
     def train(self, stop_after: int | None = None) -> History:
         """Trains to the last step, or pauses at `stop_after`."""
-        with contextlib.closing(self.checkpoints):
+        with contextlib.closing(self.checkpoints), contextlib.closing(self._trackers):
             self._restore()
             with stop_requests() as stop_requested:
                 if self._saved_step is None:
@@ -66,12 +75,14 @@ class Trainer:
             return 0
         with (
             contextlib.closing(plan.data.batches(history.data)) as batches,
+            contextlib.closing(Profiler(self.options.profile_at, self.workdir.path / "profile")) as profiler,
             Progress("Training", plan.steps, "steps", history.step) as self._progress,
         ):
             while history.step < last:
                 if stop_signal := devices.highest(stop_requested()):
                     return stop_signal
                 batch = self._next_batch(batches)
+                profiler.before_step(history.step + 1, self.state)
                 self._step(batch)
                 self._progress.advance()
                 self._report(batch)
@@ -117,6 +128,7 @@ class Trainer:
             row["non_causal"] = True
         if devices.is_primary():
             self.workdir.log(row)
+            self._trackers.log(row)
         if evaluates and {"train/loss", "eval/loss"} & row.keys():
             log.info(describe(row, plan.steps, "non_causal" not in row))
         if "sample" in row and not is_last:
@@ -166,8 +178,11 @@ class Trainer:
         devices.highest(0)  # every host has now read what the first is about to change
         if devices.is_primary():
             step = -1 if self._saved_step is None else self._saved_step
-            workdir.start(self._notes | plan.to_json(), plan.card.tokenizer, step)
+            description = self._notes | plan.to_json()
+            workdir.start(description, plan.card.tokenizer, step)
             self.checkpoints.rewind(step)
+            if step < plan.steps:
+                self._trackers.open(plan.config.tracking, workdir.path, description, step + 1)
         devices.highest(0)
         self.monitor = Monitor(plan, self.mesh, self.dtype, self.history)
         if self._saved_step is not None:

@@ -19,6 +19,7 @@ from jaxlm.evaluation.loss import Sums, Totals, measure, text_bytes
 from jaxlm.models.params import Params
 from jaxlm.training.mesh import Mesh, gather
 from jaxlm.training.plan import Plan
+from jaxlm.training.speed import peak_flops, step_flops
 from jaxlm.training.step import StepResult
 
 SAMPLE_TEMPERATURE = 0.8
@@ -45,12 +46,14 @@ class Monitor:
         self._plan, self._mesh, self._dtype, self._history = plan, mesh, dtype, history
         self._running: tuple[StepResult, Sums] | None = None
         self._origin = time.monotonic() - history.seconds
+        self._peak = peak_flops(plan.config.train.peak_tflops, dtype)
         self.restart_clock()
 
     def record(self, result: StepResult, batch: Batch) -> None:
         """Takes a step that is still running, and reads the one before, so that the device is never left idle."""
         self.catch_up()
         self._running = result, text_bytes(batch, self._plan.card.tokenizer)
+        self._flops += step_flops(self._plan.card.blueprint, batch) if self._peak else 0
 
     def catch_up(self) -> None:
         """Brings the history up to the last step recorded."""
@@ -72,7 +75,7 @@ class Monitor:
         history.seconds = time.monotonic() - self._origin
 
     def restart_clock(self) -> None:
-        self._since = time.monotonic(), self._history.tokens
+        self._since, self._flops = (time.monotonic(), self._history.tokens), 0
 
     def training_metrics(self) -> dict[str, Any]:
         """Means since the last call."""
@@ -80,8 +83,10 @@ class Monitor:
         means, history.window = Totals(history.window).means(), {}
         means |= {f"share/{x}": share for x, share in self._plan.data.realised_mix(history.data or {}).items()}
         means |= {"skipped_steps": history.skipped}
-        speed = round((history.tokens - tokens) / (time.monotonic() - began), 1)
-        return {f"train/{name}": value for name, value in means.items()} | {"tokens_per_second": speed}
+        seconds = time.monotonic() - began
+        speed = {"tokens_per_second": round((history.tokens - tokens) / seconds, 1)}
+        speed |= {"mfu": self._flops / seconds / self._peak} if self._peak else {}
+        return {f"train/{name}": value for name, value in means.items()} | speed
 
     def evaluate(self, params: Params) -> dict[str, Any]:
         data, train = self._plan.data, self._plan.config.train
@@ -119,7 +124,8 @@ class Monitor:
         else:
             lengths = np.bincount(row.segments)[1:]
             chosen = row.segments == 1 + lengths.argmax()
-            if first_target := row.weights[chosen].argmax():
+            first_target, corpora = row.weights[chosen].argmax(), self._plan.data.train.values()
+            if first_target or (corpora and all(corpus.has_pairs for corpus in corpora)):  # a prompt may be one token
                 prompt = row.inputs[chosen][: first_target + 1]
             else:  # plain text, which should not end as soon as it has begun
                 prompt = row.inputs[chosen][: min(train.sample_prompt_tokens, max(lengths.max() // 2, 1))]
@@ -150,6 +156,7 @@ def describe(row: dict[str, Any], total_steps: int, is_causal: bool) -> str:
         "eval/mean_depth": "mean depth {:.2f}",
         "eval/rougeL": "ROUGE-L {:.1f}",
         "tokens_per_second": "{:,.0f} tokens/s",
+        "mfu": "MFU {:.1%}",
     }
     parts = [text.format(row[key]) for key, text in formats.items() if key in row]
     parts += [f"{row['train/skipped_steps']} updates skipped"] if row.get("train/skipped_steps") else []

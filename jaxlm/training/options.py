@@ -1,4 +1,4 @@
-"""The `optim`, `train` and `parallel` sections of a config, and the whole config as frozen dataclasses."""
+"""The `optim`, `train`, `parallel` and `tracking` sections of a config, and the whole config as frozen dataclasses."""
 
 import dataclasses
 from typing import Annotated, Any, Literal
@@ -75,6 +75,8 @@ class TrainConfig:
     keep: Annotated[int, "Latest checkpoints to keep, beside the best. 0 keeps all."] = 2
     export: Annotated[Literal["best", "last"], "Which weights go to model/."] = "best"
     max_skipped_steps: Annotated[int, "Stop after this many non-finite gradients in a row."] = 5
+    peak_tflops: Annotated[float, "One device's peak, for logging FLOPs utilisation. 0 looks it up."] = 0.0
+    profile_at: Annotated[int, "Write a profiler trace of five steps, from this one on, to profile/."] = 0
 
     def __post_init__(self) -> None:
         _require_not_negative("train", self)
@@ -92,6 +94,13 @@ class ParallelConfig:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class TrackingConfig:
+    trackers: Annotated[tuple[Literal["tensorboard", "wandb"], ...], "Where else the metrics go."] = ()
+    project: Annotated[str, "The project that the run is listed under."] = "jaxlm"
+    run_name: Annotated[str, "The run's name there. By default, the workdir's."] = ""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class RunConfig:
     seed: int
     model: ModelChoice
@@ -101,6 +110,7 @@ class RunConfig:
     optim: OptimConfig
     train: TrainConfig
     parallel: ParallelConfig
+    tracking: TrackingConfig
 
     def __post_init__(self) -> None:
         require(0 <= self.seed < 2**32, f"seed must be from 0 to 4294967295, not {self.seed}.")

@@ -4,12 +4,18 @@ import dataclasses
 import math
 from typing import Any
 
+import jax
+
 from jaxlm import schema
+from jaxlm.data.batch import collate
 from jaxlm.data.pipeline import Texts, TrainingData
 from jaxlm.data.tokenizer import Tokenizer, UnknownCharacter
-from jaxlm.errors import require
+from jaxlm.errors import UserError, require
+from jaxlm.evaluation.loss import score
 from jaxlm.models import FAMILIES, family_name
 from jaxlm.models.params import Blueprint
+from jaxlm.ops.kernels import KernelUnavailable
+from jaxlm.training.mesh import compute_dtype
 from jaxlm.training.options import RunConfig
 from jaxlm.training.workdir import Workdir
 from jaxlm.weights.card import Card
@@ -65,11 +71,25 @@ def make_plan(config: RunConfig, workdir: Workdir | None = None, text: str | Non
     if workdir and saved:
         _refuse_other_data(config, tokens, workdir, saved)
 
+    _require_kernels(card.blueprint, tokens, train.precision)
+
     in_epochs = not train.steps or train.eval_unit == "epochs"
     require(tokens.steps_per_epoch or not in_epochs, "A mixture has no epochs: its sources repeat. Set train.steps.")
     require(model.is_encoder_decoder or not train.rouge_rows, "train.rouge_rows needs an encoder-decoder.")
     steps = train.steps or math.ceil((train.epochs or 0) * (tokens.steps_per_epoch or 0))
     return Plan(config, card, tokens, steps, stored)
+
+
+def _require_kernels(blueprint: Blueprint, data: TrainingData, precision: str) -> None:
+    """Traces the model once if it has been given a kernel by name, which may not suit this device."""
+    if blueprint != blueprint.with_default_kernels():
+        batch, dtype = collate([], (1,), data.shape), compute_dtype(precision)
+        try:
+            jax.eval_shape(
+                lambda params: score(blueprint, params, batch, dtype, key=jax.random.key(0)), blueprint.shapes
+            )
+        except KernelUnavailable as error:
+            raise UserError(f"{error} Set model.{blueprint.config.KERNELS[0]}=auto.") from error
 
 
 def _refuse_other_data(config: RunConfig, tokens: TrainingData, workdir: Workdir, saved: dict[str, Any]) -> None:

@@ -1,17 +1,20 @@
 """A whole run: plan it, take the workdir, train."""
 
 import contextlib
+import secrets
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxlm.console import log
-from jaxlm.errors import UserError, require
+from jaxlm.errors import Interrupted, TrainingError, UserError, require
 from jaxlm.models import family_name
 from jaxlm.training import mesh as devices
 from jaxlm.training.loop import Trainer
 from jaxlm.training.monitor import History
 from jaxlm.training.options import RunConfig
 from jaxlm.training.plan import Plan, make_plan
+from jaxlm.training.report import write_report
+from jaxlm.training.trackers import require_installed
 from jaxlm.training.workdir import Workdir
 
 
@@ -30,6 +33,7 @@ def run(
 ) -> Outcome:
     """Starts or continues the run in `path`. `notes` are kept in its config.json."""
     require(stop_after is None or stop_after >= 0, "stop_after must not be negative.")
+    require_installed(config.tracking)
     workdir, mesh = Workdir(path), devices.Mesh(config.parallel)
     with contextlib.ExitStack() as stack:
         # An existing run is locked before it is read. A new folder is made only once the input is known to be good.
@@ -40,11 +44,26 @@ def run(
         for line in summary(plan, mesh):
             log.info(line)
         devices.warn_of_idle_gpu()
+        kept = {key: value for key, value in (saved or {}).items() if key in ("recipe", "run_id")}
+        trainer = Trainer(plan, workdir, mesh, {"run_id": secrets.token_hex(8)} | kept | (notes or {}))
         if not saved:
             _lock(workdir, stack)
             require(workdir.saved() is None, f"Another trainer has just used {path}. Run the command again.")
-        kept = {key: value for key, value in (saved or {}).items() if key == "recipe"}
-        return Outcome(plan, Trainer(plan, workdir, mesh, kept | (notes or {})).train(stop_after))
+        try:
+            history = trainer.train(stop_after)
+        except (Interrupted, TrainingError):
+            _report(path)
+            raise
+        _report(path)
+        return Outcome(plan, history)
+
+
+def _report(path: Path) -> None:
+    try:
+        if devices.is_primary():
+            write_report([path], path / "report.html")
+    except OSError as error:  # on a full disk, it must not hide why the run ended
+        log.warning(f"report.html was not written: {error}")
 
 
 def summary(plan: Plan, mesh: devices.Mesh) -> list[str]:

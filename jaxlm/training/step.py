@@ -1,6 +1,7 @@
 """The training state, and the one pure function that advances it."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -111,6 +112,19 @@ class Stepper:
             out_shardings=(self._shardings, mesh.replicated),
             compiler_options={"xla_gpu_deterministic_ops": True} if deterministic else None,
         )
+
+    def memory(self) -> dict[str, int]:
+        """The bytes on each device, before activations."""
+        params = self.abstract.params
+        parts = {
+            "weights": params,
+            "gradient": [params[x] for x in self._blueprint.trainable],
+            "optimiser": self.abstract[1],
+        }
+        return {
+            name: sum(x.dtype.itemsize * math.prod(x.sharding.shard_shape(x.shape)) for x in jax.tree.leaves(tree))
+            for name, tree in parts.items()
+        }
 
     def initial_state(self, seed: Any, pretrained: Params) -> TrainState:
         """Weights that `pretrained` lacks are drawn, each directly on the devices that will hold it."""

@@ -1,5 +1,6 @@
 """Writes a model as a folder. Families that transformers has are written in its layout."""
 
+import dataclasses
 import errno
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ def check_destination(folder: Path) -> None:
 def export(card: Card, params: Params, folder: Path, *, for_transformers: bool = False) -> None:
     """Adapters are merged. `for_transformers` also rewrites the weights, if that lets transformers open the model."""
     check_destination(folder)
+    card = dataclasses.replace(card, blueprint=card.blueprint.with_default_kernels())
     blueprint, params = card.blueprint.merge_adapters(params)
     if for_transformers and gpt2.has_head_bias(blueprint):
         blueprint, params = gpt2.without_head_bias(blueprint, params)

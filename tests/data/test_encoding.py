@@ -84,7 +84,9 @@ def test_a_decoders_input_is_its_labels_after_the_start_token(padding, corpus_of
     assert batch.source[1].sum() == 2
 
 
-@pytest.mark.parametrize("row", [{"source": "a" * 40, "target": "b" * 9}, {"input_ids": [4] * 39 + [EOS], "labels": [1] * 9 + [EOS]}])
+@pytest.mark.parametrize(
+    "row", [{"source": "a" * 40, "target": "b" * 9}, {"input_ids": [4] * 39 + [EOS], "labels": [1] * 9 + [EOS]}]
+)
 def test_long_sources_and_targets_are_cut_to_end_in_eos(row, corpus_of):
     corpus = corpus_of([row], SEQ2SEQ)
     assert (len(corpus[0].source), corpus[0].source[-1]) == (16, EOS)

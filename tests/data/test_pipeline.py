@@ -83,7 +83,11 @@ def test_tokens_are_cached_until_the_file_changes(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("kind", "batching"),
-    [*itertools.product(["text", "documents"], ["packed", "streams", "padded"]), ("pairs", "packed"), ("pairs", "padded")],
+    [
+        *itertools.product(["text", "documents"], ["packed", "streams", "padded"]),
+        ("pairs", "packed"),
+        ("pairs", "padded"),
+    ],
 )
 def test_each_epoch_has_every_target_once(kind, batching, request):
     path = request.getfixturevalue(f"{kind}_file")
@@ -140,7 +144,9 @@ def mixed(sources, **changes):
 
 
 def test_a_small_and_a_large_source_are_drawn_by_weight(tmp_path):
-    small, large = (write_jsonl(tmp_path / f"{n}.jsonl", [x + end for x in sentences(n)]) for n, end in [(10, "s"), (1000, "l")])
+    small, large = (
+        write_jsonl(tmp_path / f"{n}.jsonl", [x + end for x in sentences(n)]) for n, end in [(10, "s"), (1000, "l")]
+    )
     data = mixed([{"source": str(small)}, {"source": str(large)}])
     batches, state = take(data, 100)
     assert collections.Counter(text[-1] for text in texts_in(data, batches)) == {"s": 200, "l": 200}
@@ -157,7 +163,10 @@ def test_an_empty_source_is_named(streamed, documents_file, tmp_path):
 @pytest.mark.parametrize("streamed", [False, True])
 def test_validation_documents_never_reach_training_from_any_source(streamed, tmp_path):
     first, second = write_jsonl(tmp_path / "a.jsonl", sentences(30)), write_jsonl(tmp_path / "b.jsonl", sentences(90))
-    data = mixed([{"source": str(first), "streaming": streamed}, {"source": str(second), "streaming": streamed}], data__validation_fraction=0.3)
+    data = mixed(
+        [{"source": str(first), "streaming": streamed}, {"source": str(second), "streaming": streamed}],
+        data__validation_fraction=0.3,
+    )
     held = {text for corpus in data.validation.values() for text in texts_of(data, corpus)}
     assert len(held) >= 27
     assert set(texts_in(data, take(data, 60)[0])) == set(sentences(90)) - held

@@ -76,7 +76,9 @@ def test_a_hub_data_set_is_loaded_by_name_and_subset(tmp_path, monkeypatch):
 
 
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)
-@given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\r\0"), min_size=1).filter(str.strip), min_size=1))
+@given(
+    st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\r\0"), min_size=1).filter(str.strip), min_size=1)
+)
 def test_any_cells_survive_csv_and_jsonl(tmp_path_factory, texts):
     folder = tmp_path_factory.mktemp("cells")
     for name, content in [("a.csv", table(texts)), ("a.jsonl", json_lines(texts))]:

@@ -57,6 +57,8 @@ def test_a_byte_level_tokenizer_knows_its_bytes_and_is_not_changed_by_chunking(m
 
 @pytest.mark.slow
 def test_a_hub_tokenizer_gets_its_added_tokens_in_order():
-    tokenizer = make_tokenizer(TokenizerConfig(name="gpt2", special_tokens=("<|startoftext|>", "<pad>")), [], [], "", needs_pad=False)
+    tokenizer = make_tokenizer(
+        TokenizerConfig(name="gpt2", special_tokens=("<|startoftext|>", "<pad>")), [], [], "", needs_pad=False
+    )
     assert tokenizer.encode(["<|startoftext|>Hello world<pad>"])[0].tolist() == [50257, 15496, 995, 50258]
     assert (tokenizer.eos_id, tokenizer.pad_id, tokenizer.size) == (50256, 50258, 50259)

@@ -28,4 +28,6 @@ def test_the_loss_is_that_of_each_document_alone_in_windows(tmp_path):
     result = lm.evaluate(write_jsonl(tmp_path / "a.jsonl", texts), seq_len=16, batch_size=3)
     assert (result["tokens"], result["examples"]) == (len(losses), 7)
     assert result["loss"] == pytest.approx(np.mean(losses), rel=1e-6)
-    assert result["bits_per_byte"] == pytest.approx(sum(losses) / math.log(2) / sum(len(x) - 1 for x in texts), rel=1e-6)
+    assert result["bits_per_byte"] == pytest.approx(
+        sum(losses) / math.log(2) / sum(len(x) - 1 for x in texts), rel=1e-6
+    )

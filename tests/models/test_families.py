@@ -53,7 +53,7 @@ def pieces(blueprint):
 def test_packed_documents_have_the_loss_that_they_have_alone(family):
     blueprint = small_card(family).blueprint
     first, second, shape = pieces(blueprint)
-    scorer = jax.jit(functools.partial(score, blueprint, random_weights(blueprint), dtype="float32"))
+    scorer = jax.jit(functools.partial(score, blueprint, jax.device_put(random_weights(blueprint)), dtype="float32"))
     packed = collate([[first, second]], (1,), shape)
     for segment, piece in enumerate((first, second), 1):
         only_this = packed._replace(weights=packed.weights * (packed.segments == segment))

@@ -27,12 +27,12 @@ def test_the_recipe_has_the_original_parameter_count():
     assert Blueprint(Recursive, RecursiveConfig(vocab_size=50257, **options)).size == 48_194_051
 
 
-@pytest.mark.parametrize(("threshold", "expected"), [(1.0, {1, 3, 5}), (0.6, {1, 2, 3, 4, 5}), (0.0, {1})])
+@pytest.mark.parametrize(("threshold", "expected"), [(1.0, {1, 3, 5}), (0.75, {1, 2, 3, 4, 5}), (0.0, {1})])
 def test_mixed_depths_are_causal_and_cached_decoding_is_exact(threshold, expected):
     lm = small_lm("recursive", halt_threshold=threshold)
     got = np.asarray(depths(lm.model, IDS))
     assert {min(expected), max(expected)} <= set(got.ravel()) <= expected
-    assert threshold != 0.6 or {2, 4} & set(got.ravel())  # only halting gives these
+    assert threshold != 0.75 or {2, 4} & set(got.ravel())  # only halting gives these
     changed = np.concatenate([IDS[:, :10], IDS[::-1, 10:]], 1)
     np.testing.assert_array_equal(depths(lm.model, changed)[:, :10], got[:, :10])
     np.testing.assert_array_equal(lm.logits(changed)[:, :10], lm.logits(IDS)[:, :10])

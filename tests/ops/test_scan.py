@@ -10,6 +10,8 @@ from jaxlm.ops.scan import IMPLEMENTATIONS
 from tests.helpers import relative_error
 
 every_impl = pytest.mark.parametrize("impl", list(IMPLEMENTATIONS))
+INTERPRETED = ["pallas_gpu_interpreted", "pallas_tpu_interpreted"]
+kernels_too = pytest.mark.parametrize("impl", [*IMPLEMENTATIONS, *INTERPRETED])
 
 
 def loop(a, b, h0, reset, h_grad):
@@ -48,8 +50,8 @@ def test_linear_scan_matches_a_float64_loop(impl, shape):
         assert relative_error(got, expected) < 2e-6
 
 
-@every_impl
-@pytest.mark.parametrize("shape", [(3, 7, 5), (2, 3001, 33)])
+@kernels_too
+@pytest.mark.parametrize("shape", [(3, 7, 1), (2, 3001, 131)])
 def test_mingru_scan_matches_a_float64_loop(impl, shape):
     a, candidate, h0, reset, h_grad = inputs(shape)
     logits = np.log(1 / a.astype(np.float64) - 1).astype(np.float32)
@@ -75,7 +77,7 @@ def test_a_reset_at_the_start_drops_the_initial_state(impl):
     assert not h0_grad.any()
 
 
-@every_impl
+@kernels_too
 def test_saturated_gates_stay_finite(impl):
     logits = np.random.default_rng(0).choice([-100.0, 100.0], (2, 1, 4096, 4)).astype(np.float32)
     results = with_gradients(mingru_scan, impl, *logits, np.zeros((1, 4), np.float32), None, np.ones_like(logits[0]))
@@ -88,6 +90,38 @@ def test_bfloat16_inputs_are_carried_in_float32(impl):
     h = jax.jit(functools.partial(linear_scan, impl=impl))(ones, ones)
     assert h.dtype == jnp.bfloat16
     assert h[0, -1, 0] == 1024  # a bfloat16 sum stops growing at 256
+
+
+@pytest.mark.parametrize("impl", INTERPRETED)
+def test_the_kernels_read_and_write_bfloat16_and_carry_float32(impl):
+    _, candidate, h0, reset, h_grad = inputs((1, 700, 4))
+    arrays = [
+        jnp.asarray(x, jnp.bfloat16) for x in (np.full_like(candidate, -7), candidate, h_grad)
+    ]  # 1 - z rounds to 1
+    got = with_gradients(mingru_scan, impl, *arrays[:2], h0, None, arrays[2])
+    wide = [x.astype(jnp.float32) for x in arrays]
+    assert [x.dtype.name for x in got] == ["bfloat16"] * 3 + ["float32"]
+    for ours, expected in zip(
+        got, with_gradients(mingru_scan, "sequential", *wide[:2], h0, None, wide[2]), strict=True
+    ):
+        assert relative_error(ours, np.asarray(expected)) < 2**-8
+
+
+@pytest.mark.parametrize("shape", [(4, 1024, 768), (3, 77, 50), (256, 512, 512)])
+@pytest.mark.parametrize(("platform", "kind"), [("cuda", "NVIDIA H100"), ("tpu", "TPU v5 lite")])
+def test_the_kernels_lower_for_their_platforms(platform, kind, shape):
+    device = jax.sharding.AbstractDevice(device_kind=kind, num_cores=1, platform=platform)
+    x, h0, reset = (jax.ShapeDtypeStruct(*x) for x in [(shape, "bfloat16"), (shape[::2], "float32"), (shape[:2], bool)])
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((1,), ("data",), abstract_device=device)):
+        traced = with_gradients.trace(mingru_scan, "pallas_" + platform.replace("cuda", "gpu"), x, x, h0, reset, x)
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+    splits_time = platform == "cuda" and shape[0] < 256  # it then takes two passes each way
+    assert text.count("tpu_custom_call" if platform == "tpu" else "gpu.triton") == (4 if splits_time else 2)
+
+
+def test_a_kernel_that_cannot_run_is_an_error():
+    with pytest.raises(ValueError, match="needs a GPU or a TPU"):
+        mingru_scan(*inputs((3, 7, 5))[:2], impl="pallas")
 
 
 @pytest.mark.parametrize(("platform", "loops"), [("cpu", 2), ("cuda", 0), ("tpu", 0)])

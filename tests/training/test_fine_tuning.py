@@ -26,7 +26,9 @@ def token_rows(tokenizer, count, length, seq2seq):
         spare, target = length - len(ids), tokenizer(text, truncation=True, max_length=8).input_ids
         labels = target + [-100] * (8 - len(target)) if seq2seq else [-100] * 3 + ids[3:] + [-100] * spare
         pad = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-        rows.append({"input_ids": ids + [pad] * spare, "attention_mask": [1] * len(ids) + [0] * spare, "labels": labels})
+        rows.append(
+            {"input_ids": ids + [pad] * spare, "attention_mask": [1] * len(ids) + [0] * spare, "labels": labels}
+        )
     return rows
 
 
@@ -37,7 +39,9 @@ def compare_with_trainer(name, tmp_path, rate):
     datasets.Dataset.from_list(rows).save_to_disk(tmp_path / "rows")
     optimizer, schedule = ("adafactor", "linear") if seq2seq else ("adamw", "cosine")
     theirs = {"optim": optimizer.replace("adamw", "adamw_torch"), "lr_scheduler_type": schedule, "weight_decay": 0.01}
-    expected = oracles.trainer_losses(model, rows, tmp_path, batch_size=4, max_steps=20, learning_rate=rate, warmup_steps=3, **theirs)
+    expected = oracles.trainer_losses(
+        model, rows, tmp_path, batch_size=4, max_steps=20, learning_rate=rate, warmup_steps=3, **theirs
+    )
 
     config = jaxlm.load_config("pegasus:full" if seq2seq else "gpt2:full")
     config.model.update(pretrained=str(name), dropout=0)
@@ -115,7 +119,11 @@ def test_lora_is_merged_on_export(recipe, pairs_file, tmp_path):
 def test_prepared_data_trains_as_the_raw_data_does(recipe, pairs_file, text_file, tmp_path):
     config, _, *flags = train_flags(recipe, None, pairs_file)
     assert prepare.main([config, *flags, f"--output={tmp_path / 'ids'}"]) == 0
-    assert datasets.load_from_disk(tmp_path / "ids")["validation"].column_names == ["input_ids", "attention_mask", "labels"]
+    assert datasets.load_from_disk(tmp_path / "ids")["validation"].column_names == [
+        "input_ids",
+        "attention_mask",
+        "labels",
+    ]
     train(recipe, tmp_path / "raw", pairs_file)
     train(recipe, tmp_path / "prepared", tmp_path / "ids", tokenizer__name=str(tmp_path / "ids"))
     assert_same_run(tmp_path / "raw", tmp_path / "prepared")

@@ -123,7 +123,9 @@ def test_a_workdir_in_use_is_refused(paused, text_file):
 
 
 def damage(checkpoint, how):
-    largest = max((path for path in (checkpoint / "state").rglob("*") if path.is_file()), key=lambda x: x.stat().st_size)
+    largest = max(
+        (path for path in (checkpoint / "state").rglob("*") if path.is_file()), key=lambda x: x.stat().st_size
+    )
     content, seal = bytearray(largest.read_bytes()), checkpoint / checkpoints.SEAL
     content[len(content) // 2] ^= 1
     if how == "progress":
@@ -185,7 +187,9 @@ def test_a_signal_saves_after_the_step(number, trained, text_file, tmp_path, mon
 
 def test_non_finite_gradients_are_counted_and_then_stop_the_run(text_file, tmp_path):
     with pytest.raises(TrainingError, match="not finite in 5 steps in a row"):
-        train("tiny", tmp_path, text_file, optim__learning_rate=1e30, train__steps=20, train__save_every=1, train__keep=1)
+        train(
+            "tiny", tmp_path, text_file, optim__learning_rate=1e30, train__steps=20, train__save_every=1, train__keep=1
+        )
     assert list(curve(tmp_path, "train/skipped_steps").values()) == [0, 1, 2, 3, 4]
     assert saved_steps(tmp_path) == ["0", "1"]
     assert np.isfinite(jaxlm.load(tmp_path).logits([[1, 2]])).all()
@@ -215,14 +219,18 @@ def test_ragged_rows_compile_once_for_each_bucket(tmp_path, monkeypatch):
     monkeypatch.setattr(step, "gradients", lambda *args: traced.append(args[2].inputs.shape) or original(*args))
     rows = [{"prompt": "a", "completion": "b" * (1 + i % 12 if i else 30)} for i in range(37)]
     changes = {"data__seq_len": 32, "data__length_buckets": 2, "data__validation_fraction": 0, "train__batch_size": 8}
-    outcome = train("gpt2", tmp_path / "run", write_jsonl(tmp_path / "a.jsonl", rows), train__steps=None, train__epochs=2, **changes)
+    outcome = train(
+        "gpt2", tmp_path / "run", write_jsonl(tmp_path / "a.jsonl", rows), train__steps=None, train__epochs=2, **changes
+    )
     assert outcome.history.step == 10
     assert sorted(traced) == [(1, 8, 16), (1, 8, 32)]
 
 
 @pytest.mark.parametrize("recipe", ["gpt2", "pegasus"])
 def test_an_overfitted_model_writes_its_target_and_stops(recipe, tmp_path):
-    data = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "x", "completion": "A.<n>B."}, {"prompt": "y", "completion": "ab"}])
+    data = write_jsonl(
+        tmp_path / "a.jsonl", [{"prompt": "x", "completion": "A.<n>B."}, {"prompt": "y", "completion": "ab"}]
+    )
     changes = {"train__steps": 150, "train__eval_every": 0, "train__log_every": 0, "model__dropout": 0}
     changes |= {"train__rouge_rows": 2, "optim__schedule": "linear"} if recipe == "pegasus" else {}
     train(recipe, tmp_path / "run", data, data__validation=str(data), train__sample_every=150, **changes)
@@ -233,7 +241,10 @@ def test_an_overfitted_model_writes_its_target_and_stops(recipe, tmp_path):
 
 
 def test_a_mixture_logs_its_shares_and_each_sources_loss_and_resumes(documents_file, text_file, tmp_path):
-    sources = [{"source": str(documents_file), "name": "a", "weight": 3, "streaming": True}, {"source": str(text_file), "name": "b"}]
+    sources = [
+        {"source": str(documents_file), "name": "a", "weight": 3, "streaming": True},
+        {"source": str(text_file), "name": "b"},
+    ]
     changes = {"data__mixture": sources, "data__shuffle_window": 10}
     train("recursive", tmp_path / "whole", None, **changes)
     for stop in (2, None):
@@ -241,7 +252,11 @@ def test_a_mixture_logs_its_shares_and_each_sources_loss_and_resumes(documents_f
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
     last = read_metrics(tmp_path / "whole")[-1]
     assert last["train/share/a"] == pytest.approx(0.75, abs=0.06)
-    assert min(last["eval/loss/a"], last["eval/loss/b"]) < last["eval/loss"] < max(last["eval/loss/a"], last["eval/loss/b"])
+    assert (
+        min(last["eval/loss/a"], last["eval/loss/b"])
+        < last["eval/loss"]
+        < max(last["eval/loss/a"], last["eval/loss/b"])
+    )
     assert sum(last["eval/depth_histogram"]) == pytest.approx(1)
 
 

@@ -26,7 +26,9 @@ def test_ten_steps_match_pytorch(name, decay_all):
     from transformers.optimization import Adafactor
 
     rng, shapes = np.random.default_rng(0), {"small": (8, 4), "large": (256, 128), "vector": (4,)}
-    params, *gradients = ({x: rng.normal(size=shape).astype(np.float32) for x, shape in shapes.items()} for _ in range(11))
+    params, *gradients = (
+        {x: rng.normal(size=shape).astype(np.float32) for x, shape in shapes.items()} for _ in range(11)
+    )
     theirs = {x: torch.nn.Parameter(torch.tensor(value)) for x, value in params.items()}
     groups = [{"params": [x], "weight_decay": 0.1 * (decay_all or x.ndim > 1)} for x in theirs.values()]
     adafactor = Adafactor(groups, lr=0.01, scale_parameter=False, relative_step=False) if name == "adafactor" else None
@@ -57,7 +59,9 @@ def test_schedules_match_transformers(schedule, warmup):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
     theirs = get_scheduler(schedule.replace("constant", "constant_with_warmup"), optimizer, warmup, 20).lr_lambdas[0]
     config = OptimConfig(learning_rate=1.0, schedule=schedule, warmup_steps=warmup)
-    assert [learning_rate(config, step, 20) for step in range(20)] == pytest.approx([theirs(step) for step in range(20)])
+    assert [learning_rate(config, step, 20) for step in range(20)] == pytest.approx(
+        [theirs(step) for step in range(20)]
+    )
 
 
 def test_a_trapezoid_is_flat_and_then_falls_to_its_floor():

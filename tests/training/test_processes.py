@@ -21,7 +21,9 @@ def start_hosts(flags):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    return [start("train", [*flags, f"--coordinator={address}", "--num_processes=2", f"--process_id={i}"]) for i in range(2)]
+    return [
+        start("train", [*flags, f"--coordinator={address}", "--num_processes=2", f"--process_id={i}"]) for i in range(2)
+    ]
 
 
 def finish_hosts(hosts, status=0):
@@ -48,7 +50,11 @@ def test_thirty_steps_equal_three_tens_in_fresh_processes(documents_file, tmp_pa
     changes = {"train__steps": 30, "optim__name": "muon", "train__accumulation_steps": 2}
     finish(start("train", train_flags("mingru", tmp_path / "whole", documents_file, **changes)))
     for stop in (10, 20, 30):
-        finish(start("train", [*train_flags("mingru", tmp_path / "parts", documents_file, **changes), f"--stop_after={stop}"]))
+        finish(
+            start(
+                "train", [*train_flags("mingru", tmp_path / "parts", documents_file, **changes), f"--stop_after={stop}"]
+            )
+        )
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
 
 
@@ -81,12 +87,17 @@ def test_a_run_moves_between_devices_and_hosts(documents_file, tmp_path):
     finish_hosts(start_hosts([*flags(parallel__fsdp=2, train__sample_every=4), "--stop_after=4"]))
     train("mingru", tmp_path / "moved", documents_file, train__batch_size=6)
     assert_one_curve(tmp_path / "one", tmp_path / "moved")
-    np.testing.assert_allclose(*(jaxlm.load(tmp_path / name).logits([[1, 2, 3]]) for name in ("one", "moved")), atol=1e-4)
+    np.testing.assert_allclose(
+        *(jaxlm.load(tmp_path / name).logits([[1, 2, 3]]) for name in ("one", "moved")), atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("rows", [5, 1])
 def test_two_hosts_share_a_few_validation_rows(rows, documents_file, tmp_path):
-    changes = {"data__validation": str(write_jsonl(tmp_path / "few.jsonl", ["the cat."] * rows)), "train__batch_size": 6}
+    changes = {
+        "data__validation": str(write_jsonl(tmp_path / "few.jsonl", ["the cat."] * rows)),
+        "train__batch_size": 6,
+    }
     train("tiny", tmp_path / "one", documents_file, **changes)
     outputs = finish_hosts(start_hosts(train_flags("tiny", tmp_path / "hosts", documents_file, **changes)))
     assert_one_curve(tmp_path / "one", tmp_path / "hosts")
@@ -159,7 +170,9 @@ with stop_requests():
 def test_a_run_on_a_parquet_stream_exits(tmp_path):
     datasets.Dataset.from_dict({"text": sentences(3000)}).to_parquet(tmp_path / "a.parquet", batch_size=100)
     source = [{"source": str(tmp_path / "a.parquet"), "streaming": True}]
-    flags = train_flags("tiny", tmp_path / "run", None, data__mixture=source, train__steps=3, data__max_validation_rows=8)
+    flags = train_flags(
+        "tiny", tmp_path / "run", None, data__mixture=source, train__steps=3, data__max_validation_rows=8
+    )
     assert "Finished 3 steps" in finish(start("train", flags), timeout=120)[0]
 
 

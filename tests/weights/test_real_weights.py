@@ -27,7 +27,11 @@ def test_logits_decoding_and_export_match(name, tmp_path):
     seq2seq = lm.model.is_encoder_decoder
     texts = ARTICLES if seq2seq else PROMPTS
     prompts = lm.tokenizer(texts).input_ids
-    inputs = ([prompts[0] * 3], [[model.config.decoder_start_token_id, *prompts[1]]]) if seq2seq else (lm.tokenizer(ARTICLES[:1]).input_ids,)
+    inputs = (
+        ([prompts[0] * 3], [[model.config.decoder_start_token_id, *prompts[1]]])
+        if seq2seq
+        else (lm.tokenizer(ARTICLES[:1]).input_ids,)
+    )
     expected = oracles.logits(model, *inputs)
     print(f"{name}: the largest difference in logits is {np.abs(lm.logits(*inputs) - expected).max():.1e}")
     np.testing.assert_allclose(lm.logits(*inputs), expected, rtol=0, atol=1e-3)

@@ -77,7 +77,7 @@ def test_a_ragged_batch_decodes_to_the_same_tokens(kind, options, saved):
 @pytest.mark.parametrize("early_stopping", [False, True, "never"])
 def test_beams_that_end_at_different_lengths_match(early_stopping, tmp_path):
     model = oracles.save_random_model("bart", tmp_path)
-    model.final_logits_bias[0, 1] += 3.5  # makes EOS likely
+    model.final_logits_bias[0, 1] += 6  # makes EOS likely
     options = {"num_beams": 3, "num_return_sequences": 3, "length_penalty": 1.1, "max_length": 14}
     model.generation_config.update(early_stopping=early_stopping, min_length=3, **options)
     model.save_pretrained(tmp_path)

@@ -1,0 +1,28 @@
+"""Refuses at once what cannot fit in memory. The system would otherwise swap or kill the process, much later."""
+
+import os
+from pathlib import Path
+
+import jax
+
+from jaxlm.errors import require
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def device_memory() -> int | None:
+    """The bytes that one device can hold, if that is known."""
+    device = jax.local_devices()[0]
+    if device.platform != "cpu":
+        return (device.memory_stats() or {}).get("bytes_limit")
+    if not hasattr(os, "sysconf"):
+        return None
+    limits = [text for path in map(Path, _CONTAINER_LIMITS) if path.exists() and (text := path.read_text().strip())]
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([physical, *(int(text) for text in limits if text.isdecimal())])
+
+
+def require_room(size: int, what: str, cure: str) -> None:
+    room = device_memory()
+    if room is not None:
+        require(size <= room, f"{what} need {size / 1e9:,.1f} GB of memory, and there is {room / 1e9:,.1f} GB. {cure}")

@@ -1,0 +1,127 @@
+"""Copies of the metrics for TensorBoard and Weights & Biases. A tracker that fails is dropped, with a warning."""
+
+import contextlib
+import dataclasses
+import importlib.util
+import os
+import textwrap
+from collections.abc import Iterator, Mapping
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from jaxlm.console import log
+from jaxlm.errors import first_line, require
+from jaxlm.training.options import TrackingConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class Identity:
+    """What a tracker is told about the run."""
+
+    workdir: Path
+    project: str
+    name: str
+    config: Mapping[str, Any]  # the workdir's config.json
+    first_step: int  # anything logged for this step or a later one is about to be replaced
+
+
+class TensorBoard:
+    library = "tensorboardX"
+
+    def __init__(self, run: Identity) -> None:
+        from tensorboardX import SummaryWriter
+
+        folder = run.workdir / "tensorboard" / run.project / run.name
+        # A file's name is otherwise just the second and the host, which a quick restart would share.
+        suffix = f".{len(list(folder.glob('*'))):05}"
+        self._writer = SummaryWriter(str(folder), purge_step=run.first_step, filename_suffix=suffix)
+
+    def log(self, step: int, scalars: Mapping[str, float], sample: str) -> None:
+        for name, value in scalars.items():
+            self._writer.add_scalar(name, value, step)
+        if sample:  # indented, or it would be shown as Markdown
+            self._writer.add_text("sample", textwrap.indent(sample, "    "), step)
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class WeightsAndBiases:
+    library = "wandb"
+
+    def __init__(self, run: Identity) -> None:
+        import wandb
+
+        mode: Any = os.environ.get("WANDB_MODE", "online")
+        if mode == "online" and not os.environ.get("WANDB_API_KEY"):
+            log.warning("WANDB_API_KEY is not set, so Weights & Biases logs offline. Upload later with `wandb sync`.")
+            mode = "offline"
+        self._html = wandb.Html
+        self._run = wandb.init(
+            dir=run.workdir,
+            project=run.project,
+            name=run.name,
+            id=run.config["run_id"],
+            resume="allow" if mode == "online" else None,  # offline, parts that share an id are joined on upload
+            config=dict(run.config),
+            allow_val_change=True,
+            mode=mode,
+            reinit="create_new",
+            settings=wandb.Settings(console="off", silent=True),
+        )
+        # Its own step may only grow, and ours goes back to the last checkpoint after a kill.
+        self._run.define_metric("*", step_metric="step")
+
+    def log(self, step: int, scalars: Mapping[str, float], sample: str) -> None:
+        text = {"sample": self._html(f"<pre>{escape(sample)}</pre>", inject=False)} if sample else {}
+        self._run.log({"step": step, **scalars, **text})
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+TRACKERS: dict[str, Any] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}
+
+
+def require_installed(config: TrackingConfig) -> None:
+    for name in config.trackers:
+        found = importlib.util.find_spec(TRACKERS[name].library)
+        # A folder named wandb, where an earlier script logged, looks like a package with no origin.
+        require(found and found.origin, f"tracking.trackers={name} needs jaxlm's `{name}` extra. Install it.")
+
+
+class Trackers:
+    """All of a run's trackers. Until `open`, there are none."""
+
+    def __init__(self) -> None:
+        self._open: dict[str, Any] = {}
+
+    def open(self, config: TrackingConfig, workdir: Path, saved: Mapping[str, Any], first_step: int) -> None:
+        run = Identity(workdir, config.project, config.run_name or workdir.resolve().name, saved, first_step)
+        for name in dict.fromkeys(config.trackers):
+            with self._guarded(name):
+                self._open[name] = TRACKERS[name](run)
+
+    def log(self, row: Mapping[str, Any]) -> None:
+        scalars = {key: value for key, value in row.items() if isinstance(value, int | float) and key != "step"}
+        for key, values in row.items():
+            scalars |= {f"{key}/{i}": x for i, x in enumerate(values, 1)} if isinstance(values, list) else {}
+        sample = f"[{row['sample_prompt']}]{row['sample']}" if "sample" in row else ""
+        for name, tracker in list(self._open.items()):
+            with self._guarded(name):
+                tracker.log(row["step"], scalars, sample)
+
+    def close(self) -> None:
+        for name, tracker in list(self._open.items()):
+            with self._guarded(name):
+                tracker.close()
+
+    @contextlib.contextmanager
+    def _guarded(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # whatever it is, the run is worth more, and metrics.jsonl has everything
+            self._open.pop(name, None)
+            log.warning(f"The {name} tracker failed, and training goes on without it: {first_line(error)}")

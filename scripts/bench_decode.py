@@ -1,0 +1,68 @@
+"""Times decoding against transformers: GPT-2 greedily and t5-small by beam search. The tokens must be the same."""
+
+import functools
+import statistics
+from typing import Any
+
+import benchmarking
+from benchmarking import Comparison, check, in_turn
+
+import jaxlm
+
+NEW_TOKENS = 64
+PROMPTS = [f"In the year {1900 + 7 * i} the old lighthouse keeper climbed the stairs and" for i in range(8)]
+ARTICLE = (
+    "summarize: The town council voted on Tuesday to close the old bridge for eighteen months. Engineers had found "
+    "cracks in two of its piers. Buses will be diverted through the market square, and a ferry will carry walkers and "
+    "cyclists across the river free of charge. Shopkeepers fear that they will lose a third of their trade, and have "
+    "asked for lower rents until the work is done. The council will answer them next month."
+)
+# name: (model, prompts, options)
+CASES: dict[str, tuple[str, list[str], dict[str, int]]] = {
+    "gpt2, greedy, batch 1": ("gpt2", PROMPTS[:1], {}),
+    "gpt2, greedy, batch 8": ("gpt2", PROMPTS, {}),
+    "t5-small, 4 beams, batch 1": ("google-t5/t5-small", [ARTICLE], {"num_beams": 4}),
+}
+
+
+def transformers_ids(model: Any, prompts: list[list[int]], **options: int) -> list[list[int]]:
+    import torch
+
+    width = max(map(len, prompts))
+    ids, mask = (
+        torch.tensor([[0] * (width - len(row)) + row for row in rows])
+        for rows in (prompts, [[1] * len(row) for row in prompts])
+    )
+    with torch.inference_mode():
+        return model.generate(ids, attention_mask=mask, **options)[:, -NEW_TOKENS:].tolist()
+
+
+def main() -> None:
+    flags = benchmarking.parser(__doc__, rounds=5)
+    flags.add_argument("--alone", action="store_true", help="Time only jaxlm, where PyTorch is not installed.")
+    args = flags.parse_args()
+    results = None if args.alone else benchmarking.Results(args)
+    for work, (name, texts, own) in CASES.items():
+        lm, options = jaxlm.load(name), own | {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+        prompts = lm.tokenizer(texts).input_ids
+        sides = {"ours": functools.partial(lm.generate_ids, prompts, **options)}
+        if results:
+            import transformers
+
+            transformers.logging.set_verbosity_error()
+            transformers.logging.disable_progress_bar()
+            seq2seq = lm.model.is_encoder_decoder
+            auto = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
+            sides["theirs"] = functools.partial(transformers_ids, auto.from_pretrained(name), prompts, **options)
+        tokens = [side() for side in sides.values()]
+        check(tokens[0] == tokens[-1], f"{work}: the tokens differ")
+        seconds = in_turn(sides, args.rounds)
+        note = f"{len(prompts) * NEW_TOKENS / statistics.median(seconds['ours']):.1f} tokens/s"
+        if results:
+            results.add(Comparison(work, "transformers", seconds["ours"], seconds["theirs"], "s", note))
+        else:
+            print(f"{work}: {note}")
+
+
+if __name__ == "__main__":
+    main()

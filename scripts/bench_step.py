@@ -1,0 +1,233 @@
+"""Times an optimiser step, and measures peak memory, at each `:full` recipe's model size, against PyTorch.
+
+Each side has its own process and the same weights and batch. With dropout off, their losses must agree.
+`--stories` also compares real tokens per second for minGRU: ours packed, against PyTorch padded and packed.
+"""
+
+import argparse
+import dataclasses
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import benchmarking
+import numpy as np
+from benchmarking import Comparison, check, in_turn
+
+# recipe: ((micro-batches, rows, tokens, source tokens), what the recipe leaves to its checkpoint or tokenizer)
+RECIPES: dict[str, tuple[tuple[int, int, int, int], dict[str, Any]]] = {
+    "mingru": ((1, 4, 1024, 0), {"vocab_size": 50257}),
+    "tiny": ((1, 32, 128, 0), {"vocab_size": 65, "max_positions": 128}),
+    "gpt2": ((1, 16, 64, 0), {"vocab_size": 50259, "max_positions": 1024}),
+    "recursive": ((4, 1, 384, 0), {"vocab_size": 50257, "routing": "fixed"}),
+    "pegasus": (
+        (1, 1, 128, 512),
+        {"vocab_size": 96103, "d_model": 1024, "n_layers": 16, "n_heads": 16, "max_positions": 1024, "dropout": 0.1},
+    ),
+}
+Step = Callable[[], object]
+
+
+def recipe_model(recipe: str) -> tuple[Any, Any]:
+    """Its blueprint and its optimiser's options."""
+    from jaxlm.config import freeze, load_config
+    from jaxlm.models import FAMILIES
+    from jaxlm.models.params import Blueprint
+
+    config = freeze(load_config(f"{recipe}:full"))
+    family = FAMILIES[config.model.family]
+    return Blueprint(family, family.Config(**config.model_options | RECIPES[recipe][1])), config.optim
+
+
+def save_random_model(recipe: str, folder: Path) -> None:
+    from jaxlm.data.tokenizer import EOS, PAD, Tokenizer
+    from jaxlm.data.vocabulary import from_merges
+    from jaxlm.weights.card import Card
+    from jaxlm.weights.export import export
+
+    (blueprint, optim), rng = recipe_model(recipe), np.random.default_rng(0)
+    weights = {
+        name: name.endswith("scale") + np.float32(0.02) * rng.standard_normal(x.shape, np.float32)
+        for name, x in blueprint.shapes.items()
+    }
+    tokenizer = Tokenizer.from_backend(from_merges({PAD: 0, EOS: 1, "a": 2}, []), [PAD, EOS])
+    export(Card(blueprint, tokenizer), weights, folder)
+    (folder / "optim.json").write_text(json.dumps(dataclasses.asdict(optim)))
+
+
+def random_ids(recipe: str) -> tuple[np.ndarray, np.ndarray]:
+    """Tokens, one more than a row holds, and sources."""
+    (parts, rows, length, source_length), options = RECIPES[recipe]
+    rng = np.random.default_rng(0)
+    ids, source = (rng.integers(2, options["vocab_size"], (parts, rows, n)) for n in (length + 1, source_length))
+    return ids, source
+
+
+def ours(recipe: str, folder: Path) -> tuple[dict[str, float], Step]:
+    from jaxlm import runtime
+
+    runtime.reuse_freed_memory()
+    runtime.cache_compilations()
+    import jax
+
+    from jaxlm.data.batch import Piece, Shape, collate
+    from jaxlm.evaluation.loss import measure
+    from jaxlm.training.mesh import Mesh
+    from jaxlm.training.options import ParallelConfig
+    from jaxlm.training.speed import step_flops
+    from jaxlm.training.step import Stepper
+    from jaxlm.weights.load import open_model
+
+    (parts, rows, *lengths), (blueprint, optim) = RECIPES[recipe][0], recipe_model(recipe)
+    ids, sources = (x.reshape(parts * rows, -1) for x in random_ids(recipe))
+    pieces = [[Piece(x[:-1], x[1:], source if len(source) else None)] for x, source in zip(ids, sources)]
+    batch, mesh, stored = collate(pieces, (parts, rows), Shape(*lengths)), Mesh(ParallelConfig()), open_model(folder)
+    stepper = Stepper(blueprint, optim, mesh, "float32")
+    state = stepper.initial_state(np.uint32(0), stored.read(blueprint, mesh.place_weight))
+    first = measure(blueprint, state.params, stored.card.tokenizer, [jax.tree.map(lambda x: x[0], batch)])
+
+    def step() -> None:
+        nonlocal state
+        scalars = np.uint32(0), np.int32(0), np.float32(optim.learning_rate), np.True_
+        state, _ = jax.block_until_ready(stepper.step(state, mesh.place_batch(batch), *scalars))
+
+    return {"loss": first.means()["loss"], "flops": step_flops(blueprint, batch)}, step
+
+
+def theirs(recipe: str, folder: Path, compiled: bool) -> tuple[dict[str, float], Step]:
+    import safetensors.torch
+    import torch
+    from torch_peers import PEERS
+
+    config, optim = (json.loads((folder / f"{name}.json").read_text()) for name in ("config", "optim"))
+    ids, sources = map(torch.tensor, random_ids(recipe))
+    if config["model_type"] == "jaxlm":
+        model = PEERS[config["family"]](config["options"], safetensors.torch.load_file(folder / "model.safetensors"))
+    else:
+        import transformers
+
+        auto = transformers.AutoModelForSeq2SeqLM if recipe == "pegasus" else transformers.AutoModelForCausalLM
+        model = auto.from_pretrained(folder)
+
+    def loss_of(call: Any, part: int) -> Any:
+        inputs, targets = ids[part, :, :-1], ids[part, :, 1:]
+        if config["model_type"] == "jaxlm":
+            return call(inputs, targets)
+        given = {"input_ids": sources[part], "decoder_input_ids": inputs} if sources.numel() else {"input_ids": inputs}
+        return torch.nn.functional.cross_entropy(call(**given, use_cache=False).logits.flatten(0, 1), targets.flatten())
+
+    with torch.no_grad():
+        first = loss_of(model.eval(), 0).item()
+    rates = {"lr": optim["learning_rate"], "weight_decay": optim["weight_decay"]}
+    if optim["name"] == "adafactor":
+        optimizer = transformers.Adafactor(model.parameters(), scale_parameter=False, relative_step=False, **rates)
+    else:
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True, **rates)
+    call = torch.compile(model.train()) if compiled else model.train()
+
+    def step() -> None:
+        for part in range(len(ids)):
+            (loss_of(call, part) / len(ids)).backward()
+        if optim["clip_norm"]:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), optim["clip_norm"])
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return {"loss": first}, step
+
+
+def serve(side: str, recipe: str, folder: Path) -> None:
+    """A worker: says what it found at first, then takes a step for each line that it is sent."""
+    if side == "weights":
+        return save_random_model(recipe, folder)
+    facts, step = ours(recipe, folder) if side == "ours" else theirs(recipe, folder, side == "torch.compile")
+    step()
+    print(json.dumps(facts), flush=True)
+    for _ in sys.stdin:
+        step()
+        print("{}", flush=True)
+
+
+class Worker:
+    def __init__(self, side: str, recipe: str, folder: str) -> None:
+        arguments = [__file__, "--serve", side, recipe, folder]
+        quiet = {"HF_HUB_DISABLE_PROGRESS_BARS": 1}
+        self._process: Any = benchmarking.start_python(arguments, quiet, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self.facts = self._answer()
+
+    def step(self) -> None:
+        print(file=self._process.stdin, flush=True)
+        self._answer()
+
+    def finish(self) -> float:
+        """Returns its peak memory."""
+        self._process.stdin.close()
+        return benchmarking.wait(self._process)
+
+    def _answer(self) -> dict[str, float]:
+        line = self._process.stdout.readline()
+        check(bool(line), "a worker has stopped")
+        return json.loads(line)
+
+
+def matmul_rate() -> float:
+    """FLOP/s of one large float32 product."""
+    x = np.ones((2048, 2048), np.float32)
+    return 2 * len(x) ** 3 / min(in_turn({"product": lambda: x @ x}, 8)["product"])
+
+
+def real_shares(stories: str) -> tuple[float, float]:
+    """The share of a batch's slots that hold a target: in our batches, and with one story to a row."""
+    from jaxlm.config import freeze, load_config
+    from jaxlm.training.plan import make_plan
+
+    data = make_plan(freeze(load_config("mingru:full"), {"data.train": stories})).data
+    batches = data.batches()
+    packed = np.mean([next(batches).weights.mean() for _ in range(data.steps_per_epoch or 0)])
+    return float(packed), float(np.minimum(data.train[""].lengths, data.shape.length).mean() / data.shape.length)
+
+
+def main() -> None:
+    flags = benchmarking.parser(__doc__, rounds=5)
+    flags.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
+    flags.add_argument("--compile", action="store_true", help="Also time torch.compile, which takes minutes to start.")
+    flags.add_argument("--stories", metavar="FILE", help="TinyStories, or any documents of a usual length.")
+    flags.add_argument("--serve", nargs=3, help=argparse.SUPPRESS)
+    args = flags.parse_args()
+    if args.serve:
+        return serve(args.serve[0], args.serve[1], Path(args.serve[2]))
+
+    rate, peers = matmul_rate(), ["PyTorch eager", *["torch.compile"] * args.compile]
+    print(f"Measured matmul rate: {rate / 1e9:.0f} GFLOP/s")
+    results, kept = benchmarking.Results(args), {}
+    for recipe in args.recipes:
+        with tempfile.TemporaryDirectory() as folder:
+            benchmarking.run_python([__file__, "--serve", "weights", recipe, folder])
+            workers = {side: Worker(side, recipe, folder) for side in ["ours", *peers]}
+            losses = [worker.facts["loss"] for worker in workers.values()]
+            check(max(losses) - min(losses) < 1e-3, f"the losses of {recipe} differ: {losses}")
+            seconds = kept[recipe] = in_turn({side: worker.step for side, worker in workers.items()}, args.rounds)
+            peaks = {side: [worker.finish()] for side, worker in workers.items()}
+        note = f"{workers['ours'].facts['flops'] / statistics.median(seconds['ours']) / rate:.0%} of the matmul rate"
+        for peer in peers:
+            results.add(Comparison(f"{recipe} step", peer, seconds["ours"], seconds[peer], "s", note))
+        results.add(Comparison(f"{recipe} peak memory", peers[0], peaks["ours"], peaks[peers[0]], "GB"))
+
+    if args.stories and "mingru" in kept:  # a padded step does the work of a packed one, so it takes as long
+        (packed, padded), slots = real_shares(args.stories), np.prod(RECIPES["mingru"][0][:3])
+        own = [1e3 * x / (slots * packed) for x in kept["mingru"]["ours"]]
+        for peer in peers:
+            for layout, share in (("padded", padded), ("packed", packed)):
+                other = [1e3 * x / (slots * share) for x in kept["mingru"][peer]]
+                results.add(
+                    Comparison("mingru, a real token", f"{peer}, {layout}", own, other, "ms", f"{share:.0%} real")
+                )
+
+
+if __name__ == "__main__":
+    main()
