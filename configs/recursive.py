@@ -1,11 +1,13 @@
 """The recursive model. `:full` has 48M parameters and streams three web corpora; `:quick` runs offline in a minute."""
 
+from typing import Any
+
 from ml_collections import ConfigDict
 
 from jaxlm.config import check_variant, default_config
 
 DOCUMENTS = 50_000
-WEB = (
+WEB: tuple[dict[str, Any], ...] = (
     {"source": "HuggingFaceFW/fineweb-edu", "subset": "sample-10BT", "weight": 0.45},
     {"source": "HuggingFaceTB/cosmopedia", "subset": "web_samples_v1", "weight": 0.30},
     {"source": "Skylion007/openwebtext", "weight": 0.25},

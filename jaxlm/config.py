@@ -146,7 +146,7 @@ def _sections(family: str | None) -> dict[str, dict[str, schema.Option]]:
 
 
 def _flatten(config: Any) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in config.items():
         flat |= {f"{name}.{key}": item for key, item in value.items()} if hasattr(value, "items") else {name: value}
     return flat

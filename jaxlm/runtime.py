@@ -15,7 +15,7 @@ def cache_compilations() -> None:
     """Keeps compiled programs between commands, unless the user has told JAX where to keep them."""
     import jax
 
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_dir("compiled")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 

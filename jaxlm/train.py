@@ -52,7 +52,7 @@ def train(argv: Sequence[str]) -> None:
     from jaxlm.training import dry_run, mesh, plan, run, workdir
 
     saved = args.workdir and workdir.Workdir(args.workdir).saved()
-    variant = choose_variant(args.config, saved and saved.get("recipe", {}).get("variant"))
+    variant = choose_variant(args.config, (saved or {}).get("recipe", {}).get("variant"))
     config = freeze(load_config(args.config, variant), overrides)
     if args.dry_run:
         print(dry_run.preview(plan.make_plan(config, args.workdir and workdir.Workdir(args.workdir))))

@@ -67,7 +67,7 @@ def main() -> None:
     for seed in range(args.rounds):
         with tempfile.TemporaryDirectory() as folder:
             workdir, settings = Path(folder) / "run", {"data.train": args.text, "seed": seed}
-            cold = {"JAXLM_CACHE": folder, "JAX_COMPILATION_CACHE_DIR": f"{folder}/compiled"}
+            cold = benchmarking.own_caches(Path(folder))
             ours.append(run_python(train_flags("shakespeare", workdir, settings), **cold).seconds)
             tokens, loss = (logged(workdir, key)[-1] for key in ("eval/tokens", "eval/loss"))
         peer = run_python([__file__, args.text, f"--peer_seed={seed}"])

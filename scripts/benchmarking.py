@@ -143,6 +143,14 @@ def train_flags(config: str, workdir: Path, settings: Mapping[str, object]) -> l
     return ["-m", "jaxlm.train", f"--config={config}", f"--workdir={workdir}", *overrides]
 
 
+def own_caches(folder: Path) -> dict[str, object]:
+    """Variables that keep a process from the user's caches."""
+    compiled = {"JAX_COMPILATION_CACHE_DIR": folder / "compiled", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0.1}
+    return {"JAXLM_CACHE": folder / "cache", **compiled}
+
+
 def logged(workdir: Path, key: str) -> list:
-    rows = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
+    """The run may still be going, or starting."""
+    path = workdir / "metrics.jsonl"
+    rows = map(json.loads, path.read_text().split("\n")[:-1] if path.exists() else [])
     return [row[key] for row in rows if key in row]

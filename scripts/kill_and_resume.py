@@ -14,17 +14,11 @@ from pathlib import Path
 import safetensors.numpy
 
 RECIPES = ("mingru", "tiny", "gpt2", "pegasus", "recursive")
-SMALL = {"model.d_model": 32, "model.n_layers": 1, "model.d_ff": 64, "model.dropout": 0.1, "data.seq_len": 32}
-SMALL |= {"tokenizer.name": "bpe", "tokenizer.vocab_size": 64, "data.shuffle_window": 16, "train.batch_size": 4}
+SMALL: dict[str, object] = {"model.d_model": 32, "model.n_layers": 1, "model.d_ff": 64, "model.dropout": 0.1}
+SMALL |= {"tokenizer.name": "bpe", "tokenizer.vocab_size": 64, "data.seq_len": 32, "data.shuffle_window": 16}
+SMALL |= {"train.steps": 60, "train.batch_size": 4, "train.log_every": 3, "train.sample_every": 0}
 # Saving and exporting all the time, so that many kills land in one or the other.
-SMALL |= {
-    "train.steps": 60,
-    "train.save_every": 2,
-    "train.eval_every": 5,
-    "train.log_every": 3,
-    "train.eval_batches": 2,
-}
-SMALL |= {"train.sample_every": 0, "train.export": "last"}
+SMALL |= {"train.save_every": 2, "train.eval_every": 5, "train.eval_batches": 2, "train.export": "last"}
 
 
 def write_data(folder: Path, rng: random.Random) -> None:

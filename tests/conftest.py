@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 import tempfile
 
@@ -11,6 +12,18 @@ os.environ["HF_DATASETS_CACHE"] = f"{_CACHE.name}/datasets"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{_CACHE.name}/compiled")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+
+
+def pytest_configure(config):
+    """The offline tests spend most of their time compiling tiny models, so they skip LLVM's optimiser.
+
+    The slow tests compile as a user's run does.
+    """
+    if config.option.markexpr == "not slow" and "XLA_FLAGS" not in os.environ:
+        has_old_emitters = importlib.metadata.version("jax").startswith("0.10.")  # a later XLA aborts on that flag
+        flags = ["--xla_backend_optimization_level=0", *["--xla_cpu_use_fusion_emitters=false"] * has_old_emitters]
+        os.environ["XLA_FLAGS"] = " ".join(flags)
 
 
 @pytest.fixture(autouse=True)

@@ -44,12 +44,10 @@ def save_random_model(kind, folder, **changes):
     if kind == "flan-t5":
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
     with torch.no_grad():
-        for value in [
-            *filter(lambda x: x.requires_grad, model.parameters()),
-            getattr(model, "final_logits_bias", None),
-        ]:
-            if value is not None:
-                value.add_(torch.randn_like(value) * 0.3)
+        for name, value in [*model.named_parameters(), *model.named_buffers()]:
+            if value.requires_grad or name == "final_logits_bias":
+                # T5 does not scale its scores, so its queries are smaller: a sharp softmax magnifies rounding.
+                value.add_(torch.randn_like(value) * (0.15 if name.endswith(".q.weight") else 0.3))
     if kind == "pegasus":  # a legacy .bin with no position tables
         model.config.save_pretrained(folder)
         model.generation_config.save_pretrained(folder)

@@ -57,6 +57,8 @@ def test_an_existing_workdir_keeps_its_variant(text_file, tmp_path, capsys):
         ("a.txt", "text " * 50, {"train__stpes": 1}, "Did you mean train.steps"),
         ("a.txt", "text " * 50, {"model__n_heads": 3}, "divisible"),
         ("a.txt", "text " * 50, {"data__batching": "streams"}, "needs a recurrent model"),
+        ("a.txt", "text " * 50, {"model__attention": "cudnn"}, "Set model.attention=auto"),
+        ("a.txt", "text " * 50, {"model__n_layers": 10**6}, "the limit is 1,000"),
         ("a.txt", "text " * 50, {"parallel__fsdp": 2}, "must divide the 1 devices"),
         ("a.txt", "text " * 50, {"model__pretrained": "./nowhere"}, "no model at ./nowhere"),
         (
@@ -78,6 +80,12 @@ def test_bad_input_is_a_short_message_before_compiling(
     assert train_command.main(train_flags("tiny", tmp_path / "run", tmp_path / name, **changes)) == 2
     out, err = capsys.readouterr()
     assert message in err.splitlines()[-1] and not out
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_model_too_big_for_memory_is_refused(text_file, tmp_path, capsys):
+    assert train_command.main(train_flags("tiny", tmp_path / "run", text_file, model__d_model=2**20)) == 2
+    assert "GB of memory, and there is" in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
 
 
@@ -164,7 +172,7 @@ def test_logits_refuse_bad_ids(ids, message):
         small_lm("transformer").logits(ids)
 
 
-@pytest.mark.parametrize("command", ["train", "evaluate", "generate", "convert", "prepare"])
+@pytest.mark.parametrize("command", ["train", "evaluate", "generate", "convert", "prepare", "report"])
 def test_help_does_not_import_jax(command):
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "jaxlm", command, "--help"], capture_output=True, text=True

@@ -48,7 +48,8 @@ class Columns:
 
     @classmethod
     def of(cls, config: DataConfig, pairs_only: bool) -> "Columns":
-        return cls(*map(column_key, (config.text_column, config.input_column, config.target_column)), pairs_only)
+        text, source, target = map(column_key, (config.text_column, config.input_column, config.target_column))
+        return cls(text, source, target, pairs_only)
 
     @property
     def wanted(self) -> frozenset[str]:

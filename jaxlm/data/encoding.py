@@ -102,19 +102,19 @@ class Encoder:
         return list(map(self._example, documents, self.encode_texts(prompts, places), texts))
 
     def _example(self, document: Document, prompt: np.ndarray, text: np.ndarray) -> Example | None:
-        if document.is_empty:
-            return self._drop("empty")
-        build = self._for_encoder_decoder if self.limits.source_length else self._for_decoder
-        example, length, was_cut = build(document, prompt, text)
-        if length < self.limits.min_tokens:
-            return self._drop("too short")
-        if not (len(example.ids) > 1 and (example.labels is None or (example.labels[1:] != IGNORED).any())):
-            return self._drop("no target within the length limit" if was_cut else "no target")
-        self.counts["cut"] += was_cut
-        return example
-
-    def _drop(self, reason: str) -> None:
-        self.counts[reason] += 1
+        outcome = "empty"
+        if not document.is_empty:
+            build = self._for_encoder_decoder if self.limits.source_length else self._for_decoder
+            example, length, was_cut = build(document, prompt, text)
+            if length < self.limits.min_tokens:
+                outcome = "too short"
+            elif len(example.ids) > 1 and (example.labels is None or (example.labels[1:] != IGNORED).any()):
+                self.counts["cut"] += was_cut
+                return example
+            else:
+                outcome = "no target within the length limit" if was_cut else "no target"
+        self.counts[outcome] += 1
+        return None
 
     def _for_decoder(self, document: Document, prompt: np.ndarray, text: np.ndarray) -> tuple[Example, int, bool]:
         """The example, the document's whole length and whether it was cut."""

@@ -65,7 +65,7 @@ class _MixtureIterator(grain.DatasetIterator):
         return collate(rows, mixture.leading, mixture.shape.bucket(rows, mixture.buckets))
 
     def _row(self, lane: int) -> Row:
-        shape, row, room = self._mixture.shape, [], self._mixture.shape.length
+        shape, row, room = self._mixture.shape, list[Piece](), self._mixture.shape.length
         while room and not (row and self._mixture.batching == "padded"):
             piece = self._rests[lane] or self._draw()
             is_pair = piece.source is not None or (piece.targets < 0).any()
@@ -92,5 +92,5 @@ class _MixtureIterator(grain.DatasetIterator):
         self._parent.set_state(state["documents"])
         self._drawn = list(state["drawn"])
         self._rests = [
-            rest and Piece(*(np.array(x) if isinstance(x, list) else x for x in rest)) for rest in state["rests"]
+            rest and Piece._make(np.array(x) if isinstance(x, list) else x for x in rest) for rest in state["rests"]
         ]

@@ -141,7 +141,7 @@ class TrainingData:
     @property
     def steps_per_epoch(self) -> int | None:
         """None for a mixture, whose sources each repeat at their own pace."""
-        return self._layout and self._layout.steps_per_epoch
+        return self._layout.steps_per_epoch if self._layout else None
 
     @property
     def fingerprints(self) -> dict[str, str]:

@@ -138,7 +138,7 @@ def read_table(path: Path, wanted: Collection[str]) -> Iterator[Row]:
 
 def _find_header(path: Path, wanted: Collection[str]) -> tuple[int, str, list[str]]:
     """The header's line, delimiter and names. With no wanted column in sight, the first line that has any text."""
-    candidates = []
+    candidates: list[tuple[bool, int, int, int, str, list[str]]] = []
     for number, line in itertools.islice(numbered_lines(path), TITLE_LINES):
         for delimiter in "\t,;|" if format_of(path) == ".tsv" else ",;\t|":
             names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])

@@ -26,6 +26,9 @@ def open_stream(spec: str, subset: str) -> Any:
     paths = find_files(spec)
     builders = {_BUILDERS.get(readers.format_of(path)) for path in paths}
     require(None not in builders and len(builders) < 2, f"{spec}: streaming takes JSON, parquet or Arrow files.")
+    if paths:  # datasets fails on an empty file, with an error that looks worth retrying
+        paths = [path for path in paths if path.stat().st_size]
+        require(paths, f"{spec} is empty.")
     files = {"data_files": [str(path) for path in paths]} if paths else {"name": subset or None}
     return import_datasets().load_dataset(builders.pop() if paths else spec, split="train", streaming=True, **files)
 

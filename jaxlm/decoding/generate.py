@@ -93,7 +93,7 @@ class Generator:
                     f"The text may outgrow the model's {most} positions. It then sees only its last {most} tokens."
                 )
         order = sorted(range(len(inputs)), key=lambda i: -len(inputs[i]))  # little padding, and the most memory first
-        size, results = min(options.batch_size, len(inputs)) or 1, {}
+        size, results = min(options.batch_size, len(inputs)) or 1, dict[int, list[np.ndarray]]()
         with Progress("Generating", len(inputs), "prompts") as progress:
             for at in range(0, len(order), size):
                 chosen = order[at : at + size]
@@ -145,7 +145,7 @@ class Generator:
     def _request(self, prompts: list[np.ndarray], numbers: list[int]) -> tuple[Request, np.ndarray]:
         copies, longest = self._searches * self.options.num_beams, max(map(len, prompts))
         width = 1 if longest == 1 else _bucket(longest - 1) + 1
-        padded = np.stack([np.pad(ids, (width - len(ids), 0)) for ids in prompts])
+        padded: Any = np.stack([np.pad(ids, (width - len(ids), 0)) for ids in prompts])
         columns = [(len(ids), *self.options.new_token_range(len(ids)), self._stops.state_after(ids)) for ids in prompts]
         lengths, fewest, most, stop_states = np.array(columns, np.int32).repeat(copies, 0).T
         # A row's key depends on its prompt's place in the whole list, so batching does not change what is sampled.

@@ -90,7 +90,7 @@ def measure(
     place: Callable[[Batch], Batch] = lambda batch: batch,
 ) -> Totals:
     """Scores batches with dropout off, each row from the initial state. `targets` sizes the progress bar."""
-    totals, running = Totals(), {}
+    totals, running = Totals(), Sums()
     with Progress("Evaluating", targets, "tokens") as progress:
         for batch in batches:
             # The batch before is read only now, so that the device has work while the host makes the next one.

@@ -76,7 +76,8 @@ class Blueprint:
         if self.lora_rank:
             for path, layer in list(nnx.iter_modules(model)):
                 if isinstance(layer, Linear) and path != ("lm_head",):
-                    layer.adapter = Adapter(*layer.kernel.shape, self.lora_rank, self.lora_scale, rngs=rngs)
+                    d_in, d_out = layer.kernel.shape
+                    layer.adapter = Adapter(d_in, d_out, self.lora_rank, self.lora_scale, rngs=rngs)
         return model
 
 

@@ -176,7 +176,7 @@ class Recursive(Model):
         count = real.sum(1).astype(jnp.float32)
         histogram = jax.nn.one_hot(end.passes - 1, config.depths[-1]).sum(1)  # [batch, depth]; padding took no pass
         metrics = {"mean_depth": (end.passes.sum(1).astype(jnp.float32), count), "depth_histogram": (histogram, count)}
-        new_state = state and (view.next_cache(cache, layers), end.caches)
+        new_state: Any = state and (view.next_cache(cache, layers), end.caches)
         return Output(self.final_norm(hidden), new_state and RecursiveState(*new_state), metrics, losses, logits)
 
     def _recurse(

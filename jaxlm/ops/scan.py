@@ -55,13 +55,13 @@ def mingru_scan(
         return _checked_scan(_mingru_gates, gate_logits, candidate, h0, reset, impl)
     if impl == "pallas" and jax.default_backend() not in ("gpu", "tpu"):
         raise KernelUnavailable("The Pallas scan needs a GPU or a TPU.")
-    x, y, h0, reset = _checked(gate_logits, candidate, h0, reset)
-    if h0.dtype != jnp.float32:
+    x, y, start, reset = _checked(gate_logits, candidate, h0, reset)
+    if start.dtype != jnp.float32:
         raise KernelUnavailable(f"The Pallas scan carries float32, which is too little for {x.dtype} inputs.")
     from jaxlm.ops.scan_kernels import fused_mingru  # Pallas is slow to import
 
     platform = jax.default_backend() if impl == "pallas" else impl.split("_")[1]
-    return fused_mingru(platform, impl.endswith("_interpreted"), x, y, h0, reset) if y.size else y
+    return fused_mingru(platform, impl.endswith("_interpreted"), x, y, start, reset) if y.size else y
 
 
 def _unchanged(a: Array, b: Array) -> tuple[Array, Array]:
@@ -109,8 +109,8 @@ def _checked_scan(
     if impl not in IMPLEMENTATIONS:
         choices = f"{', '.join(IMPLEMENTATIONS)} or, for mingru_scan, pallas"
         raise ValueError(f"Unknown scan impl {impl!r}. Choose from {choices}.")
-    x, y, h0, reset = _checked(x, y, h0, reset)
-    return _scan(coefficients, impl, x, y, h0, reset) if y.size else y
+    arrays = _checked(x, y, h0, reset)
+    return _scan(coefficients, impl, *arrays) if arrays[1].size else arrays[1]
 
 
 def _checked(x: ArrayLike, y: ArrayLike, h0: ArrayLike | None, reset: ArrayLike | None) -> tuple:

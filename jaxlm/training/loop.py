@@ -30,6 +30,11 @@ from jaxlm.weights.load import open_model
 class Trainer:
     """One run in one workdir, whose lock the caller holds. With several hosts, each has one, and all keep in step."""
 
+    # Set by `_restore`.
+    state: TrainState
+    history: History
+    monitor: Monitor
+
     def __init__(self, plan: Plan, workdir: Workdir, mesh: devices.Mesh, notes: dict[str, Any]) -> None:
         """`notes` go into config.json."""
         self.plan, self.workdir, self.mesh, self.options, self._notes = plan, workdir, mesh, plan.config.train, notes

@@ -157,7 +157,7 @@ def _samples(run: Run, alone: bool) -> str:
 
 def _configs(runs: Sequence[Run]) -> str:
     def flat(config: dict[str, Any]) -> dict[str, str]:
-        values = {}
+        values: dict[str, str] = {}
         for section, content in config.items():
             pairs = content.items() if isinstance(content, dict) else [("", content)]
             values |= {f"{section}.{key}".rstrip("."): json.dumps(value, ensure_ascii=False) for key, value in pairs}

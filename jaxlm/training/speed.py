@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.extend
+import numpy as np
 
 from jaxlm.console import log
 from jaxlm.data.batch import Batch
@@ -39,7 +40,8 @@ def step_flops(blueprint: Blueprint, batch: Batch) -> int:
 @functools.lru_cache(maxsize=64)
 def _row_flops(blueprint: Blueprint, length: int, source_length: int) -> int:
     def forward(params: Params) -> jax.Array:
-        model, source, tokens = blueprint.build(params), *(Tokens.whole([[0] * n]) for n in (source_length, length))
+        model = blueprint.build(params)
+        source, tokens = (Tokens.whole(np.zeros((1, n), np.int32)) for n in (source_length, length))
         return model.head()(model(tokens, memory=model.encode(source) if source_length else None).hidden)
 
     return _product_flops(jax.make_jaxpr(forward)(blueprint.shapes).jaxpr)

@@ -1,5 +1,6 @@
 """Reads weight files one tensor at a time."""
 
+import functools
 import pickle
 import zipfile
 from collections.abc import Callable, Mapping
@@ -82,6 +83,8 @@ def from_state_dict(state: Any, path: Path) -> dict[str, Tensor]:
     """PyTorch's tensors. Each is let go once it has been read, so the weights are not held twice."""
     is_state = isinstance(state, Mapping) and all(hasattr(value, "numpy") for value in state.values())
     require(is_state, f"{path} does not hold a state dict of tensors.")
-    return {
-        name: Tensor(tuple(value.shape), lambda x=value: x.detach().float().numpy()) for name, value in state.items()
-    }
+    return {name: Tensor(tuple(value.shape), functools.partial(_as_array, value)) for name, value in state.items()}
+
+
+def _as_array(tensor: Any) -> np.ndarray:
+    return tensor.detach().float().numpy()

@@ -94,10 +94,9 @@ def test_bfloat16_inputs_are_carried_in_float32(impl):
 
 @pytest.mark.parametrize("impl", INTERPRETED)
 def test_the_kernels_read_and_write_bfloat16_and_carry_float32(impl):
-    _, candidate, h0, reset, h_grad = inputs((1, 700, 4))
-    arrays = [
-        jnp.asarray(x, jnp.bfloat16) for x in (np.full_like(candidate, -7), candidate, h_grad)
-    ]  # 1 - z rounds to 1
+    _, candidate, h0, _, h_grad = inputs((1, 700, 4))
+    logits = np.full_like(candidate, -7)  # 1 - z rounds to 1 in bfloat16
+    arrays = [jnp.asarray(x, jnp.bfloat16) for x in (logits, candidate, h_grad)]
     got = with_gradients(mingru_scan, impl, *arrays[:2], h0, None, arrays[2])
     wide = [x.astype(jnp.float32) for x in arrays]
     assert [x.dtype.name for x in got] == ["bfloat16"] * 3 + ["float32"]

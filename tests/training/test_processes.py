@@ -116,7 +116,8 @@ from jaxlm.training.step import Stepper
 from tests.helpers import random_weights, small_card
 
 blueprint, ids = small_card("transformer").blueprint, np.random.default_rng(0).integers(30, size=(8, 10))
-params, batch = random_weights(blueprint), collate([[Piece(x[:i], x[1 : i + 1])] for i, x in enumerate(ids, 1)], (1, 8), Shape(8))
+rows = [[Piece(x[:i], x[1 : i + 1])] for i, x in enumerate(ids, 1)]
+params, batch = random_weights(blueprint), collate(rows, (1, 8), Shape(8))
 optimizer = optax.adamw(0.1, eps=1.0, weight_decay=0)  # so large an epsilon lets an error of scale show
 
 def reference(part):
@@ -133,6 +134,30 @@ stepper = Stepper(blueprint, OptimConfig(eps=1.0, weight_decay=0, clip_norm=0), 
 state, _ = stepper.step(stepper.initial_state(0, params), mesh.place_batch(batch), 0, 0, 0.1, True)
 for name, value in state.params.items():
     np.testing.assert_allclose(value, expected[name][0], atol=1e-6)
+"""
+    finish(subprocess.Popen([sys.executable, "-c", program], stderr=subprocess.PIPE, text=True))
+
+
+def test_the_scan_kernels_split_rows_over_a_mesh():
+    program = """
+import functools, jax, numpy as np
+jax.config.update("jax_num_cpu_devices", 4)
+from jaxlm.ops import mingru_scan
+from jaxlm.training.mesh import Mesh
+from jaxlm.training.options import ParallelConfig
+
+@functools.partial(jax.jit, static_argnums=0)
+def both_ways(impl, x, y, h_grad):
+    h, pull_back = jax.vjp(functools.partial(mingru_scan, impl=impl), x, y)
+    return h, *pull_back(h_grad)
+
+mesh, arrays = Mesh(ParallelConfig(fsdp=2)), np.random.default_rng(0).normal(size=(3, 8, 5 * 6)).astype(np.float32)
+arrays = [x.reshape(8, 5, 6) for x in mesh.place_batch(list(arrays))]
+for impl in ("pallas_gpu_interpreted", "pallas_tpu_interpreted"):
+    assert "all-gather" not in both_ways.lower(impl, *arrays).compile().as_text()
+    for got, expected in zip(both_ways(impl, *arrays), both_ways("sequential", *arrays)):
+        assert got.sharding.shard_shape(got.shape) == (2, 5, 6)
+        np.testing.assert_allclose(got, expected, atol=1e-6)
 """
     finish(subprocess.Popen([sys.executable, "-c", program], stderr=subprocess.PIPE, text=True))
 

@@ -1,0 +1,53 @@
+"""Prints docs/config.md, which is made from the options' own definitions."""
+
+from collections.abc import Mapping
+
+from jaxlm import schema
+from jaxlm.config import SECTIONS, keys
+from jaxlm.data.options import Ingredient
+from jaxlm.decoding.options import GenerationOptions
+from jaxlm.models import FAMILIES
+
+INTRODUCTION = """# Config reference
+
+<!-- Made by `python scripts/config_reference.py > docs/config.md`. Edit that, or the options' definitions. -->
+
+A config is a Python file with `get_config()` or `get_config(variant)`. Start from `jaxlm.default_config(family)` or
+copy one from `configs/`. The defaults below are those before a config file changes them.
+
+Set any key with `--config.KEY=VALUE`. A list is `a,b`, JSON or a Python literal, and `None` clears a key that may be
+None. Setting `data.train` replaces the recipe's mixture and validation source too. Setting `train.epochs` alone
+replaces the recipe's `train.steps`.
+
+With `model.pretrained`, the checkpoint decides the family, sizes and tokenizer. Only the options that each family
+lists as adjustable then apply, and None keeps the checkpoint's value. `evaluate`, `generate` and `convert` take the
+same ones as `--model.KEY=VALUE`.
+"""
+
+
+def table(title: str, options: Mapping[str, schema.Option], note: str = "") -> str:
+    rows = [f"| `{key}` | {schema.describe(x.kind)} | `{x.default!r}` | {x.help} |" for key, x in options.items()]
+    header = ["| key | takes | default | meaning |", "|---|---|---|---|"]
+    return "\n".join([f"## {title}", "", *[note, ""] * bool(note), *header, *rows, ""])
+
+
+def reference() -> str:
+    shared = keys(None)
+    own = {name: {x: option for x, option in keys(name).items() if x not in shared} for name in FAMILIES}
+    common = {x: option for x, option in own["mingru"].items() if all(y.get(x) == option for y in own.values())}
+    first = {x: option for x, option in shared.items() if x.partition(".")[0] not in SECTIONS}
+    parts = [INTRODUCTION, table("seed and model", first | common)]
+    for family in dict.fromkeys(cls.Config for cls in FAMILIES.values()):
+        names = [name for name, cls in FAMILIES.items() if cls.Config is family]
+        options = {x: option for x, option in own[names[0]].items() if x not in common}
+        note = f"Adjustable: {', '.join(f'`{x}`' for x in family.ADJUSTABLE)}."
+        parts.append(table(f"model, for {' and '.join(names)}", options, note))
+    for section in SECTIONS:
+        parts.append(table(section, {x: option for x, option in shared.items() if x.startswith(f"{section}.")}))
+    parts.append(table("An entry of data.mixture", schema.options_of(Ingredient)))
+    note = "Flags of `generate` and `evaluate`, and keywords in Python. A model's own generation config comes first."
+    return "\n".join([*parts, table("Generation options", schema.options_of(GenerationOptions), note)])
+
+
+if __name__ == "__main__":
+    print(reference(), end="")
