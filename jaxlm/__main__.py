@@ -4,6 +4,8 @@ import argparse
 import importlib
 import sys
 
+from jaxlm import runtime
+
 COMMANDS = {
     "train": "Train a model, or continue a run.",
     "evaluate": "Score a model on some data.",
@@ -20,6 +22,8 @@ def main() -> int:
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary, add_help=False)
     command = parser.parse_args(sys.argv[1:2]).command
+    if command == "train":
+        runtime.use_huge_pages()
     return importlib.import_module(f"jaxlm.{command}").main(sys.argv[2:])
 
 

@@ -4,11 +4,14 @@ import ctypes
 import importlib.util
 import os
 import platform
+import sys
+from pathlib import Path
 
 from jaxlm.files import cache_dir
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # parameters of glibc's mallopt
-_LARGEST_KEPT = 2**29  # bytes. Larger blocks go back to the system, so that a big model's peak memory does not grow.
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+_LARGEST_KEPT = 2**27  # bytes. Keeping larger blocks fragments the heap, and can treble the peak memory.
 
 
 def cache_compilations() -> None:
@@ -20,16 +23,44 @@ def cache_compilations() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
+def use_huge_pages() -> None:
+    """Speeds up training on a CPU by about a tenth, by starting this process again. Call it before doing anything.
+
+    Scratch memory too large for `reuse_freed_memory` costs a page fault for every 4 kB, each step. glibc can ask for
+    pages of 2 MB instead, but reads that setting only as a process starts.
+    """
+    setting = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+    on_request = setting.exists() and "[madvise]" in setting.read_text()  # otherwise all processes have them, or none
+    # A debugger, a profiler or any other program that runs this one in its own process must not be started again.
+    own_process = sys.orig_argv[1 : -len(sys.argv[1:]) or None] in (
+        sys.argv[:1],
+        ["-m", "jaxlm"],
+        ["-m", "jaxlm.train"],
+    )
+    if (
+        on_request
+        and own_process
+        and _may_tune_malloc()
+        and "GLIBC_TUNABLES" not in os.environ
+        and "jax" not in sys.modules
+    ):
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | _HUGE_PAGES)
+
+
 def reuse_freed_memory() -> None:
     """Speeds up training on a CPU. Call it before JAX starts its threads.
 
     XLA allocates each step's scratch memory anew. By default glibc hands such blocks back to the kernel, and every
     step then pays a page fault for each of their pages. Only the main arena can keep large blocks.
     """
-    has_accelerator = any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))
-    on_cpu = os.environ.get("JAX_PLATFORMS") == "cpu" or not has_accelerator
-    if on_cpu and platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+    if _may_tune_malloc():
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_ARENA_MAX, 1)
         mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT)
         mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_KEPT)
+
+
+def _may_tune_malloc() -> bool:
+    has_accelerator = any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))
+    on_cpu = os.environ.get("JAX_PLATFORMS") == "cpu" or not has_accelerator
+    return on_cpu and platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ)

@@ -158,4 +158,5 @@ def _key_help(family: str | None) -> str:
 main = cli.command(train)
 
 if __name__ == "__main__":
+    runtime.use_huge_pages()
     sys.exit(main())

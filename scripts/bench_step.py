@@ -71,6 +71,7 @@ def random_ids(recipe: str) -> tuple[np.ndarray, np.ndarray]:
 def ours(recipe: str, folder: Path) -> tuple[dict[str, float], Step]:
     from jaxlm import runtime
 
+    runtime.use_huge_pages()  # as the train command does
     runtime.reuse_freed_memory()
     runtime.cache_compilations()
     import jax

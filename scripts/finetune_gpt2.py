@@ -62,4 +62,5 @@ def main(argv: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
+    runtime.use_huge_pages()
     sys.exit(main())

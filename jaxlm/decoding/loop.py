@@ -65,7 +65,7 @@ def run(
             positions = request.prompt_lengths[:, None] + search.step - 1
             output = model(Tokens(last, jnp.ones_like(last), positions), state, memory=memory)
             hidden, state = output.hidden[:, 0], output.state
-        logits = model.head()(hidden)  # [rows, vocab]
+        logits = model.next_logits(hidden)  # [rows, vocab]
         if options.num_beams == 1:
             return searching.pick(logits, request, search, options), state
         search, parents = searching.extend_beams(logits, request, search, options)

@@ -142,6 +142,14 @@ class Model(nnx.Module):
             return Head(self.embed.embedding[...].T)
         return Head(self.lm_head.kernel[...], None if self.lm_head.bias is None else self.lm_head.bias[...])
 
+    def next_logits(self, hidden: Array) -> Array:
+        """The head on a few rows, [rows, width] -> [rows, vocab], for decoding."""
+        head = self.head()
+        if self.lm_head is not None:
+            return head(hidden)
+        # With the embedding on the right, a CPU reads it across its layout, which is up to four times slower.
+        return (head.kernel.T @ hidden.T).T + (0 if head.bias is None else head.bias)
+
     def auxiliary_losses(self, output: Output, token_losses: Array, weights: Array) -> dict[str, Array]:
         """Losses to add to the cross-entropy, each [batch]. The trainer averages them over rows."""
         return output.losses

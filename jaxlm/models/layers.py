@@ -13,7 +13,7 @@ from jax import Array, lax
 from jaxlm import ops
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu": lambda x: 0.5 * x * (1 + lax.erf(x * 0.5**0.5)),  # `jax.nn.gelu` calls erfc, which is slower
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
     "relu": jax.nn.relu,
     "relu_squared": lambda x: jnp.square(jax.nn.relu(x)),
@@ -56,11 +56,14 @@ class Linear(nnx.Module):
         self.adapter: Adapter | None = nnx.data(None)
 
     def __call__(self, x: Array) -> Array:
-        x = x.astype(self.kernel.dtype)
-        y = x @ self.kernel[...]
+        # With more than two axes, a CPU takes up to twice as long over the kernel's gradient.
+        rows = x.reshape(-1, x.shape[-1]).astype(self.kernel.dtype)
+        y = rows @ self.kernel[...]
         if self.adapter is not None:
-            y += self.adapter(x)
-        return y if self.bias is None else y + self.bias[...].astype(y.dtype)
+            y += self.adapter(rows)
+        if self.bias is not None:
+            y += self.bias[...].astype(y.dtype)
+        return y.reshape(*x.shape[:-1], y.shape[1])
 
 
 class Embed(nnx.Module):

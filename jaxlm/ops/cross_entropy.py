@@ -19,8 +19,9 @@ class Head(NamedTuple):
 
     def __call__(self, hidden: Array) -> Array:
         """[..., width] -> float32 [..., vocab]."""
-        logits = jnp.matmul(hidden.astype(self.kernel.dtype), self.kernel, preferred_element_type=jnp.float32)
-        return logits if self.bias is None else logits + self.bias
+        rows = hidden.reshape(-1, hidden.shape[-1]).astype(self.kernel.dtype)
+        logits = jnp.matmul(rows, self.kernel, preferred_element_type=jnp.float32)
+        return (logits if self.bias is None else logits + self.bias).reshape(*hidden.shape[:-1], logits.shape[1])
 
 
 def linear_cross_entropy(

@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from jaxlm.console import log
 from jaxlm.data.batch import Batch
+from jaxlm.errors import first_line
 from jaxlm.evaluation.loss import Sums, score
 from jaxlm.models.base import State
 from jaxlm.models.params import Blueprint, Params
@@ -110,7 +112,7 @@ class Stepper:
             _step_function(blueprint, optim, dtype),
             donate_argnums=0,
             out_shardings=(self._shardings, mesh.replicated),
-            compiler_options={"xla_gpu_deterministic_ops": True} if deterministic else None,
+            compiler_options=_lean_schedule() | ({"xla_gpu_deterministic_ops": True} if deterministic else {}),
         )
 
     def memory(self) -> dict[str, int]:
@@ -139,6 +141,20 @@ class Stepper:
             parts, rows = self._carried_shape
             carried = jax.tree.map(lambda x: jnp.stack([x] * parts), blueprint.abstract.initial_state(rows, 0))
         return TrainState(params, optimizer, carried)
+
+
+@functools.cache
+def _lean_schedule() -> dict[str, Any]:
+    """On a CPU, the order of operations that holds least memory. It is also up to a tenth faster."""
+    options: dict[str, Any] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+    if jax.default_backend() != "cpu":
+        return {}
+    try:
+        jax.jit(lambda: None).lower().compile(options)
+    except jax.errors.JaxRuntimeError as error:  # XLA's options come and go
+        log.info(f"Using XLA's default schedule: {first_line(error)}")
+        return {}
+    return options
 
 
 @functools.lru_cache(maxsize=16)
