@@ -8,9 +8,9 @@ from jaxlm.config import check_variant, default_config
 def get_config(variant: str = "quick") -> ConfigDict:
     check_variant(variant, "quick", "full")  # they are the same
     config = default_config("mingru")
-    config.model.update(d_model=96, n_layers=2, d_ff=288, activation="relu_squared")
+    config.model.update(d_model=96, d_inner=96, n_layers=1, d_ff=288, activation="relu_squared")
     config.model.update(zero_init=True, tie_head=False, embedding_std=1.0)
     config.data.update(seq_len=64, batching="windows")
-    config.optim.update(name="muon", learning_rate=0.01, schedule="trapezoid", beta2=0.99, weight_decay=0.0)
-    config.train.update(steps=140, batch_size=32, eval_every=0, export="last")
+    config.optim.update(name="muon", learning_rate=0.03, schedule="trapezoid", beta2=0.99, weight_decay=0.0)
+    config.train.update(steps=150, batch_size=32, eval_every=0, export="last")
     return config

@@ -1,10 +1,13 @@
 """Settings for the whole process. Commands apply them; the Python interface leaves its caller's process alone."""
 
+import contextlib
 import ctypes
+import gc
 import importlib.util
 import os
 import platform
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from jaxlm.files import cache_dir
@@ -21,6 +24,17 @@ def cache_compilations() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_dir("compiled")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Keeps the garbage collector away from the libraries' objects, which never die. It saves about a second."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def use_huge_pages() -> None:

@@ -45,11 +45,11 @@ def train(argv: Sequence[str]) -> None:
     require(args.config, "Give a config, as in --config=configs/mingru.py. See `jaxlm train --help`.")
     name = config_path(args.config).stem
     runtime.reuse_freed_memory()
-    runtime.cache_compilations()
-    _join_hosts(args)
-
-    from jaxlm.api import new_workdir
-    from jaxlm.training import dry_run, mesh, plan, run, workdir
+    with runtime.importing():
+        runtime.cache_compilations()
+        _join_hosts(args)
+        from jaxlm.api import new_workdir
+        from jaxlm.training import dry_run, mesh, plan, run, workdir
 
     saved = args.workdir and workdir.Workdir(args.workdir).saved()
     variant = choose_variant(args.config, (saved or {}).get("recipe", {}).get("variant"))

@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jaxlm import ops
 
+FEW_ROWS = 16  # as in decoding
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": lambda x: 0.5 * x * (1 + lax.erf(x * 0.5**0.5)),  # `jax.nn.gelu` calls erfc, which is slower
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
@@ -58,12 +59,19 @@ class Linear(nnx.Module):
     def __call__(self, x: Array) -> Array:
         # With more than two axes, a CPU takes up to twice as long over the kernel's gradient.
         rows = x.reshape(-1, x.shape[-1]).astype(self.kernel.dtype)
-        y = rows @ self.kernel[...]
+        y = _product(rows, self.kernel[...])
         if self.adapter is not None:
             y += self.adapter(rows)
         if self.bias is not None:
             y += self.bias[...].astype(y.dtype)
         return y.reshape(*x.shape[:-1], y.shape[1])
+
+
+def _product(rows: Array, kernel: Array) -> Array:
+    if 1 < len(rows) <= FEW_ROWS and jax.default_backend() == "cpu":
+        # XLA's usual product first repacks the kernel, which so few rows do not repay. A transposed one does not.
+        return jnp.einsum("ir,io->ro", lax.optimization_barrier(rows.T), kernel)
+    return rows @ kernel
 
 
 class Embed(nnx.Module):

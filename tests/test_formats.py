@@ -1,0 +1,39 @@
+"""What earlier releases stored. Each fixture is a run paused at step 2 of 4. Never rewrite one: add a new version."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jaxlm
+from jaxlm.errors import UserError
+from tests.helpers import curve
+
+
+@pytest.fixture(autouse=True)
+def version_1(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "fixtures/version-1", tmp_path / "copy"))
+
+
+@pytest.mark.parametrize("run", ["mingru", "pegasus"])
+def test_a_version_1_workdir_opens_and_continues(run, capsys):
+    """minGRU has Muon, carried state and a streamed mixture. Pegasus has Adafactor and transformers' layout."""
+    expected, lm = json.loads(Path("expected.json").read_text())[run], jaxlm.load(run)
+    inputs = [[[1, 2, 3]]] * (1 + lm.model.is_encoder_decoder)
+    np.testing.assert_allclose(lm.logits(*inputs)[0, -1], expected["logits"], atol=1e-5)
+
+    saved = json.loads(Path(run, "config.json").read_text())
+    config = {section: saved[section] for section in ("seed", "model", "tokenizer", "data", "optim", "train")}
+    config["model"] = {x: value for x, value in saved["model"].items() if x not in ("vocab_size", "start_id", "pad_id")}
+    jaxlm.fit(config, run)
+    assert "Resuming from step 2" in capsys.readouterr().err
+    assert list(curve(Path(run)).values()) == pytest.approx(expected["losses"], abs=1e-4)
+
+
+def test_a_later_version_is_refused():
+    path = Path("mingru/model/config.json")
+    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 99'))
+    with pytest.raises(UserError, match=r"format version 99.*Upgrade jaxlm"):
+        jaxlm.load("mingru")
