@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import io
 import json
 import math
 import os
@@ -88,6 +89,8 @@ def command(body: Callable[[Sequence[str]], None]) -> Callable[..., int]:
 
     @functools.wraps(body)
     def main(argv: Sequence[str] | None = None) -> int:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may not have every character that a model writes
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             body(sys.argv[1:] if argv is None else argv)
         except BrokenPipeError:  # as in `jaxlm generate ... | head`

@@ -7,6 +7,7 @@ import pytest
 # Before JAX and the Hugging Face libraries are imported. Subprocesses inherit it all.
 _CACHE = tempfile.TemporaryDirectory(prefix="jaxlm-tests-")
 os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["OMP_NUM_THREADS"] = "1"  # PyTorch's threads spin as they wait, which starves the other test process
 os.environ["JAXLM_CACHE"] = _CACHE.name
 os.environ["HF_DATASETS_CACHE"] = f"{_CACHE.name}/datasets"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"

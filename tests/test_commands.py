@@ -99,6 +99,13 @@ def test_a_dry_run_shows_the_loss_mask_and_touches_nothing(tmp_path, capsys):
     assert not (tmp_path / "run").exists()
 
 
+def test_output_that_the_terminal_cannot_show_is_escaped(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", out := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    data = write_jsonl(tmp_path / "a.jsonl", ["café", "thé"])
+    assert train_command.main([*train_flags("tiny", tmp_path / "run", data), "--dry_run"]) == 0
+    assert rb"\xe9" in out.buffer.getvalue()
+
+
 def test_evaluate_gives_the_runs_best_validation_loss_before_and_after_convert(trained, text_file, tmp_path, capsys):
     text = text_file.read_text()
     (tmp_path / "end.txt").write_text(end := text[int(0.9 * len(text)) :])

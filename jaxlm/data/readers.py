@@ -71,6 +71,13 @@ def read_text(path: Path, wanted: Collection[str]) -> Iterator[Row]:
 
 
 def read_json_lines(path: Path, wanted: Collection[str]) -> Iterator[Row]:
+    """One row a line, or a list of rows that was saved under this extension."""
+    with open_text(path) as file:
+        is_list = file.read(BLOCK).lstrip().startswith("[")
+    return read_json(path, wanted) if is_list else _json_lines(path)
+
+
+def _json_lines(path: Path) -> Iterator[Row]:
     for number, line in numbered_lines(path):
         if line := line.lstrip("\ufeff").strip():  # files that were joined keep their byte order marks
             yield _json_row(_parse_json(line, path, number), f"{path}, line {number}")
@@ -81,7 +88,7 @@ def read_json(path: Path, wanted: Collection[str]) -> Iterator[Row]:
     with open_text(path) as file:
         lines = list(itertools.islice(filter(None, map(str.strip, file)), 2))
     if not lines or (len(lines) == 2 and lines[0].endswith("}") and lines[1].startswith("{")):
-        yield from read_json_lines(path, wanted)
+        yield from _json_lines(path)
         return
     with open_text(path) as file:
         value = _parse_json(file.read(), path, 1)

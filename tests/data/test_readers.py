@@ -43,6 +43,7 @@ FILES = {
     "a.jsonl": json_lines(TEXTS) + '\n{"text": null}\n',
     "lines.json": json_lines(TEXTS),
     "list.json": json.dumps([{"text": text} for text in TEXTS], indent=1),
+    "list.jsonl": json.dumps([{"text": text} for text in TEXTS], indent=1),
     "wrapped.json": json.dumps({"version": 1, "data": [{"text": text} for text in TEXTS]}),
     "a.txt": "\n<|endoftext|>\n".join(TEXTS) + "\n",
 }
@@ -55,6 +56,11 @@ def test_text_arrives_as_typed_however_it_was_saved(name, encoding, tmp_path):
     special = {"crlf": text.replace("\n", "\r\n").encode(), "gzip": gzip.compress(text.encode())}
     path.write_bytes(special.get(encoding) or text.encode(encoding))
     assert read(path) == TEXTS
+
+
+def test_a_stray_zero_byte_does_not_make_a_file_binary(tmp_path):
+    (tmp_path / "a.csv").write_text(table(["fixed width\0", "next"]))
+    assert read(tmp_path / "a.csv") == ["fixed width\0", "next"]
 
 
 def test_columnar_files_saved_data_sets_folders_and_globs(tmp_path):

@@ -1,0 +1,76 @@
+"""The manual's examples, run as written. They include the quick recipes, whole and as shipped."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jaxlm
+from jaxlm.config import freeze
+from jaxlm.data.layouts import evaluation_batches
+from jaxlm.training.plan import make_plan
+from scripts.config_reference import reference
+from tests.helpers import curve, finish, start
+
+DOCS = Path(__file__).parent.parent / "docs"
+
+
+def follow(page, folder):
+    """Runs a page's blocks that are marked `checked`, and returns what each printed."""
+    blocks = re.findall(r"^```(\w+) checked\n(.*?)^```", (DOCS / f"{page}.md").read_text(), re.MULTILINE | re.DOTALL)
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    options = {"cwd": folder, "env": env, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    programs = {"sh": ["bash", "-e"], "python": [sys.executable]}
+    return [finish(subprocess.Popen([*programs[kind], "-c", code], **options), timeout=1200) for kind, code in blocks]
+
+
+def bigram_loss(recipe):
+    """Of the best of several smoothings, on the very targets that the run is validated on."""
+    plan = make_plan(freeze(jaxlm.load_config(recipe)))
+    data, options, counts = plan.data, plan.config.train, np.zeros((plan.card.tokenizer.size,) * 2)
+    for example in data.train[""]:
+        np.add.at(counts, (example.ids[:-1], example.ids[1:]), 1)
+    batches = evaluation_batches(
+        data.validation[""], data.shape, options.batch_size, pack=True, most=options.eval_batches
+    )
+    inputs, targets = np.concatenate([[x.inputs[x.weights > 0], x.targets[x.weights > 0]] for x in batches], 1)
+    tables = ((counts + extra) / (counts + extra).sum(1, keepdims=True) for extra in (0.01, 0.1, 1))
+    return min(-np.log(table[inputs, targets]).mean() for table in tables)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["gpt2", "mingru", "tiny", "recursive", "pegasus"])
+def test_a_quick_recipe_learns_and_says_what_to_try_next(recipe, tmp_path, monkeypatch):
+    if recipe != "gpt2":
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.chdir(tmp_path)
+    ((out, err),), workdir = follow(recipe, tmp_path), tmp_path / "runs" / recipe
+    assert "Warning" not in err and "Sample" in out
+    losses = list(curve(workdir, "eval/loss").values())
+    assert losses[-1] < (0.9 if recipe == "gpt2" else 0.6) * losses[0]  # GPT-2 knows English already
+    if recipe in ("mingru", "tiny"):
+        print(f"{recipe}: {losses[-1]:.3f}, bigram {bigram_loss(recipe):.3f}")
+        assert losses[-1] < 0.85 * bigram_loss(recipe)
+    if recipe == "recursive":
+        assert sum(share >= 0.05 for share in list(curve(workdir, "eval/depth_histogram").values())[-1]) >= 2
+    # Up to the first line break outside quotes.
+    suggested = re.match(r"(?:'[^']*'|\"[^\"]*\"|[^'\"\n])*", out.partition("Next, try:\n")[2])[0]
+    assert finish(start("generate", [*shlex.split(suggested)[2:], "--seed=0", "--min_new_tokens=5"]))[0].strip()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("page", "result"), [("data", "capitals-ids/train"), ("python", "rhyme/config.json"), ("runs", "both.html")]
+)
+def test_a_pages_examples_run(page, result, tmp_path):
+    follow(page, tmp_path)
+    assert (tmp_path / result).exists()
+
+
+def test_the_config_reference_is_up_to_date():
+    assert (DOCS / "config.md").read_text() == reference()
