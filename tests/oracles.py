@@ -102,6 +102,14 @@ def trainer_losses(model, rows, folder, *, batch_size, **arguments):
         def _get_train_sampler(self, *_):
             return torch.utils.data.SequentialSampler(self.train_dataset)
 
+        def compute_loss(self, model, inputs, **_):
+            # On a CPU, PyTorch's float32 softmax drops a large vocabulary's small terms. Against float64, that makes
+            # GPT-2's gradients twenty times less accurate than ours, and can move its curve by more than 1e-3.
+            logits, labels = model(**inputs).logits.double(), inputs["labels"]
+            if not model.config.is_encoder_decoder:
+                logits, labels = logits[:, :-1], labels[:, 1:]
+            return torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten()).float()
+
     for module in model.modules():
         if "Sinusoidal" in type(module).__name__:  # built frozen, but from_pretrained forgets that
             module.requires_grad_(False)

@@ -16,7 +16,7 @@ from jaxlm.errors import UserError, first_line, require
 
 BLOCK = 2**20
 MAX_RECORD = 2**26  # characters in a line or a cell
-STRAY_ZEROS = 4  # more zero bytes than this at a file's start mean UTF-16 or no text
+STRAY_BYTES = 4  # more control bytes than this at a file's start mean UTF-16 or no text
 _MARKS = [  # UTF-32's marks begin like UTF-16's, so they come first
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -62,7 +62,7 @@ def _encoding(path: Path, *version: int) -> str:
         for mark, encoding in _MARKS:
             if block.startswith(mark):
                 return encoding
-        if block[:4096].count(0) > min(STRAY_ZEROS, len(block) // 4):
+        if b"\0" in block[:4096] and len(re.findall(b"[\0-\x08]", block[:4096])) > min(STRAY_BYTES, len(block) // 4):
             # Latin text in UTF-16 has a zero in every other byte.
             even, odd = block[:4096:2].count(0), block[1:4096:2].count(0)
             if max(even, odd) > len(block[:4096]) / 4 and min(even, odd) < max(even, odd) / 10:

@@ -17,6 +17,7 @@ from jaxlm.files import digest
 
 EOS, PAD = SEPARATOR, "<pad>"
 _BACKEND_FILE, _SETTINGS_FILE = "tokenizer.json", "tokenizer_config.json"
+_LOOSE_SPACE = re.compile(r" (?=[.?!,]|n't|'(?:m|s|ve|re))")  # some tokenizers, such as T5's, ask for it to be dropped
 
 
 class UnknownCharacter(UserError):
@@ -110,7 +111,9 @@ class Tokenizer:
         return [np.array(encoding.ids, np.int64) for encoding in encoded]
 
     def decode(self, ids: Sequence[int] | np.ndarray, *, keep_special: bool = False) -> str:
-        return self._backend.decode([int(i) for i in ids], skip_special_tokens=not keep_special)
+        text = self._backend.decode([int(i) for i in ids], skip_special_tokens=not keep_special)
+        tidies = self._settings.get("clean_up_tokenization_spaces") and self._spec["model"]["type"] != "BPE"
+        return _LOOSE_SPACE.sub("", text).replace(" ' ", "'") if tidies else text
 
     @functools.cached_property
     def frame(self) -> tuple[list[int], list[int]]:

@@ -51,7 +51,7 @@ class Generator:
 
         def report(ids: np.ndarray) -> None:
             nonlocal shown
-            text = self.text(ids).rstrip("\ufffd")  # the rest of that character is in the next token
+            text = self.text(ids).rstrip("\ufffd '")  # the next token may complete that character, or tidy these
             if show and text.startswith(shown):
                 show(text[len(shown) :])
                 shown = text

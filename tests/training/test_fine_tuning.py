@@ -63,8 +63,9 @@ def test_twenty_steps_give_trainers_loss_curve(kind, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "google-t5/t5-small"])
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "google/flan-t5-small"])
 def test_twenty_steps_on_real_weights_give_trainers_loss_curve(name, tmp_path):
+    """Flan-T5 is smooth. In T5, rounding can wake a dead ReLU, whose weights Adafactor then moves by a full step."""
     compare_with_trainer(name, tmp_path, 1e-4)
 
 
