@@ -25,9 +25,10 @@ def train_peer(folder: Path) -> None:
     optim = {"optim": "adafactor", "learning_rate": 5e-5, "warmup_steps": 500, "weight_decay": 0.01}
     arguments = transformers.TrainingArguments(folder / "theirs", use_cpu=True, report_to=[], **steps, **optim)
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder / "base")
-    trainer = transformers.Trainer(model, arguments, train_dataset=rows)
-    trainer.train()  # it saves its last step
-    print("\nloss", trainer.state.log_history[0]["loss"])
+    losses: list[float] = []  # Trainer's own log has their sum
+    model.register_forward_hook(lambda _, inputs, output: losses.append(output.loss.item()))
+    transformers.Trainer(model, arguments, train_dataset=rows).train()  # it saves its last step
+    print("\nloss", np.mean(losses[:2]))
 
 
 def main() -> None:
@@ -56,7 +57,6 @@ def main() -> None:
             check(any(folder.glob("theirs/*/model.safetensors")), "Trainer saved nothing")
     results = benchmarking.Results(args)
     results.add(Comparison("peak memory", "Trainer", [x.peak_gb for x in ours], [x.peak_gb for x in theirs], "GB"))
-    results.add(Comparison("whole process", "Trainer", [x.seconds for x in ours], [x.seconds for x in theirs]))
 
 
 if __name__ == "__main__":

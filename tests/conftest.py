@@ -7,7 +7,6 @@ import pytest
 # Before JAX and the Hugging Face libraries are imported. Subprocesses inherit it all.
 _CACHE = tempfile.TemporaryDirectory(prefix="jaxlm-tests-")
 os.environ["JAX_PLATFORMS"] = "cpu"
-os.environ["OMP_NUM_THREADS"] = "1"  # PyTorch's threads spin as they wait, which starves the other test process
 os.environ["JAXLM_CACHE"] = _CACHE.name
 os.environ["HF_DATASETS_CACHE"] = f"{_CACHE.name}/datasets"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
@@ -16,15 +15,26 @@ os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 
 
-def pytest_configure(config):
-    """The offline tests spend most of their time compiling tiny models, so they skip LLVM's optimiser.
+_HAS_OLD_EMITTERS = importlib.metadata.version("jax").startswith("0.10.")  # a later XLA aborts on their flag
+# Tests of tiny models spend most of their time compiling, unless they skip LLVM's optimiser.
+UNOPTIMISED = "--xla_backend_optimization_level=0" + " --xla_cpu_use_fusion_emitters=false" * _HAS_OLD_EMITTERS
 
-    The slow tests compile as a user's run does.
-    """
-    if config.option.markexpr == "not slow" and "XLA_FLAGS" not in os.environ:
-        has_old_emitters = importlib.metadata.version("jax").startswith("0.10.")  # a later XLA aborts on that flag
-        flags = ["--xla_backend_optimization_level=0", *["--xla_cpu_use_fusion_emitters=false"] * has_old_emitters]
-        os.environ["XLA_FLAGS"] = " ".join(flags)
+
+def pytest_configure(config):
+    if config.option.markexpr == "not slow":  # the slow tests compile as a user's run does
+        os.environ.setdefault("XLA_FLAGS", UNOPTIMISED)
+    if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+        # Idle threads spin, and would starve the other workers. So each worker gets cores of its own.
+        cores, count = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+        os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) % count :: count] or cores)
+
+
+@pytest.fixture
+def unoptimised_subprocesses(monkeypatch):
+    import jax
+
+    jax.devices()  # this process reads its own flags now
+    monkeypatch.setenv("XLA_FLAGS", UNOPTIMISED)
 
 
 @pytest.fixture(autouse=True)

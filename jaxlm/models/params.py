@@ -34,7 +34,7 @@ class Blueprint:
 
     @property
     def shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
-        return params_of(self.abstract)
+        return dict(_shapes(self))
 
     @property
     def size(self) -> int:
@@ -96,3 +96,8 @@ def _name(path: tuple) -> str:
 @functools.lru_cache(maxsize=64)
 def _abstract(blueprint: Blueprint) -> Model:
     return nnx.eval_shape(lambda: blueprint._construct(jax.random.key(0)))
+
+
+@functools.lru_cache(maxsize=64)
+def _shapes(blueprint: Blueprint) -> Params:
+    return params_of(blueprint.abstract)

@@ -57,6 +57,15 @@ def reference_cross_entropy(hidden: Array, head: Head, targets: Array, weights: 
     return losses.sum(), losses
 
 
+def _losses_and_gradient(logits: Array, targets: Array, weights: Array) -> tuple[Array, Array]:
+    """Written out, since differentiating the reference would make three more arrays as large as the logits."""
+    top = logits.max(-1, keepdims=True)
+    odds, targets, weights = jnp.exp(logits - top), targets[..., None], weights[..., None]
+    total = odds.sum(-1, keepdims=True)
+    losses = (jnp.log(total) + (top - jnp.take_along_axis(logits, targets, -1))) * weights
+    return losses[..., 0], (odds / total - (targets == jnp.arange(logits.shape[-1]))) * weights
+
+
 def _sweep(size: int, hidden: Array, head: Head, targets: Array, weights: Array, *, with_grads: bool) -> tuple:
     """Returns the token losses and, if asked, the gradients of their sum for (hidden, head)."""
     batch, length = targets.shape
@@ -71,7 +80,9 @@ def _sweep(size: int, hidden: Array, head: Head, targets: Array, weights: Array,
         losses, grads = carry
         x, y, w = (lax.dynamic_slice_in_dim(full, i * size, size, 1) for full in (hidden, targets, weights))
         if with_grads:
-            (x_grad, head_grad), part = jax.grad(reference_cross_entropy, (0, 1), has_aux=True)(x, head, y, w)
+            logits, pull_back = jax.vjp(Head.__call__, head, x)
+            part, logits_grad = _losses_and_gradient(logits, y, w)
+            head_grad, x_grad = pull_back(logits_grad)
             hidden_grad = lax.dynamic_update_slice_in_dim(grads[0], x_grad, i * size, 1)
             grads = hidden_grad, jax.tree.map(jnp.add, grads[1], head_grad)
         else:

@@ -14,7 +14,7 @@ import jaxlm
 from jaxlm.training.workdir import read_metrics
 from tests.helpers import assert_same_run, curve, finish, sentences, start, train, train_flags, write_jsonl
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unoptimised_subprocesses")]
 
 
 def start_hosts(flags):
@@ -46,7 +46,8 @@ def assert_one_curve(first, second):
         assert curve(second, key) == pytest.approx(curve(first, key), rel=0, abs=1e-4)
 
 
-def test_thirty_steps_equal_three_tens_in_fresh_processes(documents_file, tmp_path):
+def test_thirty_steps_equal_three_tens_in_fresh_processes(documents_file, tmp_path, monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")
     changes = {"train__steps": 30, "optim__name": "muon", "train__accumulation_steps": 2}
     finish(start("train", train_flags("mingru", tmp_path / "whole", documents_file, **changes)))
     for stop in (10, 20, 30):
