@@ -94,7 +94,8 @@ def _one_run(run: Run) -> Iterable[str]:
             groups.setdefault(f"{title} by source ({label})", {})[source[0]] = key
         elif name not in _NOT_THE_MODELS and any(y for _, y in points):
             groups.setdefault(title, {})[label] = key
-    yield from (chart(title, lines) for title, lines in groups.items())
+    # Sorted, so that training and validation have the same colours in every chart.
+    yield from (chart(title, dict(sorted(lines.items()))) for title, lines in groups.items())
 
 
 def _side_by_side(runs: Sequence[Run]) -> Iterable[str]:
@@ -130,7 +131,9 @@ def _chart(title: str, lines: Sequence[Line], x: str = "step") -> str:
         axes.yaxis.set_major_locator(MaxNLocator(5))
         axes.grid(color="#e8e8e8")
         figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
-    legend = " ".join(f'<b style="color:{colour}">&#9632;</b> {escape(label)}' for label, _, colour in drawn if label)
+    legend = " ".join(
+        f'<b style="color:{colour}">&#9632;</b>&nbsp;{escape(label)}' for label, _, colour in drawn if label
+    )
     caption = f"<figcaption><b>{escape(title)}</b><small>{legend or '&nbsp;'}</small></figcaption>"
     return f"<figure>{caption}{svg.getvalue()[svg.getvalue().index('<svg') :]}</figure>"
 
