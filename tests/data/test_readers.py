@@ -105,10 +105,10 @@ def test_any_cells_survive_csv_and_jsonl(tmp_path_factory, texts):
         ("a.csv", b"text,Text\na,b\n", "two columns are named 'text'"),
         ("a.txt", "é\n\n".encode() + b"\xe9", "line 3: bytes that are not UTF-8"),
         ("a.txt", bytes(range(256)), "binary data"),
-        ("a.txt.gz", gzip.compress(b"text" * 99)[:-9], "Cannot read"),
+        ("a.txt.gz", gzip.compress(b"text" * 99, mtime=0)[:-9], "Cannot read"),
         ("a.parquet", b"not parquet", r"Cannot read .*a\.parquet"),
     ],
-    ids=lambda value: str(value)[:20],
+    ids=lambda value: value[:30] if isinstance(value, str) else "",  # parallel workers must agree on the names
 )
 def test_a_broken_file_is_reported_by_place(name, content, message, tmp_path):
     (tmp_path / name).write_bytes(content)
