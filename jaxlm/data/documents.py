@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxlm.console import log
 from jaxlm.data.options import DataConfig
-from jaxlm.data.readers import Row, column_key, has_separator
+from jaxlm.data.readers import TABLES, Row, column_key, has_separator
 from jaxlm.data.sources import Source
 from jaxlm.errors import UserError, require
 
@@ -44,7 +45,7 @@ class Columns:
     input: str
     target: str
     pairs_only: bool  # an encoder-decoder cannot use plain text
-    usual: tuple[str, ...] = ()  # the columns that the model was trained on, tried first if none is named
+    usual: tuple[str, ...] = ()  # tried first if no other is named, such as those that the model was trained on
 
     @classmethod
     def of(cls, config: DataConfig, pairs_only: bool) -> "Columns":
@@ -54,7 +55,8 @@ class Columns:
     @property
     def wanted(self) -> frozenset[str]:
         named = {self.text, self.input, self.target, *map(column_key, self.usual)} - {""}
-        return frozenset({*named, "input_ids", "attention_mask", "labels", *itertools.chain(*PAIR_COLUMNS)})
+        usual = "content", "input_ids", "attention_mask", "labels", *itertools.chain(*PAIR_COLUMNS)
+        return frozenset({*named, *usual})
 
     def read(self, row: Row) -> Document:
         where = row.where
@@ -95,6 +97,7 @@ class Columns:
             ("input_ids",),
             () if self.pairs_only else ("text",),
             *PAIR_COLUMNS,
+            () if self.pairs_only else ("content",),
         ]
         return [columns for columns in choices if columns]
 
@@ -141,6 +144,10 @@ class Documents:
                 return (columns.read(Row(source.name, block)) for block in source.blocks())
             return map(columns.read, itertools.islice(source.rows(columns.wanted), max_rows or None))
 
+        if source.blocks is not None and (columns.input or columns.text != "text") and not columns.pairs_only:
+            log.warning(f"{source.name} is read as plain text, which has no columns. {TABLES}")
+        if max_rows and is_continuous():
+            log.warning(f"{source.name} is one continuous text, so max_rows does not shorten it.")
         signature = [source.signature, dataclasses.astuple(columns), max_rows]
         return cls(source.name, signature, read, is_continuous, source.vocabulary)
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import grain
@@ -14,7 +13,7 @@ from jaxlm.data.corpus import Corpus
 from jaxlm.data.documents import Columns, Document, Documents, HoldOut, excluding
 from jaxlm.data.encoding import Encoder, Limits
 from jaxlm.data.options import DataConfig, Ingredient, TokenizerConfig
-from jaxlm.data.tokenizer import Tokenizer
+from jaxlm.data.tokenizer import EOS, Tokenizer
 from jaxlm.data.vocabulary import TRAINED, make_tokenizer
 from jaxlm.errors import require
 from jaxlm.files import digest
@@ -34,7 +33,7 @@ class Part:
     columns: Columns
     train: Documents | None  # None if it is streamed
     validation: Documents | None
-    unused: Sequence[Documents] = ()  # other splits, which a trained tokenizer must still be able to encode
+    others: dict[str, Documents]  # its other splits, which a trained tokenizer must be able to encode too
 
 
 class Texts:
@@ -65,8 +64,16 @@ class Texts:
 
     def make_tokenizer(self, config: TokenizerConfig) -> Tokenizer:
         train = [part.train or self._stream_sample(part) for part in self.parts] if config.name in TRAINED else []
-        others = [*self.validation.values(), *(documents for part in self.parts for documents in part.unused)]
-        return make_tokenizer(config, train, others, self.config.prefix, needs_pad=self._pairs_only)
+        others = [*self.validation.values(), *(documents for part in self.parts for documents in part.others.values())]
+        return self.with_eos(make_tokenizer(config, train, others, self.config.prefix, needs_pad=self._pairs_only))
+
+    def with_eos(self, tokenizer: Tokenizer) -> Tokenizer:
+        """Documents need an EOS, which a tokenizer made for a continuous text lacks. Prepared ids are left alone."""
+        trains = (part.train for part in self.parts)
+        if tokenizer.eos_id is not None or all(x and (x.vocabulary or x.is_continuous()) for x in trains):
+            return tokenizer
+        log.info(f"The tokenizer has no EOS token to end documents with, so {EOS} is added.")
+        return tokenizer.with_special_tokens([EOS])
 
     @functools.cached_property
     def _held(self) -> frozenset[int]:
@@ -85,15 +92,16 @@ class Texts:
         columns, validation = Columns.of(config, self._pairs_only), None
         if self._held_out:  # drawn from the stream's start, by the same rule as from a file
             count = min(round(config.max_validation_rows / config.validation_fraction), STREAM_SAMPLE_ROWS)
-            start = streaming.first_documents(config, columns, max(count, config.max_validation_rows + 1))
-            fraction = max(config.validation_fraction, config.max_validation_rows / max(count, 1))
-            validation = HoldOut(start, fraction, config.max_validation_rows, self.seed).validation
-        return Part(label, share, config, columns, None, validation)
+            start = streaming.first_documents(config, columns, max(count, 2))
+            validation = HoldOut(start, config.validation_fraction, config.max_validation_rows, self.seed).validation
+        return Part(label, share, config, columns, None, validation, {})
 
     def _part(self, label: str, share: float, config: DataConfig, text: str | None = None) -> Part:
-        splits = (
-            sources.open_splits(config.train, config.subset) if text is None else {"train": sources.from_string(text)}
-        )
+        if text is None:
+            held = sources.scoring_files(config.validation) if config.validation else []
+            splits = sources.open_splits(config.train, config.subset, held)
+        else:
+            splits = {"train": sources.from_string(text)}
         columns, source = Columns.of(config, self._pairs_only), sources.training_split(splits, config.train)
         train, validation = Documents.of(source, columns, config.max_rows), None
         if own := self._held_out and sources.validation_split(splits, config.train):
@@ -101,8 +109,8 @@ class Texts:
         elif self._held_out:
             split = HoldOut(train, config.validation_fraction, config.max_validation_rows, self.seed)
             train, validation = split.train, split.validation
-        unused = [Documents.of(other, columns) for other in splits.values() if other is not source]
-        return Part(label, share, config, columns, train, validation, unused)
+        others = {name: Documents.of(other, columns) for name, other in splits.items() if other is not source}
+        return Part(label, share, config, columns, train, validation, others)
 
 
 class TrainingData:
@@ -129,6 +137,7 @@ class TrainingData:
                 f"data.seq_len={limits.length} needs {limits.length + 1}. Give more text, or lower data.seq_len.",
             )
         self.validation = {label: Corpus.of(x, tokenizer, limits) for label, x in texts.validation.items()}
+        self._check_use()
         self.batching = self._choose_batching(can_carry)
         self._layout: layouts.Layout | None = None
         if not config.mixture:
@@ -175,6 +184,21 @@ class TrainingData:
                 f"Training on {corpus.name}: {corpus.describe()}" if corpus else f"Streaming {part.config.train}"
             )
         return lines + [f"Validating on {corpus.name}: {corpus.describe()}" for corpus in self.validation.values()]
+
+    def _check_use(self) -> None:
+        """Finds options that do not do to this data what the user will expect."""
+        config, parts = self.texts.config, self.texts.parts
+        require(
+            not config.prefix or any(not x.train or self.train[x.label].has_pairs for x in parts),
+            "data.prefix goes before prompts, and this data has only plain text. Clear it, or name columns of pairs.",
+        )
+        for label in (x.label for x in parts if x.train and x.validation and not x.others):
+            held, trained = (corpora[label].lengths.sum() for corpora in (self.validation, self.train))
+            if (share := held / (held + trained)) > config.validation_fraction + 0.25:
+                log.warning(
+                    f"Whole documents are held out of {self.train[label].name}, and they are {share:.0%} of the "
+                    "tokens. Set data.validation, or join the files into one text."
+                )
 
     def _choose_batching(self, can_carry: bool) -> str:
         config, corpora = self.texts.config, self.train.values()

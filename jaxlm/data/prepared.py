@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxlm.console import log
 from jaxlm.data.corpus import Corpus
 from jaxlm.data.encoding import Example
 from jaxlm.data.pipeline import TrainingData
-from jaxlm.data.sources import TOKENIZER_NOTE, import_datasets
-from jaxlm.errors import require
+from jaxlm.data.sources import TOKENIZER_NOTE, VALIDATION_SPLITS, import_datasets
+from jaxlm.errors import UserError, require
 from jaxlm.files import staged_folder, write_json
 
 
@@ -25,17 +26,29 @@ def save_prepared(data: TrainingData, folder: Path) -> None:
     with staged_folder(folder) as staged, tempfile.TemporaryDirectory() as scratch:
         splits = {
             name: datasets.Dataset.from_generator(
-                lambda corpus=corpora[""]: map(_row, _examples(corpus, data.shape.length)),
+                lambda corpus=corpus: map(_row, _examples(corpus, data.shape.length)),
                 features,
                 cache_dir=scratch,
-                fingerprint=name + corpora[""].fingerprint,  # or it would hash the whole corpus
+                fingerprint=name + corpus.fingerprint,  # or it would hash the whole corpus
             )
-            for name, corpora in (("train", data.train), ("validation", data.validation))
-            if corpora
+            for name, corpus in _splits(data).items()
         }
         datasets.DatasetDict(splits).save_to_disk(str(staged))
         data.tokenizer.save(staged)
         write_json(staged / TOKENIZER_NOTE, {"vocabulary": data.tokenizer.vocabulary_fingerprint})
+
+
+def _splits(data: TrainingData) -> dict[str, Corpus]:
+    splits = {
+        name: corpora[""] for name, corpora in (("train", data.train), ("validation", data.validation)) if corpora
+    }
+    for name, documents in data.texts.parts[0].others.items():
+        if name == "test" or name not in VALIDATION_SPLITS:
+            try:
+                splits[name] = Corpus.of(documents, data.tokenizer, data.limits)
+            except UserError as error:  # as when its answers are withheld
+                log.warning(f"The {name} split is left out: {error}")
+    return splits
 
 
 def _examples(corpus: Corpus, length: int) -> Iterator[Example]:

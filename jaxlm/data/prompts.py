@@ -8,10 +8,10 @@ from pathlib import Path
 
 from jaxlm.console import log
 from jaxlm.data import readers, sources
-from jaxlm.data.documents import PAIR_COLUMNS, cell_text
+from jaxlm.data.documents import cell_text
 from jaxlm.errors import UserError, require
 
-USUAL_COLUMNS = (*(first for first, _ in PAIR_COLUMNS), "text")
+USUAL_COLUMNS = ("prompt", "input", "text", "source", "content")  # beside "text", "source" says where it is from
 
 
 def read_prompts(spec: str, column: str = "") -> list[str]:
@@ -22,11 +22,16 @@ def read_prompts(spec: str, column: str = "") -> list[str]:
         path = Path(folder) / "standard input"
         with path.open("wb") as file:
             shutil.copyfileobj(sys.stdin.buffer, file)
-        return _read(str(path), path.name, column)
+        if column:  # then it is a table
+            is_json = next(readers.text_blocks(path), "").lstrip().startswith(("{", "["))
+            path = path.rename(path.with_suffix(".json" if is_json else ".csv"))
+        return _read(str(path), path.stem, column)
 
 
 def _read(spec: str, name: str, column: str) -> list[str]:
-    found = list(_prompts(sources.scoring_split(spec), (readers.column_key(column),) if column else USUAL_COLUMNS))
+    source = sources.scoring_split(spec)
+    require(not (column and source.blocks), f"{name} is plain text, which has no column {column!r}. {readers.TABLES}")
+    found = list(_prompts(source, (readers.column_key(column),) if column else USUAL_COLUMNS))
     prompts = [prompt for prompt in found if prompt.strip()]
     require(prompts, f"{name} holds no prompts.")
     if len(prompts) < len(found):

@@ -14,6 +14,7 @@ from jaxlm.errors import UserError, first_line, require
 SEPARATOR = "<|endoftext|>"  # a line that reads this ends a document in a text file
 _SEPARATOR_LINE = re.compile(rf"^[ \t]*{re.escape(SEPARATOR)}[ \t]*$\n?", re.MULTILINE)
 TITLE_LINES = 20  # how far down a table's header may be
+TABLES = "A table is known by its extension, such as .jsonl or .csv."
 
 
 class Row(NamedTuple):
@@ -126,7 +127,7 @@ def read_table(path: Path, wanted: Collection[str]) -> Iterator[Row]:
         return (line for number, line in numbered_lines(path) if number > header_line)
 
     # Spreadsheets quote the cells of a TSV file. Most other programs do not, and a quote is then just text.
-    literal = format_of(path) == ".tsv" and not _is_quoted(lines(), delimiter)
+    literal = format_of(path) == ".tsv" and not _is_quoted(lines, delimiter, len(header))
     reader = csv.reader(lines(), delimiter=delimiter, strict=True, quoting=csv.QUOTE_NONE if literal else 0)
     while True:
         where = f"{path}, line {header_line + reader.line_num + 1}"
@@ -158,13 +159,14 @@ def _find_header(path: Path, wanted: Collection[str]) -> tuple[int, str, list[st
     return number, delimiter if len(names) > 1 else "\x1f", names  # one column is never split
 
 
-def _is_quoted(lines: Iterable[str], delimiter: str) -> bool:
+def _is_quoted(lines: Callable[[], Iterable[str]], delimiter: str, width: int) -> bool:
+    reader = csv.reader(lines(), delimiter=delimiter, strict=True)
     try:
-        for _ in csv.reader(lines, delimiter=delimiter, strict=True):
-            pass
+        joins_lines = sum(1 for _ in reader) < reader.line_num
     except csv.Error:
         return False
-    return True
+    # If each line is a whole row by itself, quotes that would join lines have met by chance.
+    return not (joins_lines and width > 1 and all(x.count(delimiter) == width - 1 for x in lines() if x.strip()))
 
 
 def read_columnar(path: Path, wanted: Collection[str]) -> Iterator[Row]:

@@ -1,6 +1,5 @@
 """Finds what a SOURCE names: files, a saved or Hub data set, or a built-in corpus."""
 
-import contextlib
 import dataclasses
 import glob
 import re
@@ -20,6 +19,7 @@ VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "test")  # in order of
 TOKENIZER_NOTE = "jaxlm.json"  # beside a prepared data set: which vocabulary made its ids
 GIVEN_TEXT = "the given text"  # the name of a Python string, in messages and in config.json
 _HUB_ID = re.compile(r"[\w-][\w.-]*(/[\w.-]+)?")
+_SPLIT_NAME = re.compile(rf"(?:^|/)(train|{'|'.join(VALIDATION_SPLITS)})[-_./]")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,8 +37,8 @@ def from_string(text: str) -> Source:
     return Source(GIVEN_TEXT, digest(text), lambda _: readers.split_documents([text], GIVEN_TEXT), lambda: [text])
 
 
-def open_splits(spec: str, subset: str = "") -> dict[str, Source]:
-    """A source's splits by name. Files and built-in corpora have just "train"."""
+def open_splits(spec: str, subset: str = "", without: Collection[Path] = ()) -> dict[str, Source]:
+    """A source's splits by name. Training leaves out the files in `without`, unless it has no others."""
     if spec.startswith("builtin:"):
         name = spec.removeprefix("builtin:")
         require(name in CORPORA, f"There is no corpus {spec}. {suggest(spec, (f'builtin:{x}' for x in CORPORA))}")
@@ -48,10 +48,17 @@ def open_splits(spec: str, subset: str = "") -> dict[str, Source]:
     path = Path(spec).expanduser()
     if (path / "dataset_dict.json").is_file() or (path / "dataset_info.json").is_file():
         return _saved_dataset(path)
-    if paths := find_files(spec):
-        return {"train": _from_files(spec, paths)}
-    with hub_errors(spec):
+    if files := file_splits(spec):
+        held = set(map(Path.resolve, without))
+        if kept := [path for path in files["train"] if path.resolve() not in held]:
+            files["train"] = kept
+        else:
+            log.warning(f"{spec} is also the validation data, so that loss says nothing about unseen text.")
+        return {x: _from_files(f"{spec} ({x})" if len(files) > 1 else spec, paths) for x, paths in files.items()}
+    try:
         splits = import_datasets().load_dataset(spec, subset or None)
+    except Exception as error:  # datasets and its HTTP client share no narrower base class
+        raise UserError(f"Cannot load {spec}, as a local path or from the Hub: {first_line(error)}") from error
     return {name: _from_dataset(dataset, f"{spec} ({name})") for name, dataset in splits.items()}
 
 
@@ -75,6 +82,27 @@ def scoring_split(spec: str, subset: str = "", split: str = "") -> Source:
         require(split in splits, f"{spec} has no split {split!r}. {suggest(split, splits)}")
         return splits[split]
     return next((splits[name] for name in VALIDATION_SPLITS if name in splits), None) or training_split(splits, spec)
+
+
+def local_files(spec: str) -> list[Path]:
+    """The user's files that a source names, if it names any."""
+    return [] if spec.startswith("builtin:") else find_files(spec)
+
+
+def scoring_files(spec: str) -> list[Path]:
+    """Those of `local_files` that `scoring_split` reads."""
+    splits = file_splits(spec) if local_files(spec) else {}
+    return next((splits[name] for name in (*VALIDATION_SPLITS, "train") if name in splits), [])
+
+
+def file_splits(spec: str) -> dict[str, list[Path]]:
+    """Files are all for training, unless each one in a folder is named after its split, or lies in a folder that is."""
+    paths, root = find_files(spec), Path(spec).expanduser()
+    splits: dict[str, list[Path]] = {}
+    for path in paths if root.is_dir() else ():
+        found = _SPLIT_NAME.search(path.relative_to(root).as_posix().lower())
+        splits.setdefault(found[1] if found else "", []).append(path)
+    return splits if not paths or ("train" in splits and "" not in splits) else {"train": paths}
 
 
 def find_files(spec: str) -> list[Path]:
@@ -105,16 +133,6 @@ def import_datasets() -> Any:
     if not sys.stderr.isatty():
         datasets.disable_progress_bars()
     return datasets
-
-
-@contextlib.contextmanager
-def hub_errors(spec: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:  # datasets and its HTTP client share no narrower base class
-        raise UserError(f"Cannot load {spec}, as a local path or from the Hub: {first_line(error)}") from error
 
 
 def _file_signature(paths: Iterable[Path]) -> str:

@@ -1,5 +1,6 @@
 """A source that is read as training goes. It resumes from the data set's own state, without replaying."""
 
+import glob
 import itertools
 import time
 from collections.abc import Callable, Iterator
@@ -12,24 +13,25 @@ from jaxlm.data import readers
 from jaxlm.data.documents import Columns, Document, Documents
 from jaxlm.data.encoding import Encoder, Example
 from jaxlm.data.options import DataConfig
-from jaxlm.data.sources import find_files, hub_errors, import_datasets
+from jaxlm.data.sources import file_splits, import_datasets
 from jaxlm.data.tokenizer import UnknownCharacter
 from jaxlm.errors import TrainingError, UserError, first_line, require
 from jaxlm.files import digest
 
 FIRST_PAUSE = 1.0  # seconds before a stream is reopened; doubled each time
+_STRICT = ". Streamed files must be well formed, in UTF-8, and all have the same columns."
 _BUILDERS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".parquet": "parquet", ".arrow": "arrow"}
 
 
 def open_stream(spec: str, subset: str) -> Any:
     """A `datasets.IterableDataset`, not shuffled: its own shuffle loses the buffer on resuming."""
-    paths = find_files(spec)
+    paths = file_splits(spec).get("train", [])
     builders = {_BUILDERS.get(readers.format_of(path)) for path in paths}
     require(None not in builders and len(builders) < 2, f"{spec}: streaming takes JSON, parquet or Arrow files.")
     if paths:  # datasets fails on an empty file, with an error that looks worth retrying
         paths = [path for path in paths if path.stat().st_size]
         require(paths, f"{spec} is empty.")
-    files = {"data_files": [str(path) for path in paths]} if paths else {"name": subset or None}
+    files = {"data_files": [glob.escape(str(path)) for path in paths]} if paths else {"name": subset or None}
     return import_datasets().load_dataset(builders.pop() if paths else spec, split="train", streaming=True, **files)
 
 
@@ -77,7 +79,7 @@ class StreamReader:
                 lasting = isinstance(error, ValueError) or (isinstance(error, FileNotFoundError) and not self._dataset)
                 problem = f"Reading {config.train} failed after {self.state['rows']:,} rows: {first_line(error)}"
                 if lasting or attempt == config.retries:
-                    raise TrainingError(problem) from error
+                    raise TrainingError(problem + _STRICT * isinstance(error, ValueError)) from error
                 log.warning(f"{problem}. Retry {attempt + 1} of {config.retries}.")
                 time.sleep(FIRST_PAUSE * 2**attempt)
         raise AssertionError
@@ -87,8 +89,9 @@ def first_documents(config: DataConfig, columns: Columns, count: int) -> Documen
     """The start of a stream, held in memory."""
     reader = StreamReader(config, columns)
     try:
-        with hub_errors(config.train):
-            documents = list(itertools.islice(reader, count))
+        documents = list(itertools.islice(reader, count))
+    except TrainingError as error:  # no run has begun, so it is the input that is wrong
+        raise UserError(str(error)) from error
     finally:
         reader.close()
     require(not all(document.is_empty for document in documents), f"{config.train} is empty.")

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import re
 import tempfile
 from collections.abc import Sequence
@@ -60,7 +61,7 @@ class Tokenizer:
 
         transformers.logging.set_verbosity_error()
         try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(os.path.expanduser(name), trust_remote_code=False)
         except Exception as error:  # it raises whatever its parsers and its HTTP client do
             raise UserError(f"Cannot load a tokenizer from {name}: {first_line(error)}") from error
         # Given a model's folder with no tokenizer files, transformers makes an empty tokenizer and says nothing.

@@ -32,7 +32,7 @@ def make_tokenizer(
     for text in _texts([*train, *others]):
         characters.update(text)
     require(characters - set(prefix), f"{train[0].name} is empty: it holds no text.")
-    special = [PAD] * needs_pad + [EOS] * any(not documents.is_continuous() for documents in [*train, *others])
+    special = [PAD] * needs_pad + [EOS] * (needs_pad or not all(x.is_continuous() for x in [*train, *others]))
     special = list(dict.fromkeys([*special, *config.special_tokens]))
     backend = from_merges({character: i for i, character in enumerate(sorted(characters))}, [])
     if config.name == "bpe":
@@ -42,6 +42,10 @@ def make_tokenizer(
             vocab_size=size, initial_alphabet=sorted(characters), show_progress=False
         )
         backend.train_from_iterator((chunk for text in _texts(train) for chunk in chunks([text])), trainer)
+    if needs_pad:  # an encoder-decoder's, which in transformers must add the EOS itself
+        backend.add_special_tokens(special)
+        ending = [(EOS, backend.token_to_id(EOS))]
+        backend.post_processor = tokenizers.processors.TemplateProcessing(single=f"$A {EOS}", special_tokens=ending)
     tokenizer = Tokenizer.from_backend(backend, special)
     with staged_folder(folder) as staged:
         tokenizer.save(staged)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from jaxlm import schema
+from jaxlm.console import log
 from jaxlm.data.batch import collate
 from jaxlm.data.pipeline import Texts, TrainingData
 from jaxlm.data.tokenizer import Tokenizer, UnknownCharacter
@@ -50,9 +51,12 @@ def make_plan(config: RunConfig, workdir: Workdir | None = None, text: str | Non
         card = _saved_card(config, workdir, saved)
     elif config.model.pretrained:
         stored = open_model(config.model.pretrained)
-        card = _adapted(config, stored.card)
+        card = stored.card
     family = card.blueprint.family if card else FAMILIES[config.model.family]
     texts = Texts(config.data, config.seed, pairs_only=family.is_encoder_decoder, text=text)
+    if stored:
+        tokenizer = stored.card.tokenizer.with_special_tokens(config.tokenizer.special_tokens)
+        card = _adapted(config, stored.card, texts.with_eos(tokenizer))
     card = _finished(config, card or _from_scratch(config, texts.make_tokenizer(config.tokenizer)))
     if workdir and saved:
         workdir.refuse_changes(saved, _described(config, card))
@@ -119,7 +123,7 @@ def _saved_card(config: RunConfig, workdir: Workdir, saved: dict[str, Any]) -> C
     values = config.to_json()
     values["model"] = {key: values["model"][key] for key in ["pretrained"] + ["family"] * (not config.model.pretrained)}
     workdir.refuse_changes(saved, values)
-    return _adapted(config, card) if config.model.pretrained else _from_scratch(config, card.tokenizer)
+    return _adapted(config, card, card.tokenizer) if config.model.pretrained else _from_scratch(config, card.tokenizer)
 
 
 def _from_scratch(config: RunConfig, tokenizer: Tokenizer) -> Card:
@@ -141,15 +145,16 @@ def _from_scratch(config: RunConfig, tokenizer: Tokenizer) -> Card:
     return Card(Blueprint(family, schema.build(family.Config, options, "model.")), tokenizer, generation)
 
 
-def _adapted(config: RunConfig, card: Card) -> Card:
-    """A pretrained model with the config's adjustable options, and room for its added tokens."""
+def _adapted(config: RunConfig, card: Card, tokenizer: Tokenizer) -> Card:
+    """A pretrained model with the config's adjustable options, and room for the tokens that `tokenizer` adds."""
     options, adjustable = dataclasses.asdict(card.blueprint.config), card.blueprint.config.ADJUSTABLE
     if "dropout" in config.model_options:  # it then sets every rate that the config does not name
         options |= {name: None for name in adjustable if name.endswith("_dropout")}
     options |= {name: value for name, value in config.model_options.items() if name in adjustable}
-    tokenizer = card.tokenizer.with_special_tokens(config.tokenizer.special_tokens)
     if tokenizer.size > card.tokenizer.size:
         options["vocab_size"] = max(options["vocab_size"], tokenizer.size)
+        if config.model.lora_rank:
+            log.warning("LoRA freezes the embedding, so the added tokens all read alike, and none can be learnt.")
     family = card.blueprint.family
     blueprint = Blueprint(family, schema.build(family.Config, options, "model."))
     return dataclasses.replace(card, blueprint=blueprint, tokenizer=tokenizer)

@@ -210,3 +210,58 @@ def test_a_dropped_stream_is_reopened_a_bounded_number_of_times(shards, monkeypa
     monkeypatch.setattr(datasets.IterableDataset, "__iter__", lambda self: flaky(self, 1))
     with pytest.raises(TrainingError, match="reset by peer"):
         take(data, 1)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("pattern", ["{}.jsonl", "{}/0.jsonl", "data/{}-00000-of-00001.jsonl"])
+def test_a_folder_with_named_splits_is_trained_on_its_training_split_alone(pattern, streamed, tmp_path):
+    for split in ("train", "validation", "test"):
+        (path := tmp_path / pattern.format(split)).parent.mkdir(exist_ok=True)
+        write_jsonl(path, [f"{split} {i}" for i in range(10)])
+    data = mixed([{"source": str(tmp_path), "streaming": streamed}])
+    assert {text.split()[0] for text in texts_in(data, take(data, 10)[0])} == {"train"}
+    (held,) = data.validation.values()
+    assert {text.split()[0] for text in texts_of(data, held)} == {"train" if streamed else "validation"}
+
+
+def test_a_validation_file_in_the_training_folder_is_not_trained_on(tmp_path, capsys):
+    write_jsonl(tmp_path / "a.jsonl", ["seen"])
+    held = str(write_jsonl(tmp_path / "b.jsonl", ["unseen"]))
+    data = plan("tiny", tmp_path, data__validation=held).data
+    assert texts_of(data, data.train[""]) == ["seen"] and "Warning" not in capsys.readouterr().err
+    plan("tiny", held, data__validation=held)
+    assert "is also the validation data" in capsys.readouterr().err
+
+
+def test_holding_out_most_of_the_text_gives_a_warning(tmp_path, capsys):
+    (tmp_path / "short.txt").write_text("short " * 10)
+    (tmp_path / "long.txt").write_text("long " * 500)
+    outcomes = set()
+    for seed in range(6):
+        held = plan("tiny", tmp_path, seed=seed).data.validation[""].lengths.sum()
+        outcomes.add((held, "98% of the tokens" in capsys.readouterr().err))
+    assert outcomes == {(60, False), (2500, True)}
+
+
+def test_a_high_cap_on_validation_rows_does_not_hold_out_more_of_a_stream(documents_file):
+    data = mixed([{"source": str(documents_file), "streaming": True}], data__max_validation_rows=10_000)
+    assert [len(corpus) for corpus in data.validation.values()] == [6]
+
+
+def test_a_streamed_file_may_have_brackets_in_its_name_but_not_other_columns(tmp_path):
+    path = write_jsonl(tmp_path / "a[1].jsonl", sentences(20))
+    assert len(mixed([{"source": str(path), "streaming": True}]).validation[path.name]) == 2
+    write_jsonl(tmp_path / "b.jsonl", [{"text": "the cat.", "url": "x"}])
+    with pytest.raises(UserError, match="all have the same columns"):
+        mixed([{"source": str(tmp_path), "streaming": True}])
+
+
+def test_a_prefix_without_prompts_is_refused(text_file):
+    with pytest.raises(UserError, match=r"data\.prefix goes before prompts"):
+        plan("tiny", text_file, data__prefix="the ")
+
+
+@pytest.mark.parametrize("key", ["model__pretrained", "tokenizer__name"])
+def test_rows_get_an_eos_though_the_tokenizer_was_made_without_one(key, trained, pairs_file):
+    data = plan("tiny", pairs_file, data__seq_len=16, **{key: str(trained / "model")}).data
+    assert data.tokenizer.eos_id in np.concatenate([example.labels for example in data.train[""]]).tolist()

@@ -128,3 +128,36 @@ def test_built_in_corpora_are_large_and_have_no_repeats(name, least):
     texts = [next(iter(row.values())) for row in corpora.rows(name)]
     assert len(set(texts)) == len(texts) > 2000
     assert sum(map(len, texts)) > least
+
+
+def test_prompts_are_the_text_and_not_a_note_of_its_source(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"source": "wiki", "text": "the cat"}')
+    assert read_prompts(str(tmp_path / "a.jsonl")) == ["the cat"]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+def test_standard_input_is_a_table_if_a_column_is_named(name, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(FILES[name].encode())))
+    assert read_prompts("-", "text") == TEXTS
+
+
+def test_options_that_plain_text_cannot_honour_are_not_passed_over(tmp_path, capsys):
+    (path := tmp_path / "a.data").write_text(json_lines(TEXTS))
+    with pytest.raises(UserError, match="plain text, which has no column 'q'"):
+        read_prompts(str(path), "q")
+    Documents.of(sources.scoring_split(str(path)), Columns.of(DataConfig(text_column="q"), False), max_rows=2)
+    assert [word in line for word, line in zip(["no columns", "max_rows"], capsys.readouterr().err.splitlines())] == [
+        1,
+        1,
+    ]
+
+
+def test_two_stray_quotes_do_not_join_the_rows_of_a_tsv_file(tmp_path):
+    texts = ['"Stop right there', "middle", 'he is 5 ft 11"']
+    (tmp_path / "a.tsv").write_text("id\ttext\n" + "".join(f"{i}\t{text}\n" for i, text in enumerate(texts)))
+    assert read(tmp_path / "a.tsv") == texts
+
+
+def test_a_content_column_stands_in_for_text(tmp_path):
+    (tmp_path / "a.csv").write_text(table(TEXTS, header=("id", "content")))
+    assert read(tmp_path / "a.csv") == TEXTS
