@@ -13,8 +13,8 @@ def __getattr__(name: str) -> Any:
     """Imports on first use, so that `jaxlm.ops` and `--help` do not pay for the rest."""
     import importlib
 
-    if name == "ops":
-        return importlib.import_module("jaxlm.ops")
+    if name in ("errors", "ops"):
+        return importlib.import_module(f"jaxlm.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'jaxlm' has no attribute {name!r}")
     return getattr(importlib.import_module("jaxlm.config" if name.endswith("config") else "jaxlm.api"), name)

@@ -29,7 +29,7 @@ from jaxlm.memory import require_room
 from jaxlm.models import Model, Tokens
 from jaxlm.models.params import Blueprint, Params, params_of
 from jaxlm.weights.card import Card
-from jaxlm.weights.export import export
+from jaxlm.weights.export import check_destination, export
 from jaxlm.weights.load import open_model
 
 PathLike = str | os.PathLike[str]
@@ -84,7 +84,7 @@ class LanguageModel:
         seq_len: int | None = None,
         target_len: int | None = None,
         batch_size: int = 8,
-        text_column: str = "text",
+        text_column: str = "",
         input_column: str = "",
         target_column: str = "",
         prefix: str | None = None,
@@ -107,13 +107,14 @@ class LanguageModel:
         config = DataConfig(
             seq_len=usual_len if seq_len is None else seq_len,
             target_len=card.usage.get("target_len", 0) if target_len is None else target_len,
-            text_column=text_column,
+            text_column=text_column or "text",
             input_column=input_column,
             target_column=target_column,
             max_rows=max_rows,
         )
         limits = card.limits(config.seq_len, config.target_len)
-        columns = dataclasses.replace(Columns.of(config, seq2seq), usual=tuple(card.usage.get("columns", ())))
+        usual = [text_column] if text_column and not seq2seq else card.usage.get("columns", ())
+        columns = dataclasses.replace(Columns.of(config, seq2seq), usual=tuple(usual))
         documents = Documents.of(sources.scoring_split(os.fspath(data), subset, split), columns, max_rows)
         corpus = Corpus.of(documents, card.tokenizer, limits)
         log.info(f"Evaluating on {corpus.name}: {corpus.describe()}")
@@ -135,7 +136,8 @@ class LanguageModel:
 
         `for_transformers` folds the tiny transformer's head bias into its other weights, so that it opens as GPT-2.
         """
-        export(self._card, params_of(self.model), Path(folder).expanduser(), for_transformers=for_transformers)
+        check_destination(folder := Path(folder).expanduser())
+        export(self._card, params_of(self.model), folder, for_transformers=for_transformers)
 
     def _checked(self, ids: Any, any_length: bool = False) -> np.ndarray:
         try:

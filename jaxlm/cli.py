@@ -8,9 +8,11 @@ import math
 import os
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from jaxlm import schema
+from jaxlm.console import unless_unread
 from jaxlm.decoding.options import GenerationOptions
 from jaxlm.errors import Interrupted, TrainingError, UserError, require, suggest
 
@@ -69,6 +71,11 @@ class Parser(argparse.ArgumentParser):
         return self.parse_args(plain), overrides
 
 
+def path(text: str) -> Path:
+    """A flag's type. A shell does not expand the ~ of `--flag=~/name`."""
+    return Path(os.path.expanduser(text))
+
+
 def generation_options(args: argparse.Namespace) -> dict[str, Any]:
     """Those that the user gave, as typed values."""
     known, given = schema.options_of(GenerationOptions), dict(vars(args))
@@ -97,11 +104,13 @@ def command(body: Callable[[Sequence[str]], None]) -> Callable[..., int]:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 141
         except (UserError, TrainingError, OSError) as error:
-            print(f"Error: {error}", file=sys.stderr)
+            with unless_unread():
+                print(f"Error: {error}", file=sys.stderr)
             wrong_path = isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError | FileExistsError)
             return 2 if wrong_path or isinstance(error, UserError | PermissionError) else 1
         except KeyboardInterrupt as interrupt:
-            print(str(interrupt) or "Interrupted.", file=sys.stderr)
+            with unless_unread():
+                print(str(interrupt) or "Interrupted.", file=sys.stderr)
             return 128 + (interrupt.signal_number if isinstance(interrupt, Interrupted) else 2)
         return 0
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import sys
 import time
 from collections.abc import Iterator
@@ -12,10 +13,20 @@ log = logging.getLogger("jaxlm")
 PLAIN_INTERVAL = 15.0  # seconds between progress lines when there is no terminal
 
 
+@contextlib.contextmanager
+def unless_unread() -> Iterator[None]:
+    """For writing to standard error. If its reader has gone, as `| tee` does on Ctrl-C, a run must still save."""
+    try:
+        yield
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(prefix + record.getMessage(), file=sys.stderr)  # above any bar
+        with unless_unread():
+            tqdm.write(prefix + record.getMessage(), file=sys.stderr)  # above any bar
 
 
 log.addHandler(_Handler())

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from jaxlm import cli
 
@@ -11,7 +10,7 @@ from jaxlm import cli
 def main(argv: Sequence[str]) -> None:
     parser = cli.Parser("convert", __doc__)
     parser.add_model()
-    parser.add_argument("--output", required=True, type=Path, metavar="DIR", help="The folder to write.")
+    parser.add_argument("--output", required=True, type=cli.path, metavar="DIR", help="The folder to write.")
     args, model_options = parser.parse(argv, "model")
 
     from jaxlm.api import load

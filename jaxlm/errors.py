@@ -12,6 +12,10 @@ class TrainingError(RuntimeError):
     """A run cannot go on, and can be resumed from its last checkpoint. Commands exit with status 1."""
 
 
+class Diverged(TrainingError):
+    """The gradient is no longer finite. Resuming would only repeat that."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal stopped a run after it was saved. Commands exit with status 128 + the signal's number."""
 

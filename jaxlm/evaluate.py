@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxlm import cli, runtime
+from jaxlm.data import sources
 from jaxlm.errors import require
 from jaxlm.files import write_text
 
@@ -13,7 +14,7 @@ _DATA_FLAGS = {
     "seq_len": (int, "Tokens scored at once, or the longest source. By default, as in training."),
     "target_len": (int, "An encoder-decoder's longest target."),
     "batch_size": (int, "Rows at once. It does not change the results."),
-    "text_column": (str, "The column of plain text."),
+    "text_column": (str, "The column of plain text. By default, as in training."),
     "input_column": (str, "The column of prompts or sources."),
     "target_column": (str, "The column of completions or targets."),
     "prefix": (str, "Put before each prompt or source. By default, as in training."),
@@ -32,7 +33,9 @@ def main(argv: Sequence[str]) -> None:
     )
     for name, (kind, meaning) in _DATA_FLAGS.items():
         parser.add_argument(f"--{name}", type=kind, metavar="N" if kind is int else "X", help=meaning)
-    parser.add_argument("--predictions", type=Path, metavar="FILE", help="Write an encoder-decoder's outputs as JSONL.")
+    parser.add_argument(
+        "--predictions", type=cli.path, metavar="FILE", help="Write an encoder-decoder's outputs as JSONL."
+    )
     parser.add_switch("--json", "Print one JSON object.")
     parser.add_generation_options(without=_DATA_FLAGS)
     args, model_options = parser.parse(argv, "model")
@@ -40,7 +43,8 @@ def main(argv: Sequence[str]) -> None:
     given |= cli.generation_options(args)
     if args.predictions:
         require(args.predictions.parent.is_dir() and not args.predictions.is_dir(), f"Cannot write {args.predictions}.")
-        require(args.predictions.resolve() != Path(args.data).resolve(), "--predictions would replace the data.")
+        data = map(Path.resolve, sources.local_files(args.data))
+        require(args.predictions.resolve() not in data, "--predictions would replace the data.")
     runtime.cache_compilations()
 
     from jaxlm.api import load

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from jaxlm import cli
 from jaxlm.config import freeze, load_config
@@ -14,7 +13,7 @@ from jaxlm.train import CONFIG_HELP, choose_variant
 def main(argv: Sequence[str]) -> None:
     parser = cli.Parser("prepare", __doc__, epilog="--config.KEY=VALUE changes the config, as for `jaxlm train`.")
     parser.add_argument("--config", required=True, help=CONFIG_HELP)
-    parser.add_argument("--output", required=True, type=Path, metavar="DIR", help="A new or empty folder.")
+    parser.add_argument("--output", required=True, type=cli.path, metavar="DIR", help="A new or empty folder.")
     args, overrides = parser.parse(argv, "config")
     is_free = not args.output.exists() or (args.output.is_dir() and not any(args.output.iterdir()))
     require(is_free, f"{args.output} exists already. Give a new or empty folder.")

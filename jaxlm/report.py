@@ -11,8 +11,8 @@ from jaxlm.errors import require
 @cli.command
 def main(argv: Sequence[str]) -> None:
     parser = cli.Parser("report", __doc__)
-    parser.add_argument("workdirs", nargs="+", type=Path, metavar="WORKDIR")
-    parser.add_argument("--output", type=Path, default=Path("report.html"), metavar="FILE", help="[report.html]")
+    parser.add_argument("workdirs", nargs="+", type=cli.path, metavar="WORKDIR")
+    parser.add_argument("--output", type=cli.path, default=Path("report.html"), metavar="FILE", help="[report.html]")
     args, _ = parser.parse(argv)
     is_page = args.output.suffix.lower() in (".html", ".htm") and not args.output.is_dir()
     require(is_page, f"--output must name an .html file, not {args.output}.")

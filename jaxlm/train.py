@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from jaxlm import cli, runtime
 from jaxlm.config import config_path, freeze, keys, load_config, split_spec
 from jaxlm.console import log
-from jaxlm.errors import Interrupted, TrainingError, require
+from jaxlm.errors import Diverged, Interrupted, TrainingError, require
 
 if TYPE_CHECKING:
     from jaxlm.training.run import Outcome
@@ -24,7 +24,7 @@ def _parser() -> cli.Parser:
     parser = cli.Parser("train", __doc__, add_help=False)
     parser.add_argument("-h", "--help", action="store_true", help="Show this. With --config, also its model's keys.")
     parser.add_argument("--config", help=CONFIG_HELP)
-    parser.add_argument("--workdir", type=Path, help="The run's folder. By default a new one under runs/.")
+    parser.add_argument("--workdir", type=cli.path, help="The run's folder. By default a new one under runs/.")
     parser.add_switch("--dry_run", "Show the plan and a batch. Do not train or touch the workdir.")
     parser.add_argument("--stop_after", type=int, metavar="STEP", help="Save and pause there. The schedule stays.")
     hosts = parser.add_argument_group("several hosts")
@@ -65,8 +65,9 @@ def train(argv: Sequence[str]) -> None:
     try:
         notes = {"recipe": {"name": name, "variant": variant}}
         outcome = run.run(config, path, stop_after=args.stop_after, notes=notes)
-    except (Interrupted, TrainingError):
-        log.info(f"The run is unfinished. To resume it: {again}")
+    except (Interrupted, TrainingError) as error:
+        if not isinstance(error, Diverged):
+            log.info(f"The run is unfinished. To resume it: {again}")
         raise
     if mesh.is_primary():
         print(_farewell(outcome, path, again))

@@ -35,7 +35,7 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--local_rank", "--local-rank", type=int, default=-1, help="One process drives every device.")
     parser.add_argument("--project_name", default="GPT2_COCO")
     parser.add_argument("--run_name", default="gpt2_coco")
-    parser.add_argument("--workdir", type=Path, help="[outputs/PROJECT_RUN]")
+    parser.add_argument("--workdir", type=cli.path, help="[outputs/PROJECT_RUN]")
     args, overrides = parser.parse(argv, "config")
     if args.local_rank > 0:
         print(f"Rank {args.local_rank} has nothing to do: rank 0 drives every device.", file=sys.stderr)

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 import jaxlm
-from jaxlm import convert, evaluate, generate
+from jaxlm import convert, evaluate, generate, prepare, report
 from jaxlm import train as train_command
 from jaxlm.errors import UserError
-from tests.helpers import curve, sentences, small_lm, train_flags, write_jsonl
+from tests.helpers import curve, sentences, small_lm, train, train_flags, write_jsonl
 
 
 def test_a_run_names_its_workdir_and_the_commands_that_it_prints_work(text_file, tmp_path, monkeypatch, capsys):
@@ -125,6 +125,42 @@ def test_evaluate_writes_predictions(pairs_file, tmp_path, capsys):
     assert "rougeLsum" in capsys.readouterr().out
     rows = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
     assert [row["input"] for row in rows] == sentences(2, most=4)
+
+
+def test_predictions_cannot_replace_a_file_of_the_data(pairs_file, tmp_path, capsys):
+    small_lm("pegasus").save(tmp_path / "model")
+    (tmp_path / "a.jsonl").write_text(pairs_file.read_text())
+    flags = [f"--model={tmp_path / 'model'}", f"--data={tmp_path / '*.jsonl'}", f"--predictions={tmp_path / 'a.jsonl'}"]
+    assert evaluate.main([*flags, "--max_rows=2", "--max_new_tokens=12"]) == 2
+    assert "would replace the data" in capsys.readouterr().err
+
+
+def test_a_column_that_is_named_wins_over_the_one_that_was_trained_on(tmp_path):
+    data = write_jsonl(tmp_path / "a.jsonl", [{"text": "a", "body": text} for text in ("the cat", "the dog")])
+    train("tiny", tmp_path / "run", data, stop_after=0, data__text_column="body")
+    lm = jaxlm.load(tmp_path / "run")
+    assert (lm.evaluate(data)["tokens"], lm.evaluate(data, text_column="text")["tokens"]) == (14, 2)
+
+
+def test_a_tilde_that_the_shell_leaves_alone_means_the_home_folder(text_file, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    config, workdir, *flags = train_flags("tiny", "~/run", text_file)
+    assert prepare.main([config, *flags, "--output=~/ids"]) == 0
+    assert train_command.main([config, workdir, *flags, "--config.tokenizer.name=~/ids", "--stop_after=0"]) == 0
+    assert report.main(["~/run", "--output=~/a.html"]) == 0
+    assert all((tmp_path / name).exists() for name in ("ids", "run", "a.html")) and not (tmp_path / "~").exists()
+
+
+def test_a_run_that_diverged_is_not_told_to_resume(text_file, tmp_path, capsys):
+    assert train_command.main(train_flags("tiny", tmp_path, text_file, optim__learning_rate=1e30, train__steps=20)) == 1
+    err = capsys.readouterr().err
+    assert "in a new workdir" in err and "To resume" not in err
+
+
+def test_the_errors_need_no_import_of_their_own():
+    program = "import jaxlm; print(jaxlm.errors.UserError.__name__)"
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "UserError\n"
 
 
 def test_generate_reads_standard_input_and_prints_json(trained, monkeypatch, capsys):

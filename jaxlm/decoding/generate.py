@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxlm.console import Progress, log
 from jaxlm.data.batch import Piece, Shape, collate
+from jaxlm.data.documents import cell_text
 from jaxlm.data.encoding import check_ids, framed, with_prefix
 from jaxlm.decoding import loop
 from jaxlm.decoding.options import GenerationOptions
@@ -66,6 +67,7 @@ class Generator:
         """Prompts as ids, the same as in training."""
         tokenizer, most = self._card.tokenizer, self._model.max_positions
         places = ["The prompt"] if len(prompts) == 1 else [f"Prompt {i + 1}" for i in range(len(prompts))]
+        prompts = [cell_text({"": prompt}, "", place) for prompt, place in zip(prompts, places)]
         encoded = tokenizer.encode([with_prefix(x, self._card.usage.get("prefix", "")) for x in prompts], places)
         if self._model.is_encoder_decoder:
             sources = [framed(tokenizer, ids, most) for ids in encoded]
@@ -129,7 +131,7 @@ class Generator:
             source,
             room=_bucket(steps),
             beams=options.num_beams,
-            cached=cached,
+            cache_room=_bucket(cached_steps) if cached else 0,
         )
         request, step, width = jax.device_put(request), 0, request.prompts.shape[1]
         while step < steps and not np.all(search.done):

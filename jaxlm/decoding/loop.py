@@ -15,7 +15,7 @@ from jaxlm.models.base import State
 from jaxlm.models.params import Blueprint, Params
 
 
-@functools.partial(jax.jit, static_argnames=("blueprint", "room", "beams", "cached"))
+@functools.partial(jax.jit, static_argnames=("blueprint", "room", "beams", "cache_room"))
 @jax.default_matmul_precision("float32")
 def begin(
     blueprint: Blueprint,
@@ -26,14 +26,17 @@ def begin(
     *,
     room: int,
     beams: int,
-    cached: bool,
+    cache_room: int,
 ) -> tuple[Search, State, Any]:
-    """Encodes the source and, if `cached`, reads all of each prompt but its last token: once for all of its beams."""
+    """Encodes the source and, given a cache, reads all of each prompt but its last token: once for all of its beams.
+
+    `room` is for new tokens in the text, and `cache_room` for those in the cache. With 0, there is no cache.
+    """
     model, width = blueprint.build(params), request.prompts.shape[1]
     search, state = searching.start(request, stop_states, room, beams), None
     memory = None if source is None else model.encode(source)
-    if cached:
-        state = model.initial_state(len(request.prompts) // beams, width + room)
+    if cache_room:
+        state = model.initial_state(len(request.prompts) // beams, width + cache_room)
         if width > 1:
             real = searching.real_slots(request, search)[::beams, : width - 1]
             state = model(_as_tokens(request.prompts[::beams, :-1], real), state, memory=memory).state

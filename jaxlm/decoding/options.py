@@ -9,9 +9,13 @@ from jaxlm.console import log
 from jaxlm.errors import require
 
 DEFAULT_NEW_TOKENS = 20
+MAX_TOKENS = 10**7  # room for all of them is made at the start
 # Options of transformers that change the output and are not implemented, with the values that turn them off.
 _UNSUPPORTED = {
     **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias", "min_p"), None),
+    **dict.fromkeys(("exponential_decay_length_penalty", "force_words_ids", "constraints", "max_time"), None),
+    **dict.fromkeys(("top_h", "dola_layers", "watermarking_config"), None),
+    **dict.fromkeys(("renormalize_logits", "token_healing"), False),
     **dict.fromkeys(("typical_p", "num_beam_groups", "encoder_repetition_penalty", "guidance_scale"), 1),
     **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "encoder_no_repeat_ngram_size", "penalty_alpha"), 0),
 }
@@ -48,6 +52,8 @@ class GenerationOptions:
             require(getattr(self, name) is None or getattr(self, name) > 0, f"{name} must be above 0.")
         for name in ("max_new_tokens", "min_new_tokens", "min_length", "top_k", "no_repeat_ngram_size", "temperature"):
             require((getattr(self, name) or 0) >= 0, f"{name} must not be negative.")
+        for name in ("max_new_tokens", "min_new_tokens", "max_length", "min_length"):
+            require((getattr(self, name) or 0) <= MAX_TOKENS, f"{name} must be at most {MAX_TOKENS:,}.")
         require(self.temperature or not self.do_sample, "temperature must be above 0. For greedy, set do_sample=false.")
         require(0 <= self.top_p <= 1, f"top_p must be from 0 to 1, not {self.top_p}.")
         require(all(self.stop_strings), "stop_strings holds an empty string.")

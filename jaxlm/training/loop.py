@@ -177,6 +177,12 @@ class Trainer:
                 log.warning("This run was stopped before its first checkpoint, so it starts again from step 0.")
             self.state = self._initial_state()
         else:
+            planned = (workdir.saved() or {})["resolved"]["total_steps"]
+            require(
+                self._saved_step < plan.steps or plan.steps == planned,
+                f"The run in {workdir.path} is at step {self._saved_step} of {planned}, and now has {plan.steps}. "
+                f"Set train.steps to {planned}, or to a number above {self._saved_step}.",
+            )
             self.state = self.checkpoints.restore(self._saved_step, self.stepper.abstract)
             if self._saved_step < plan.steps:
                 log.info(f"Resuming from step {self._saved_step}.")

@@ -13,7 +13,7 @@ from jaxlm.data.batch import Batch
 from jaxlm.data.corpus import Corpus
 from jaxlm.data.layouts import evaluation_batches
 from jaxlm.decoding.generate import Generator
-from jaxlm.errors import TrainingError
+from jaxlm.errors import Diverged
 from jaxlm.evaluation import rouge
 from jaxlm.evaluation.loss import Sums, Totals, measure, text_bytes
 from jaxlm.models.params import Params
@@ -68,9 +68,10 @@ class Monitor:
             else:
                 history.skipped, history.skipped_in_a_row = history.skipped + 1, history.skipped_in_a_row + 1
                 if history.skipped_in_a_row >= self._plan.config.train.max_skipped_steps:
-                    raise TrainingError(
+                    raise Diverged(
                         f"The gradient was not finite in {history.skipped_in_a_row} steps in a row, so training "
-                        "stopped. Checkpoints are intact. A lower optim.learning_rate may help."
+                        "stopped. Checkpoints are intact. Try a lower optim.learning_rate in a new workdir, with "
+                        "model.pretrained set to this one to keep what it has learnt."
                     )
         history.seconds = time.monotonic() - self._origin
 

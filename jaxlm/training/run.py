@@ -35,6 +35,7 @@ def run(
     require(stop_after is None or stop_after >= 0, "stop_after must not be negative.")
     require_installed(config.tracking)
     workdir, mesh = Workdir(path), devices.Mesh(config.parallel)
+    devices.highest(0)  # on CPUs, hosts must first meet within 30 s of each other, and planning can take longer
     with contextlib.ExitStack() as stack:
         # An existing run is locked before it is read. A new folder is made only once the input is known to be good.
         saved = workdir.saved()

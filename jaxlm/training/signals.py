@@ -6,6 +6,8 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 
+from jaxlm.console import unless_unread
+
 
 @contextlib.contextmanager
 def stop_requests() -> Iterator[Callable[[], int]]:
@@ -17,7 +19,8 @@ def stop_requests() -> Iterator[Callable[[], int]]:
             os._exit(128 + number)  # as safe as a kill, and waits for no thread
         received.append(number)
         # Not print or logging: the signal may have come in the middle of either.
-        os.write(2, b"\nStopping after this step. Press Ctrl-C again to exit without saving.\n")
+        with unless_unread():
+            os.write(2, b"\nStopping after this step. Press Ctrl-C again to exit without saving.\n")
 
     in_main_thread = threading.current_thread() is threading.main_thread()  # no other may set handlers
     previous = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM) if in_main_thread}

@@ -25,13 +25,15 @@ def check_destination(folder: Path) -> None:
     """Refuses to replace files, unless they are an earlier export."""
     require(folder.is_dir() or not folder.exists(), f"{folder} is a file. A model is saved as a folder.")
     clashes = [name for name in _WRITTEN if (folder / name).exists()]
-    is_export = "config.json" in clashes and NATIVE in read_json(folder / "config.json")
+    in_run = folder.resolve().name == "model" and (folder.resolve().parent / "checkpoints").is_dir()
+    require(not in_run, f"{folder} belongs to the run in {folder.resolve().parent}. Use a new folder.")
+    config = read_json(folder / "config.json") if "config.json" in clashes else {}
+    is_export = NATIVE in config and "transformers_version" not in config  # PyTorch keeps our key when it saves
     require(is_export or not clashes, f"Saving in {folder} would replace its {', '.join(clashes)}. Use a new folder.")
 
 
 def export(card: Card, params: Params, folder: Path, *, for_transformers: bool = False) -> None:
     """Adapters are merged. `for_transformers` also rewrites the weights, if that lets transformers open the model."""
-    check_destination(folder)
     card = dataclasses.replace(card, blueprint=card.blueprint.with_default_kernels())
     blueprint, params = card.blueprint.merge_adapters(params)
     if for_transformers and gpt2.has_head_bias(blueprint):

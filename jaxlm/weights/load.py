@@ -39,7 +39,7 @@ class Stored:
             value = np.asarray(self.tensors.pop(name).read(), np.float32)
             if value.shape != shapes[name].shape:
                 value = _grown(value, _GROWS[name], shapes[name].shape)
-            params[name] = jax.block_until_ready(place(name, value) if place else jax.numpy.array(value))
+            params[name] = jax.block_until_ready(place(name, value) if place else jax.device_put(value))
         return params
 
 

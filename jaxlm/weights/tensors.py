@@ -2,7 +2,6 @@
 
 import functools
 import pickle
-import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -72,7 +71,8 @@ def load_torch(path: Path) -> Any:
     except ImportError as error:
         raise UserError(f"Opening {path} needs PyTorch. Install jaxlm's `torch` extra.") from error
     try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        # Not mapped: every page read would stay in memory until the last tensor is let go.
+        return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise UserError(f"{path} is damaged, or holds Python objects that could run code if opened.") from error
     except Exception as error:  # a damaged file raises whatever the byte at hand leads to
@@ -87,4 +87,4 @@ def from_state_dict(state: Any, path: Path) -> dict[str, Tensor]:
 
 
 def _as_array(tensor: Any) -> np.ndarray:
-    return tensor.detach().float().numpy()
+    return (tensor.float() if tensor.is_floating_point() else tensor).detach().numpy()

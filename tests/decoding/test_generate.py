@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from jaxlm.decoding import rules
+from jaxlm.decoding.options import GenerationOptions
 from jaxlm.decoding.stop_strings import stop_table
 from jaxlm.errors import UserError
 from tests.helpers import DECODERS, char_tokenizer, small_lm
@@ -39,6 +40,19 @@ def test_the_window_slides_beyond_the_models_positions(capsys):
     assert lm.generate_ids(prompts[:2], max_new_tokens=14, eos_token_id=()) == expected[:2]
     assert lm.generate_ids(prompts[2:], max_new_tokens=14, eos_token_id=()) == expected[2:]
     assert "last 8 tokens" in capsys.readouterr().err
+
+
+def test_the_cache_is_no_longer_than_the_model_can_use(monkeypatch):
+    lm, lengths = small_lm("transformer", max_positions=8), []
+    make = type(lm.model).initial_state
+    monkeypatch.setattr(type(lm.model), "initial_state", lambda *args: lengths.append(args[2]) or make(*args))
+    lm.generate_ids([[1]], max_new_tokens=5000, eos_token_id=list(range(char_tokenizer().size)))
+    assert lengths == [17]
+
+
+def test_a_setting_that_is_not_implemented_gives_a_warning(capsys):
+    GenerationOptions.resolve({"exponential_decay_length_penalty": [1, 3.0], "renormalize_logits": False}, {})
+    assert capsys.readouterr().err.count("exponential_decay_length_penalty, which jaxlm does not apply") == 1
 
 
 def test_sequence_routing_decodes_without_a_cache():
@@ -113,6 +127,8 @@ def test_max_length_counts_each_prompts_own_tokens():
     ("family", "prompt", "options", "message"),
     [
         ("mingru", "caté", {}, "'é' .U.00E9"),
+        ("mingru", "caf\udce9", {}, "half of a character"),
+        ("mingru", "a", {"max_new_tokens": 10**10}, "max_new_tokens must be at most"),
         ("mingru", "", {}, "is empty"),
         ("mingru", "a", {"tempreture": 1}, "Did you mean temperature"),
         ("mingru", "a", {"do_sample": True, "temperature": 0}, "temperature must be above 0"),

@@ -86,6 +86,26 @@ def test_added_tokens_do_not_disturb_the_model_and_the_export_stays_tied(pairs_f
     np.testing.assert_allclose(lm.logits(ids), oracles.logits(model, ids), atol=1e-4)
 
 
+def test_lora_warns_that_it_cannot_learn_added_tokens(trained, text_file, capsys):
+    for tokens in ("", "<yes>,<no>"):
+        changes = {"model__pretrained": str(trained), "model__lora_rank": 2, "tokenizer__special_tokens": tokens}
+        plan("tiny", text_file, **changes)
+        assert ("LoRA freezes the embedding" in capsys.readouterr().err) == bool(tokens)
+
+
+def test_prepare_keeps_the_test_split(tmp_path):
+    splits = {name: datasets.Dataset.from_dict({"text": [name]}) for name in ("train", "dev", "test")}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path / "raw")
+    config, _, *flags = train_flags("tiny", None, tmp_path / "raw")
+    assert prepare.main([config, *flags, f"--output={tmp_path / 'ids'}"]) == 0
+    tokenizer, prepared = (
+        transformers.AutoTokenizer.from_pretrained(tmp_path / "ids"),
+        datasets.load_from_disk(tmp_path / "ids"),
+    )
+    texts = {name: tokenizer.decode(rows[0]["input_ids"][:-1]) for name, rows in prepared.items()}
+    assert texts == {"train": "train", "validation": "dev", "test": "test"}
+
+
 def test_pegasus_positions_are_computed_and_never_trained(pairs_file, tmp_path):
     oracles.save_random_model("pegasus", tmp_path / "base", d_model=4)
     train("pegasus", tmp_path / "run", pairs_file, model__pretrained=str(tmp_path / "base"), optim__weight_decay=0.5)
@@ -98,7 +118,8 @@ def test_pegasus_positions_are_computed_and_never_trained(pairs_file, tmp_path):
 def test_a_model_trained_from_scratch_opens_in_transformers(family, pairs_file, tmp_path):
     train("pegasus", tmp_path, pairs_file, model__family=family, data__prefix="the ", train__steps=2)
     lm, model = jaxlm.load(tmp_path), oracles.open_strictly(family, tmp_path / "model")
-    ids = [[*lm.tokenizer("the cat").input_ids, lm.tokenizer.eos_token_id]]
+    ids = lm.tokenizer(["the cat"]).input_ids
+    assert ids[0][-1] == lm.tokenizer.eos_token_id
     np.testing.assert_allclose(lm.logits(ids, ids), oracles.logits(model, ids, ids), atol=1e-4)
     expected = lm.tokenizer.batch_decode(oracles.generate(model, ids), skip_special_tokens=True)
     assert lm.generate(["cat", "the cat"]) == expected * 2

@@ -267,3 +267,21 @@ def test_sequence_routing_trains_unpacked_and_is_labelled_non_causal(documents_f
     assert all("non-causal" in line for line in capsys.readouterr().err.splitlines() if "perplexity" in line)
     assert jaxlm.load(tmp_path).evaluate(documents_file)["non_causal"]
     assert json.loads((tmp_path / "config.json").read_text())["model"]["routing"] == "sequence"
+
+
+@pytest.mark.parametrize("steps", [2, 4])
+def test_a_run_cannot_be_shortened_to_where_it_has_been(steps, paused, text_file):
+    before = snapshot(paused)
+    with pytest.raises(UserError, match=f"is at step 4 of 6, and now has {steps}"):
+        train("tiny", paused, text_file, train__steps=steps)
+    assert snapshot(paused) == before
+
+
+def test_hosts_meet_before_the_data_is_prepared(text_file, tmp_path, monkeypatch):
+    """On CPUs they must first meet within 30 s of each other, and one host's tokenising can take longer."""
+    events = []
+    monkeypatch.setattr("jaxlm.training.mesh.highest", lambda value: events.append("met") or value)
+    monkeypatch.setattr("jaxlm.training.run.make_plan", lambda *args: events.append("planned") or 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train("tiny", tmp_path, text_file)
+    assert events == ["met", "planned"]

@@ -179,6 +179,20 @@ def test_a_signal_to_one_host_stops_all_on_one_saved_step(hosts, number, documen
     assert all(f"saved at step {step} of" in err and "Traceback" not in err for _, err in outputs)
 
 
+def test_an_interrupt_that_also_ends_the_reader_of_the_log_still_saves(documents_file, tmp_path):
+    """As Ctrl-C does to `jaxlm train 2>&1 | tee log`."""
+    flags = train_flags("tiny", tmp_path, documents_file, train__steps=10**6, train__eval_every=0, train__batch_size=6)
+    with start("train", flags, stderr=subprocess.STDOUT) as process:
+        try:
+            wait_for_steps(process, tmp_path)
+            process.stdout.close()
+            process.send_signal(signal.SIGINT)
+            assert process.wait(240) == 130
+        finally:
+            process.kill()
+    assert (tmp_path / f"checkpoints/{read_metrics(tmp_path)[-1]['step']}").is_dir()
+
+
 def test_a_second_interrupt_exits_at_once():
     program = """
 import os, signal, time
@@ -204,5 +218,5 @@ def test_a_run_on_a_parquet_stream_exits(tmp_path):
 
 def test_killed_runs_end_as_their_unbroken_twins():
     command = [sys.executable, "scripts/kill_and_resume.py", "--kills=6", "--recipes", "mingru", "recursive"]
-    out, _ = finish(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True))
+    out, _ = finish(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True), timeout=1200)
     assert out.count("identical after 3 kills") == 2

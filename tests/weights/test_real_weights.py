@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+import transformers
 
 import jaxlm
 from tests import oracles
@@ -48,15 +49,23 @@ def test_logits_decoding_and_export_match(name, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_importing_needs_little_more_memory_than_the_weights():
+@pytest.mark.parametrize("form", ["safetensors", "bin"])
+def test_importing_needs_little_more_memory_than_the_weights(form, tmp_path):
+    if form == "bin":
+        model = oracles.auto_class("gpt2").from_pretrained("gpt2")
+        model.config.save_pretrained(tmp_path)
+        transformers.AutoTokenizer.from_pretrained("gpt2").save_pretrained(tmp_path)
+        oracles.torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
     program = """
-import re, jax, jaxlm.api, transformers
+import re, sys, jax, jaxlm.api, transformers
 def peak(): return 1024 * int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])
 transformers.AutoTokenizer, transformers.GPT2Config, transformers.GPT2Tokenizer, jax.numpy.zeros(1)
 libraries = peak()
-model = jaxlm.load("gpt2").model
+model = jaxlm.load(sys.argv[1]).model
 print((peak() - libraries) / sum(x.nbytes for x in jax.tree.leaves(model)))
 """
-    ratio = float(subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout)
-    print(f"Importing takes {ratio:.2f} times the weights")
+    command = [sys.executable, "-c", program, tmp_path if form == "bin" else "gpt2"]
+    ratio = float(subprocess.run(command, capture_output=True, check=True).stdout)
+    (tmp_path / "pytorch_model.bin").unlink(missing_ok=True)
+    print(f"Importing {form} takes {ratio:.2f} times the weights")
     assert ratio < 1.5

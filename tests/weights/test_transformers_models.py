@@ -173,3 +173,22 @@ def test_saving_does_not_replace_other_files(saved, tmp_path):
     with pytest.raises(UserError, match=r"would replace its README\.md"):
         jaxlm.load(saved("gpt2")[1]).save(tmp_path)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_saving_replaces_an_export_but_not_one_that_a_run_or_pytorch_has_made_its_own(saved, trained, tmp_path):
+    lm = jaxlm.load(saved("gpt2")[1])
+    for _ in range(2):
+        lm.save(tmp_path / "out")
+    oracles.open_strictly("gpt2", tmp_path / "out").save_pretrained(tmp_path / "out")
+    with pytest.raises(UserError, match="would replace"):
+        lm.save(tmp_path / "out")
+    with pytest.raises(UserError, match="belongs to the run"):
+        lm.save(shutil.copytree(trained, tmp_path / "run") / "model")
+
+
+def test_whole_numbers_in_a_pytorch_file_are_not_taken_for_weights(saved, tmp_path):
+    shutil.copytree(saved("gpt2")[1], tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))
+    state = saved("gpt2")[0].state_dict() | {"transformer.ln_f.bias": torch.zeros(16, dtype=torch.int8)}
+    torch.save(state, tmp_path / "pytorch_model.bin")
+    with pytest.raises(UserError, match=r"ln_f\.bias is int8"):
+        jaxlm.load(tmp_path)
