@@ -29,7 +29,7 @@ def write_corpus(path: Path, words: list[str], megabytes: int) -> None:
 def watch(corpus: Path, workdir: Path, *more: str) -> Iterator[float]:
     """Runs the train command, and yields its private memory in MB as it goes."""
     flags = [*train_flags("mingru:quick", workdir, SMALL | {"data.train": corpus}), *more]
-    silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    silent: dict = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     process = benchmarking.start_python(flags, benchmarking.own_caches(workdir.parent), **silent)
     while process.poll() is None:
         if found := re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text()):

@@ -155,10 +155,12 @@ def serve(side: str, recipe: str, folder: Path) -> None:
 
 
 class Worker:
-    def __init__(self, side: str, recipe: str, folder: str) -> None:
+    def __init__(self, side: str, recipe: str, folder: str, python: str = sys.executable) -> None:
         arguments = [__file__, "--serve", side, recipe, folder]
         quiet = {"HF_HUB_DISABLE_PROGRESS_BARS": 1}
-        self._process: Any = benchmarking.start_python(arguments, quiet, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self._process: Any = benchmarking.start_python(
+            arguments, quiet, python, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
         self.facts = self._answer()
 
     def step(self) -> None:
@@ -197,6 +199,7 @@ def main() -> None:
     flags = benchmarking.parser(__doc__, rounds=5)
     flags.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
     flags.add_argument("--compile", action="store_true", help="Also time torch.compile, which takes minutes to start.")
+    flags.add_argument("--python", metavar="FILE", help="Also time jaxlm under this interpreter, with its own JAX.")
     flags.add_argument("--stories", metavar="FILE", help="TinyStories, or any documents of a usual length.")
     flags.add_argument("--serve", nargs=3, help=argparse.SUPPRESS)
     args = flags.parse_args()
@@ -210,6 +213,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             benchmarking.run_python([__file__, "--serve", "weights", recipe, folder])
             workers = {side: Worker(side, recipe, folder) for side in ["ours", *peers]}
+            workers |= {"other": Worker("ours", recipe, folder, args.python)} if args.python else {}
             losses = [worker.facts["loss"] for worker in workers.values()]
             check(max(losses) - min(losses) < 1e-3, f"the losses of {recipe} differ: {losses}")
             seconds = kept[recipe] = in_turn({side: worker.step for side, worker in workers.items()}, args.rounds)
@@ -217,6 +221,8 @@ def main() -> None:
         note = f"{workers['ours'].facts['flops'] / statistics.median(seconds['ours']) / rate:.0%} of the matmul rate"
         for peer in peers:
             results.add(Comparison(f"{recipe} step", peer, seconds["ours"], seconds[peer], "s", note))
+        if args.python:
+            results.add(Comparison(f"{recipe} step, {args.python}", peers[0], seconds["other"], seconds[peers[0]]))
         results.add(Comparison(f"{recipe} peak memory", peers[0], peaks["ours"], peaks[peers[0]], "GB"))
 
     if args.stories and "mingru" in kept:  # a padded step does the work of a packed one, so it takes as long

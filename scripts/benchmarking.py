@@ -15,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # so that a bare checkout will do
 
@@ -126,9 +127,11 @@ def run_python(arguments: Sequence[object], **env: object) -> Finished:
     return Finished(text, seconds, peak)
 
 
-def start_python(arguments: Sequence[object], env: Mapping[str, object], **pipes: object) -> subprocess.Popen:
-    command, variables = [sys.executable, *map(str, arguments)], os.environ | {x: str(env[x]) for x in env}
-    return subprocess.Popen(command, env=variables, text=True, **pipes)  # type: ignore[call-overload]
+def start_python(
+    arguments: Sequence[object], env: Mapping[str, object], python: str = sys.executable, **pipes: Any
+) -> subprocess.Popen:
+    command, variables = [python, *map(str, arguments)], os.environ | {x: str(env[x]) for x in env}
+    return subprocess.Popen(command, env=variables, text=True, **pipes)
 
 
 def wait(process: subprocess.Popen) -> float:

@@ -42,9 +42,9 @@ def _docstrings() -> Iterator[str]:
     def within(node: ast.AST) -> Iterator[str]:
         if isinstance(node, _DOCUMENTED) and (text := ast.get_docstring(node)):
             yield text
-        for child in ast.iter_child_nodes(node):
-            if isinstance(child, ast.stmt):  # expressions hold no docstrings, and are most of the tree
-                yield from within(child)
+        for block in ("body", "orelse", "finalbody"):  # expressions hold no docstrings, and are most of the tree
+            for statement in getattr(node, block, ()):
+                yield from within(statement)
 
     for source in _sources():
         yield from within(_parse(source))

@@ -14,7 +14,8 @@ from jaxlm import ops
 
 FEW_ROWS = 16  # as in decoding
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "gelu": lambda x: 0.5 * x * (1 + lax.erf(x * 0.5**0.5)),  # `jax.nn.gelu` calls erfc, which is slower
+    # `jax.nn.gelu` calls erfc, which is slower. Recomputing it saves memory, and costs about what storing it would.
+    "gelu": jax.checkpoint(lambda x: 0.5 * x * (1 + lax.erf(x * 0.5**0.5))),
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
     "relu": jax.nn.relu,
     "relu_squared": lambda x: jnp.square(jax.nn.relu(x)),

@@ -154,6 +154,7 @@ def _scan_forward(
 def _scan_backward(coefficients: Coefficients, impl: str, saved: tuple, h_grad: Array) -> tuple:
     """The gradient obeys the same recurrence, reversed: d[t] = a[t+1] * d[t+1] + h_grad[t]."""
     x, y, h0, reset, h = saved
+    x, y, h_grad = lax.optimization_barrier((x, y, h_grad))  # or XLA keeps the forward pass's gates after all
     (a, _), pull_back = jax.vjp(functools.partial(_prepare, coefficients, h0.dtype, reset), x, y)
     a_next = jnp.pad(a[:, 1:], ((0, 0), (0, 1), (0, 0)))
     d = IMPLEMENTATIONS[impl](a_next, h_grad.astype(h0.dtype), jnp.zeros_like(h0), True)

@@ -9,8 +9,10 @@ import math
 
 import jax
 import optax
+from jax.typing import ArrayLike
 
 from jaxlm.models.params import Params
+from jaxlm.training.adafactor import scale_by_adafactor
 from jaxlm.training.options import OptimConfig
 
 
@@ -28,19 +30,20 @@ def learning_rate(config: OptimConfig, step: int, total_steps: int) -> float:
     return config.learning_rate * (config.final_fraction + (1 - config.final_fraction) * level)
 
 
-def make_optimizer(config: OptimConfig) -> optax.GradientTransformation:
-    direction = optax.scale_by_adam(config.beta1, config.beta2, config.eps)
+def make_optimizer(config: OptimConfig, gradient_scale: ArrayLike = 1.0) -> optax.GradientTransformation:
+    """`gradient_scale` multiplies the gradients, as clipping asks. Adafactor can do without a scaled copy of them."""
+    decay = optax.add_decayed_weights(config.weight_decay, None if config.decay_all else _decayed)
     if config.name == "adafactor":
-        # As Trainer builds it. `optax.adafactor` would scale by the weights' size, leave small matrices unfactored
-        # and decay the weights regardless of the rate.
-        direction = optax.chain(optax.scale_by_factored_rms(min_dim_size_to_factor=1), optax.clip_by_block_rms(1.0))
-    elif config.name == "muon":
+        return optax.chain(optax.chain(scale_by_adafactor(gradient_scale)), decay)  # checkpoints have this nesting
+    direction = optax.scale_by_adam(config.beta1, config.beta2, config.eps)
+    if config.name == "muon":
         axes = functools.partial(jax.tree.map, lambda _: optax.contrib.MuonDimensionNumbers())  # [in, out]
         orthogonal = optax.contrib.scale_by_muon(beta=config.muon_momentum, weight_dimension_numbers=axes)
         muon = optax.chain(orthogonal, optax.scale(config.muon_scale))
         direction = optax.partition({"muon": muon, "adam": direction}, _muon_labels)
-    return optax.chain(
-        direction, optax.add_decayed_weights(config.weight_decay, None if config.decay_all else _decayed)
+    init, update = optax.chain(direction, decay)
+    return optax.GradientTransformation(
+        init, lambda grads, state, params=None: update(optax.tree.scale(gradient_scale, grads), state, params)
     )
 
 

@@ -77,10 +77,9 @@ def train_step(
     key = jax.random.fold_in(jax.random.key(seed), step)
     grads, sums, carried = gradients(blueprint, state.params, batch, dtype, jax.tree.map(widen, state.carried), key)
     norm = optax.tree.norm(grads)
-    if optim.clip_norm:
-        grads = optax.tree.scale(jnp.minimum(optim.clip_norm / (norm + 1e-6), 1), grads)
+    clipping = jnp.minimum(optim.clip_norm / (norm + 1e-6), 1) if optim.clip_norm else 1.0
     trainable = {name: state.params[name] for name in grads}
-    direction, optimizer = make_optimizer(optim).update(grads, state.optimizer, trainable)
+    direction, optimizer = make_optimizer(optim, clipping).update(grads, state.optimizer, trainable)
     updated = optax.tree.add_scale(trainable, -rate, direction), optimizer
 
     finite = jnp.isfinite(norm)
@@ -146,7 +145,10 @@ class Stepper:
 @functools.cache
 def _lean_schedule() -> dict[str, Any]:
     """On a CPU, the order of operations that holds least memory. It is also up to a tenth faster."""
-    options: dict[str, Any] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+    options: dict[str, Any] = {
+        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+        "xla_cpu_copy_insertion_use_region_analysis": True,  # or Adam's state is copied before each update
+    }
     if jax.default_backend() != "cpu":
         return {}
     try:

@@ -25,7 +25,10 @@ def test_ten_steps_match_pytorch(name, decay_all):
     torch = pytest.importorskip("torch")
     from transformers.optimization import Adafactor
 
-    rng, shapes = np.random.default_rng(0), {"small": (8, 4), "large": (256, 128), "vector": (4,)}
+    rng, shapes = (
+        np.random.default_rng(0),
+        {"small": (8, 4), "large": (256, 128), "wide": (3, 9), "square": (5, 5), "vector": (4,)},
+    )
     params, *gradients = (
         {x: rng.normal(size=shape).astype(np.float32) for x, shape in shapes.items()} for _ in range(11)
     )
@@ -40,6 +43,19 @@ def test_ten_steps_match_pytorch(name, decay_all):
     ours = descend(OptimConfig(name=name, learning_rate=0.01, weight_decay=0.1, decay_all=decay_all), params, gradients)
     for x, value in theirs.items():
         np.testing.assert_allclose(ours[x], value.detach(), atol=3e-6)
+
+
+@pytest.mark.parametrize("name", ["adafactor", "adamw", "muon"])
+def test_a_gradient_scale_is_the_same_as_scaled_gradients(name):
+    rng, config = np.random.default_rng(0), OptimConfig(name=name, learning_rate=0.1)
+    params, first, second = (
+        {"a.kernel": rng.standard_normal((4, 6), np.float32), "a.bias": rng.standard_normal(6, np.float32)}
+        for _ in range(3)
+    )
+    _, state = make_optimizer(config).update(first, make_optimizer(config).init(params), params)
+    got = make_optimizer(config, 0.1).update(second, state, params)
+    expected = make_optimizer(config).update({x: 0.1 * value for x, value in second.items()}, state, params)
+    jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-5), got, expected)
 
 
 def test_muon_orthogonalises_the_blocks_matrices_only():

@@ -67,3 +67,12 @@ def test_lora_trains_and_keeps_optimiser_state_for_adapters_only():
     jax.tree.map(np.testing.assert_array_equal, {name: state.params[name] for name in params}, params)
     assert state.params["blocks.0.qkv.adapter.up"].any()
     assert set(state.optimizer[0].mu) == state.params.keys() - params.keys()
+
+
+@pytest.mark.parametrize(("family", "name"), [("transformer", "adamw"), ("pegasus", "adafactor")])
+def test_a_step_needs_scratch_memory_for_little_but_the_gradient(family, name):
+    blueprint = small_card(family, d_model=256, d_ff=1024, vocab_size=8192, tie_head=family == "pegasus").blueprint
+    stepper = Stepper(blueprint, OptimConfig(name=name), Mesh(ParallelConfig()), "float32")
+    batch = collate(ROWS, (1, 2), Shape(9, 8 * blueprint.family.is_encoder_decoder))
+    step = stepper.step.lower(stepper.abstract, batch, 0, 0, 0.1, True).compile()
+    assert step.memory_analysis().temp_size_in_bytes < 1.25 * stepper.memory()["gradient"]
