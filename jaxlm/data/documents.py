@@ -147,7 +147,7 @@ class Documents:
         if source.blocks is not None and (columns.input or columns.text != "text") and not columns.pairs_only:
             log.warning(f"{source.name} is read as plain text, which has no columns. {TABLES}")
         if max_rows and is_continuous():
-            log.warning(f"{source.name} is one continuous text, so max_rows does not shorten it.")
+            log.warning(f"{source.name} is one continuous text, so it is used whole, whatever the cap on rows.")
         signature = [source.signature, dataclasses.astuple(columns), max_rows]
         return cls(source.name, signature, read, is_continuous, source.vocabulary)
 

@@ -69,8 +69,9 @@ class Texts:
 
     def with_eos(self, tokenizer: Tokenizer) -> Tokenizer:
         """Documents need an EOS, which a tokenizer made for a continuous text lacks. Prepared ids are left alone."""
-        trains = (part.train for part in self.parts)
-        if tokenizer.eos_id is not None or all(x and (x.vocabulary or x.is_continuous()) for x in trains):
+        trains = [part.train for part in self.parts]
+        is_prepared = any(x and x.vocabulary for x in [*trains, *self.validation.values()])
+        if tokenizer.eos_id is not None or is_prepared or all(x and x.is_continuous() for x in trains):
             return tokenizer
         log.info(f"The tokenizer has no EOS token to end documents with, so {EOS} is added.")
         return tokenizer.with_special_tokens([EOS])

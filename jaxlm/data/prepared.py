@@ -11,7 +11,7 @@ from jaxlm.console import log
 from jaxlm.data.corpus import Corpus
 from jaxlm.data.encoding import Example
 from jaxlm.data.pipeline import TrainingData
-from jaxlm.data.sources import TOKENIZER_NOTE, VALIDATION_SPLITS, import_datasets
+from jaxlm.data.sources import TOKENIZER_NOTE, import_datasets
 from jaxlm.errors import UserError, require
 from jaxlm.files import staged_folder, write_json
 
@@ -43,7 +43,7 @@ def _splits(data: TrainingData) -> dict[str, Corpus]:
         name: corpora[""] for name, corpora in (("train", data.train), ("validation", data.validation)) if corpora
     }
     for name, documents in data.texts.parts[0].others.items():
-        if name == "test" or name not in VALIDATION_SPLITS:
+        if name not in splits:
             try:
                 splits[name] = Corpus.of(documents, data.tokenizer, data.limits)
             except UserError as error:  # as when its answers are withheld

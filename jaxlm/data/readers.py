@@ -93,11 +93,15 @@ def read_json(path: Path, wanted: Collection[str]) -> Iterator[Row]:
         return
     with open_text(path) as file:
         value = _parse_json(file.read(), path, 1)
-    if isinstance(value, dict) and not any(column_key(name) in wanted for name in value):
+    if isinstance(value, dict) and not any(column_key(x) in wanted and not _is_rows(value[x]) for x in value):
         lists = [item for item in value.values() if isinstance(item, list)]
         value = lists[0] if len(lists) == 1 else value
     for number, item in enumerate(value if isinstance(value, list) else [value], 1):
         yield _json_row(item, f"{path}, row {number}")
+
+
+def _is_rows(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(item, dict) for item in value)
 
 
 def _parse_json(text: str, path: Path, first_line_number: int) -> Any:

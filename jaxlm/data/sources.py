@@ -99,7 +99,7 @@ def file_splits(spec: str) -> dict[str, list[Path]]:
     """Files are all for training, unless each one in a folder is named after its split, or lies in a folder that is."""
     paths, root = find_files(spec), Path(spec).expanduser()
     splits: dict[str, list[Path]] = {}
-    for path in paths if root.is_dir() else ():
+    for path in (x for x in paths if root.is_dir() and x.stem.lower() != "readme"):
         found = _SPLIT_NAME.search(path.relative_to(root).as_posix().lower())
         splits.setdefault(found[1] if found else "", []).append(path)
     return splits if not paths or ("train" in splits and "" not in splits) else {"train": paths}

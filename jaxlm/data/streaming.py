@@ -79,7 +79,8 @@ class StreamReader:
                 lasting = isinstance(error, ValueError) or (isinstance(error, FileNotFoundError) and not self._dataset)
                 problem = f"Reading {config.train} failed after {self.state['rows']:,} rows: {first_line(error)}"
                 if lasting or attempt == config.retries:
-                    raise TrainingError(problem + _STRICT * isinstance(error, ValueError)) from error
+                    is_content = isinstance(error, ValueError) and self._dataset is not None
+                    raise TrainingError(problem + _STRICT * is_content) from error
                 log.warning(f"{problem}. Retry {attempt + 1} of {config.retries}.")
                 time.sleep(FIRST_PAUSE * 2**attempt)
         raise AssertionError

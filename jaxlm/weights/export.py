@@ -25,7 +25,7 @@ def check_destination(folder: Path) -> None:
     """Refuses to replace files, unless they are an earlier export."""
     require(folder.is_dir() or not folder.exists(), f"{folder} is a file. A model is saved as a folder.")
     clashes = [name for name in _WRITTEN if (folder / name).exists()]
-    in_run = folder.resolve().name == "model" and (folder.resolve().parent / "checkpoints").is_dir()
+    in_run = folder.resolve().name == "model" and (folder.resolve().parent / "checkpoints/exported.json").exists()
     require(not in_run, f"{folder} belongs to the run in {folder.resolve().parent}. Use a new folder.")
     config = read_json(folder / "config.json") if "config.json" in clashes else {}
     is_export = NATIVE in config and "transformers_version" not in config  # PyTorch keeps our key when it saves

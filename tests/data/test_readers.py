@@ -146,7 +146,9 @@ def test_options_that_plain_text_cannot_honour_are_not_passed_over(tmp_path, cap
     with pytest.raises(UserError, match="plain text, which has no column 'q'"):
         read_prompts(str(path), "q")
     Documents.of(sources.scoring_split(str(path)), Columns.of(DataConfig(text_column="q"), False), max_rows=2)
-    assert [word in line for word, line in zip(["no columns", "max_rows"], capsys.readouterr().err.splitlines())] == [
+    assert [
+        word in line for word, line in zip(["no columns", "cap on rows"], capsys.readouterr().err.splitlines())
+    ] == [
         1,
         1,
     ]
@@ -156,6 +158,17 @@ def test_two_stray_quotes_do_not_join_the_rows_of_a_tsv_file(tmp_path):
     texts = ['"Stop right there', "middle", 'he is 5 ft 11"']
     (tmp_path / "a.tsv").write_text("id\ttext\n" + "".join(f"{i}\t{text}\n" for i, text in enumerate(texts)))
     assert read(tmp_path / "a.tsv") == texts
+
+
+def test_rows_may_be_wrapped_in_a_key_that_is_also_a_columns_name(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps({"content": [{"text": text} for text in TEXTS], "total": 6}))
+    assert read(tmp_path / "a.json") == TEXTS
+
+
+def test_a_readme_does_not_hide_a_folders_splits(tmp_path):
+    for name in ("train.txt", "valid.txt", "README.md"):
+        (tmp_path / name).write_text(name)
+    assert read(tmp_path) == ["valid.txt"]
 
 
 def test_a_content_column_stands_in_for_text(tmp_path):

@@ -94,7 +94,7 @@ def test_lora_warns_that_it_cannot_learn_added_tokens(trained, text_file, capsys
 
 
 def test_prepare_keeps_the_test_split(tmp_path):
-    splits = {name: datasets.Dataset.from_dict({"text": [name]}) for name in ("train", "dev", "test")}
+    splits = {name: datasets.Dataset.from_dict({"text": [name]}) for name in ("train", "validation", "test")}
     datasets.DatasetDict(splits).save_to_disk(tmp_path / "raw")
     config, _, *flags = train_flags("tiny", None, tmp_path / "raw")
     assert prepare.main([config, *flags, f"--output={tmp_path / 'ids'}"]) == 0
@@ -103,7 +103,14 @@ def test_prepare_keeps_the_test_split(tmp_path):
         datasets.load_from_disk(tmp_path / "ids"),
     )
     texts = {name: tokenizer.decode(rows[0]["input_ids"][:-1]) for name, rows in prepared.items()}
-    assert texts == {"train": "train", "validation": "dev", "test": "test"}
+    assert texts == {"train": "train", "validation": "validation", "test": "test"}
+
+
+def test_ids_prepared_without_an_eos_can_be_used_beside_documents(text_file, documents_file, tmp_path):
+    config, _, *flags = train_flags("tiny", None, text_file)
+    assert prepare.main([config, *flags, f"--output={tmp_path}"]) == 0
+    data = plan("tiny", documents_file, tokenizer__name=str(tmp_path), data__validation=str(tmp_path)).data
+    assert data.tokenizer.eos_id is None
 
 
 def test_pegasus_positions_are_computed_and_never_trained(pairs_file, tmp_path):

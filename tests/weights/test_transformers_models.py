@@ -177,11 +177,12 @@ def test_saving_does_not_replace_other_files(saved, tmp_path):
 
 def test_saving_replaces_an_export_but_not_one_that_a_run_or_pytorch_has_made_its_own(saved, trained, tmp_path):
     lm = jaxlm.load(saved("gpt2")[1])
+    (tmp_path / "checkpoints").mkdir()  # which does not make this a workdir
     for _ in range(2):
-        lm.save(tmp_path / "out")
-    oracles.open_strictly("gpt2", tmp_path / "out").save_pretrained(tmp_path / "out")
+        lm.save(tmp_path / "model")
+    oracles.open_strictly("gpt2", tmp_path / "model").save_pretrained(tmp_path / "model")
     with pytest.raises(UserError, match="would replace"):
-        lm.save(tmp_path / "out")
+        lm.save(tmp_path / "model")
     with pytest.raises(UserError, match="belongs to the run"):
         lm.save(shutil.copytree(trained, tmp_path / "run") / "model")
 
