@@ -8,6 +8,7 @@ from jaxlm import runtime
 
 COMMANDS = {
     "train": "Train a model, or continue a run.",
+    "sweep": "Train one run for each combination of some keys' values, and compare them.",
     "evaluate": "Score a model on some data, or on lm-eval's tasks.",
     "generate": "Write text with a model.",
     "chat": "Chat with a model.",

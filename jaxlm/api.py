@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from jaxlm import notices, schema
 from jaxlm.console import log
-from jaxlm.data import chat_format, sources
+from jaxlm.data import chat_format, in_memory, probes, sources
 from jaxlm.data.chats import checked_text, read_chat
 from jaxlm.data.documents import Columns
 from jaxlm.data.encoding import check_ids
@@ -24,17 +24,20 @@ from jaxlm.decoding.generate import Generator
 from jaxlm.errors import require, suggest
 from jaxlm.evaluation.dataset import DEFAULT_SEQ_LEN as DEFAULT_SEQ_LEN
 from jaxlm.evaluation.dataset import evaluate_source, usual_length
+from jaxlm.evaluation.inside import look_inside
 from jaxlm.evaluation.logits import logits_of
+from jaxlm.evaluation.positions import stretched
 from jaxlm.evaluation.scoring import encode_pairs, score_ids
 from jaxlm.evaluation.tasks import run_tasks
 from jaxlm.files import local_path
 from jaxlm.memory import require_room
-from jaxlm.models import Model
+from jaxlm.models import Model, family_name
+from jaxlm.models.hybrid import HybridConfig
 from jaxlm.models.params import Params, params_of
+from jaxlm.training.kept import open_model
 from jaxlm.training.mesh import compute_dtype
 from jaxlm.weights.card import Card
 from jaxlm.weights.export import DTYPES, check_destination, export
-from jaxlm.weights.load import open_model
 
 PathLike = str | os.PathLike[str]
 
@@ -45,10 +48,19 @@ class LanguageModel:
     def __init__(self, card: Card, params: Params, origin: PathLike = "") -> None:
         """`origin` is what it was loaded from."""
         self._card = card
+        self._name = os.fspath(origin)
         self._origin = Path(origin).expanduser().absolute() if origin else None
         self._chat_memory = ChatMemory()
         self._told = notices.Notices()
         self.model: Model = card.blueprint.build(params)
+
+    def __repr__(self) -> str:
+        blueprint, config = self._card.blueprint, self._card.blueprint.config
+        facts = [family_name(blueprint.family), f"{blueprint.size:,} parameters"]
+        facts += [f"mixers={'+'.join(config.mixers)}"] if isinstance(config, HybridConfig) else []
+        facts += [f"{name}={getattr(config, name)}" for name in ("d_model", "n_layers", "vocab_size")]
+        facts += [self.model.product_dtype.name, *([f"from {self._name!r}"] if self._name else [])]
+        return f"LanguageModel({', '.join(facts)})"
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -60,13 +72,15 @@ class LanguageModel:
 
         Every id counts as a real token: there is no padding here.
         """
-        if self.model.is_encoder_decoder:
-            require(decoder_ids is not None, "An encoder-decoder needs logits(source_ids, decoder_ids).")
-            source, tokens = self._checked(ids), self._checked(decoder_ids)
-            require(len(source) == len(tokens), f"There are {len(source)} source rows but {len(tokens)} decoder rows.")
-            return logits_of(self._card.blueprint, params_of(self.model), tokens, source)
-        require(decoder_ids is None, "This model has no encoder: call logits(ids).")
-        return logits_of(self._card.blueprint, params_of(self.model), self._checked(ids), None)
+        return logits_of(self._card.blueprint, params_of(self.model), *self._inputs(ids, decoder_ids))
+
+    def hidden_states(self, ids: ArrayLike, decoder_ids: ArrayLike | None = None) -> dict[str, jax.Array]:
+        """[batch, time, d_model] by name: "embeddings", each block's output, and the head's input, "final"."""
+        return self._inside(ids, decoder_ids, attention=False)
+
+    def attention_maps(self, ids: ArrayLike, decoder_ids: ArrayLike | None = None) -> dict[str, jax.Array]:
+        """[batch, heads, queries, keys] by the name of each attention layer, in order."""
+        return self._inside(ids, decoder_ids, attention=True)
 
     def generate(
         self, prompts: Sequence[str] | str, *, show: Callable[[str], None] | None = None, **options: Any
@@ -127,17 +141,32 @@ class LanguageModel:
         max_rows: int = 0,
         encoding: str = "",
         chat: bool | None = None,
+        by_position: bool = False,
+        predictions: bool = False,
         **options: Any,
     ) -> dict[str, Any]:
         """Scores a source. An encoder-decoder also writes each row's target, with the generation `options`.
 
-        Returns loss, perplexity, bits_per_byte, tokens, examples and the model's own metrics. For an encoder-decoder,
-        also rouge1, rouge2, rougeL, rougeLsum and predictions. `split="validation"` of a run's training data is the
-        part that it held out. `chat` takes each pair as an exchange of a chat; by default, as in training.
+        Returns loss, perplexity, bits_per_byte, accuracy, tokens, examples and the model's own metrics. For an
+        encoder-decoder, also rouge1, rouge2, rougeL, rougeLsum and predictions.
+
+        Args:
+            split: "validation" of a run's training data is the part that it held out.
+            chat: take each pair as an exchange of a chat. By default, as in training.
+            by_position: add loss_by_position, accuracy_by_position and tokens_by_position.
+            predictions: add a decoder's too. It writes replies with the generation `options`.
         """
         card, seq2seq = self._card, self.model.is_encoder_decoder
         require(batch_size > 0, "batch_size must be at least 1.")
-        require(seq2seq or not options, f"Only an encoder-decoder is evaluated with {', '.join(options)}.")
+        require(
+            seq2seq or predictions or not options,
+            f"Only an encoder-decoder is evaluated with {', '.join(options)}, unless predictions are asked for.",
+        )
+        is_task = probes.is_task(os.fspath(data))
+        if is_task and seq_len is None:
+            seq_len = probes.parse(os.fspath(data)).row_length
+        if (by_position or is_task) and seq_len is not None:
+            card = stretched(card, seq_len)
         if prefix is not None:
             card = dataclasses.replace(card, usage=card.usage | {"prefix": prefix})
         pair = card.usage.get("columns", ())
@@ -166,6 +195,8 @@ class LanguageModel:
             batch_size=batch_size,
             carry_state=card.usage.get("carry_state", False) and seq_len is None,
             options=options,
+            by_position=by_position,
+            with_predictions=predictions,
         )
 
     def evaluate_tasks(
@@ -207,6 +238,20 @@ class LanguageModel:
         check_destination(folder := local_path(folder))
         export(self._card, params_of(self.model), folder, for_transformers=for_transformers, dtype=dtype)
 
+    def _inside(self, ids: ArrayLike, decoder_ids: ArrayLike | None, attention: bool) -> dict[str, jax.Array]:
+        blueprint, inputs = self._card.blueprint.with_default_kernels(), self._inputs(ids, decoder_ids)
+        return dict(look_inside(blueprint, params_of(self.model), *inputs, attention=attention))
+
+    def _inputs(self, ids: ArrayLike, decoder_ids: ArrayLike | None) -> tuple[np.ndarray, np.ndarray | None]:
+        """The decoder's ids, and any source's."""
+        if not self.model.is_encoder_decoder:
+            require(decoder_ids is None, "This model has no encoder: call logits(ids).")
+            return self._checked(ids), None
+        require(decoder_ids is not None, "An encoder-decoder needs logits(source_ids, decoder_ids).")
+        source, tokens = self._checked(ids), self._checked(decoder_ids)
+        require(len(source) == len(tokens), f"There are {len(source)} source rows but {len(tokens)} decoder rows.")
+        return tokens, source
+
     def _checked(self, ids: Any, any_length: bool = False) -> np.ndarray:
         try:
             array = np.asarray(ids)
@@ -232,7 +277,7 @@ def _strings(texts: Sequence[str] | str, what: str) -> list[str]:
 
 
 def load(model: PathLike, *, tokenizer: PathLike | None = None, dtype: str = "auto", **options: Any) -> LanguageModel:
-    """Opens a workdir, an exported folder, a PEFT adapter, a Hugging Face id or a PyTorch file.
+    """Opens a workdir or a checkpoint in it, an exported folder, a PEFT adapter, a Hugging Face id or a PyTorch file.
 
     Args:
         tokenizer: a Hub id or a folder, for a checkpoint that has none.
@@ -255,7 +300,14 @@ def load(model: PathLike, *, tokenizer: PathLike | None = None, dtype: str = "au
 
 
 def fit(
-    config: Any, workdir: PathLike | None = None, *, text: str | None = None, stop_after: int | None = None
+    config: Any,
+    workdir: PathLike | None = None,
+    *,
+    text: str | None = None,
+    data: Any = None,
+    callbacks: Sequence[Callable[[dict[str, Any]], Any]] = (),
+    optimizer: Any = None,
+    stop_after: int | None = None,
 ) -> LanguageModel:
     """Trains, or continues the run in `workdir`, and returns the model that it exports.
 
@@ -263,16 +315,29 @@ def fit(
         config: a ConfigDict, a dict of its sections, or a config's name or file such as "tiny:quick".
         workdir: by default a new folder under runs/.
         text: a text to train on, in place of the config's data.
+        data: rows in its place: a list of strings or of dicts, a Dataset, a DataFrame, or a dict of those by split.
+        callbacks: each gets every line of metrics. If one returns True, the run is evaluated, saved and paused.
+        optimizer: an optax transformation of a flat dict of weights, in place of the config's whole `optim` section.
         stop_after: save and pause at this step.
     """
     from jaxlm.config import freeze, load_config
+    from jaxlm.training.given import Given
     from jaxlm.training.run import run
+    from jaxlm.training.workdir import Workdir
 
-    require(text is None or isinstance(text, str), "text must be one string.")
+    require(text is None or isinstance(text, str), "text must be one string. Give rows as data=.")
+    require(text is None or data is None, "Give text or data, not both.")
+    splits = None if data is None else in_memory.splits_of(data)
+    given = Given(splits, [callbacks] if callable(callbacks) else list(callbacks or ()), optimizer)
+    overrides = {}
+    if text is not None or data is not None:
+        overrides["data.train"] = in_memory.GIVEN_DATA if text is None else sources.GIVEN_TEXT
     config = load_config(os.fspath(config)) if isinstance(config, str | os.PathLike) else config
-    frozen = freeze(config, {} if text is None else {"data.train": sources.GIVEN_TEXT})
+    if workdir is not None:
+        Workdir(local_path(workdir)).require_plugins()
+    frozen = freeze(config, overrides)
     path = new_workdir(frozen.model.family) if workdir is None else local_path(workdir)
-    run(frozen, path, text=text, stop_after=stop_after)
+    run(frozen, path, text=text, stop_after=stop_after, given=given)
     return load(path)
 
 

@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from jaxlm import schema
-from jaxlm.console import Terminal, end_line, printable, unless_unread
+from jaxlm.console import Terminal, end_line, fitted, printable, unless_unread
 from jaxlm.decoding.options import GenerationOptions
 from jaxlm.errors import Interrupted, TrainingError, UserError, require, suggest
 from jaxlm.files import local_path
 
-MODEL_HELP = "A workdir, an exported folder, a PEFT adapter, a Hugging Face id or a PyTorch file."
+MODEL_HELP = "A workdir or a checkpoint in it, an exported folder, a PEFT adapter, a Hugging Face id or a PyTorch file."
 
 
 class Parser(argparse.ArgumentParser):
@@ -28,6 +28,14 @@ class Parser(argparse.ArgumentParser):
             f"jaxlm {command}", description=description, allow_abbrev=False, formatter_class=formatter, **more
         )
         self.color = False  # Python 3.14 would colour the help, with codes that a `Terminal` spells out
+        self.add_argument(
+            "--plugin",
+            action="append",
+            default=[],
+            type=path,
+            metavar="FILE.py",
+            help="Run a file that registers your own families or mixers. Repeat the flag for several.",
+        )
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
@@ -67,8 +75,10 @@ class Parser(argparse.ArgumentParser):
             if name not in without:
                 group.add_argument(f"--{name}", default=argparse.SUPPRESS, metavar="X", help=option.help, **style)
 
-    def parse(self, argv: Sequence[str], dotted: str = "") -> tuple[argparse.Namespace, dict[str, str]]:
-        """The flags, and those of the form `--DOTTED.KEY=VALUE` as a dict by key."""
+    def parse(
+        self, argv: Sequence[str], dotted: str = "", *, with_plugins: bool = True
+    ) -> tuple[argparse.Namespace, dict[str, str]]:
+        """The flags, and those of the form `--DOTTED.KEY=VALUE` as a dict by key. It also runs the plugins."""
         plain, overrides, rest = [], {}, list(argv)
         while rest:
             flag = rest.pop(0)
@@ -82,7 +92,17 @@ class Parser(argparse.ArgumentParser):
                 name in self._option_string_actions,
                 f"Unknown flag {name}. {suggest(name, self._option_string_actions)}",
             )
-        return self.parse_args(plain), overrides
+        args = self.parse_args(plain)
+        if with_plugins:
+            run_plugins(args)
+        return args, overrides
+
+
+def run_plugins(args: argparse.Namespace) -> None:
+    for file in args.plugin:
+        from jaxlm.plugins import run_file  # which imports JAX
+
+        run_file(file)
 
 
 def path(text: str) -> Path:
@@ -111,6 +131,8 @@ def _finite(value: Any) -> Any:
     """JSON has no NaN or infinity."""
     if isinstance(value, Mapping):
         return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_finite, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -143,7 +165,7 @@ def command(body: Callable[[Sequence[str]], None]) -> Callable[..., int]:
             return 141
         except (UserError, TrainingError, OSError) as error:
             with unless_unread():
-                print(printable(f"Error: {error}"), file=sys.stderr)
+                print(fitted(printable(f"Error: {error}")), file=sys.stderr)
             wrong_path = isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError | FileExistsError)
             return 2 if wrong_path or isinstance(error, UserError | PermissionError) else 1
         except KeyboardInterrupt as interrupt:

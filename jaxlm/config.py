@@ -26,7 +26,7 @@ SECTIONS: dict[str, Any] = {
     "parallel": ParallelConfig,
     "tracking": TrackingConfig,
 }
-SEED = schema.Option(int, 0, "Decides the initial weights, the split, the order of the data and dropout.")
+SEED = schema.Option(int, 0, "Decides the initial weights, the order of the data, dropout and, by default, the split.")
 _RECIPE_SOURCES = tuple(
     f"data.{key}"
     for key in ("train", "validation", "mixture", "subset", "split", "validation_subset", "validation_split")
@@ -201,8 +201,12 @@ def freeze(config: Any, overrides: Mapping[str, Any] | None = None) -> RunConfig
 
 def _family(name: str) -> Any:
     from jaxlm.models import FAMILIES
+    from jaxlm.models.mixers import MIXERS
 
-    require(name in FAMILIES, f"Unknown model.family {name!r}. {suggest(name, FAMILIES)}")
+    if name not in FAMILIES:
+        require(name not in MIXERS, f"{name} is a mixer. Use model.family=hybrid with model.mixers={name}.")
+        own = "For one of your own, give the file that registers it with --plugin."
+        raise UserError(f"Unknown model.family {name!r}. {suggest(name, FAMILIES)} {own}")
     return FAMILIES[name]
 
 

@@ -6,14 +6,17 @@ import logging
 import os
 import re
 import sys
+import textwrap
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
 from tqdm import tqdm
 
 log = logging.getLogger("jaxlm")
 PLAIN_INTERVAL = 15.0  # seconds between progress lines when there is no terminal
+WIDTH = 80  # columns
+AS_IT_IS = {"as_it_is": True}  # a message's `extra` if it must not be wrapped, such as a command to copy
 # What a terminal obeys: control characters but tabs and line breaks, and those that override the text's direction.
 _CONTROL = re.compile(r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202d\u202e]")
 
@@ -21,6 +24,31 @@ _CONTROL = re.compile(r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202d\u202
 def printable(text: str) -> str:
     """The text with its escape codes spelt out, as in `\\x1b[2J`."""
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def fitted(text: str) -> str:
+    """On a terminal, a message wrapped between its words. In a file or a pipe it stays one line, for grep."""
+    if sys.stderr is None or not sys.stderr.isatty():
+        return text
+    wrap = textwrap.TextWrapper(WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+    return "\n".join(map(wrap.fill, text.split("\n")))
+
+
+def packed(start: str, parts: Sequence[str]) -> str:
+    """The parts with commas between them, on as few lines as hold them."""
+    lines = [start]
+    for part in [*(f"{part}," for part in parts[:-1]), *parts[-1:]]:
+        if len(lines[-1]) + len(part) >= WIDTH:
+            lines.append(" ")
+        lines[-1] += f" {part}"
+    return "\n".join(lines)
+
+
+def set_apart(text: str) -> str:
+    """A model's text behind a margin, so that it cannot be taken for a message."""
+    margin = "  | "
+    lines = (part for line in printable(text).split("\n") for part in textwrap.wrap(line, WIDTH - len(margin)) or [""])
+    return "\n".join((margin + line).rstrip() for line in lines)
 
 
 class Terminal:
@@ -69,9 +97,10 @@ def unless_unread() -> Iterator[None]:
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        text = prefix + printable(record.getMessage())
         with unless_unread():
             end_line()
-            tqdm.write(prefix + printable(record.getMessage()), file=sys.stderr)  # above any bar
+            tqdm.write(text if hasattr(record, "as_it_is") else fitted(text), file=sys.stderr)  # above any bar
 
 
 log.addHandler(_Handler())

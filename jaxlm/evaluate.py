@@ -1,6 +1,7 @@
-"""Scores a model: loss, perplexity, bits per byte and, for an encoder-decoder, ROUGE. Or on lm-eval's tasks."""
+"""Scores a model: loss, perplexity, bits per byte, accuracy and an encoder-decoder's ROUGE. Or on lm-eval's tasks."""
 
 import argparse
+import itertools
 import json
 import sys
 from collections.abc import Collection, Sequence
@@ -12,6 +13,7 @@ from jaxlm.data import sources
 from jaxlm.errors import require
 from jaxlm.files import write_text
 
+MOST_POSITIONS_SHOWN = 24
 _DATA_FLAGS = {
     "seq_len": (int, "Tokens scored at once, or the longest source. By default, as in training."),
     "target_len": (int, "An encoder-decoder's longest target."),
@@ -33,12 +35,11 @@ def _parser() -> cli.Parser:
     parser = cli.Parser("evaluate", __doc__)
     parser.add_model()
     parser.add_loading_options()
-    parser.add_argument("--data", help="A file, glob, folder, saved or Hub data set, or built-in corpus.")
+    parser.add_argument("--data", help="A file, glob, folder, saved or Hub data set, built-in corpus or task.")
     for name, (kind, meaning) in _DATA_FLAGS.items():
         parser.add_argument(f"--{name}", type=kind, metavar="N" if kind is int else "X", help=meaning)
-    parser.add_argument(
-        "--predictions", type=cli.path, metavar="FILE", help="Write an encoder-decoder's outputs as JSONL."
-    )
+    parser.add_argument("--predictions", type=cli.path, metavar="FILE", help="Write the model's answers as JSONL.")
+    parser.add_switch("--by_position", "Also score each position. With --seq_len, beyond the trained length too.")
     parser.add_argument("--tasks", metavar="A,B", help="Tasks of lm-eval, in place of --data. Needs the `eval` extra.")
     parser.add_argument("--include_path", metavar="DIR", help="A folder of task files of your own.")
     parser.add_argument("--num_fewshot", type=int, metavar="N", help="Solved examples before each of a task's prompts.")
@@ -64,17 +65,21 @@ def main(argv: Sequence[str]) -> None:
     from jaxlm.api import load
 
     lm = load(args.model, tokenizer=args.tokenizer, dtype=args.dtype, **model_options)
-    require(lm.model.is_encoder_decoder or not args.predictions, "--predictions needs an encoder-decoder.")
     result: dict[str, Any]
-    result = lm.evaluate(args.data, **given) if args.tasks is None else lm.evaluate_tasks(args.tasks, **given)
-    if args.tasks is None:
+    if args.tasks is not None:
+        result = lm.evaluate_tasks(args.tasks, **given)
+    else:
+        result = lm.evaluate(args.data, by_position=args.by_position, predictions=bool(args.predictions), **given)
         rows: Any = result.pop("predictions", [])
         if args.predictions:
             write_text(args.predictions, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
     if args.json:
         cli.print_json(result)
     elif args.tasks is None:
+        columns = [result.pop(f"{name}_by_position", []) for name in ("tokens", "loss", "accuracy")]
         _print_table(result)
+        if args.by_position:
+            _print_positions(*columns)
     else:
         _print_table({f"{task} {name}": value for task in result for name, value in result[task].items()})
 
@@ -91,6 +96,7 @@ def _check_data_flags(args: argparse.Namespace, given: Collection[str]) -> None:
 
 def _check_task_flags(args: argparse.Namespace, given: Collection[str]) -> None:
     require(not args.predictions, "--predictions needs --data.")
+    require(not args.by_position, "--by_position needs --data.")
     for name in _DATA_FLAGS:
         require(name not in given or name in _SHARED_FLAGS, f"--{name} needs --data. A task has its own.")
     from jaxlm.evaluation.tasks import require_installed
@@ -105,6 +111,18 @@ def _print_table(result: dict[str, Any]) -> None:
         values = value if isinstance(value, list) else [value]
         shown = " ".join(f"{x:.4f}" if isinstance(x, float) else f"{x:,}" for x in values)
         print(f"{name:<{width}} {shown}{note if name == 'perplexity' else ''}")
+
+
+def _print_positions(counts: list[int], losses: list[float], accuracies: list[float]) -> None:
+    """Each position that has targets or, if those are many, spans that double in length. They count from 1."""
+    scored = [i for i, count in enumerate(counts) if count]
+    spans = itertools.groupby(scored, int.bit_length if len(scored) > MOST_POSITIONS_SHOWN else None)
+    print(f"\n{'tokens read':<16}{'targets':>12}{'loss':>10}{'accuracy':>10}")
+    for span in (list(group) for _, group in spans):
+        label = f"{span[0] + 1:,}" if len(span) == 1 else f"{span[0] + 1:,} to {span[-1] + 1:,}"
+        targets = sum(counts[i] for i in span)
+        loss, accuracy = (sum(means[i] * counts[i] for i in span) / targets for means in (losses, accuracies))
+        print(f"{label:<16}{targets:>12,}{loss:>10.4f}{accuracy:>10.4f}")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxlm import cli
+from jaxlm.console import log
 from jaxlm.errors import require
 
 
@@ -18,9 +19,12 @@ def main(argv: Sequence[str]) -> None:
     require(is_page, f"--output must name an .html file, not {args.output}.")
     require(args.output.parent.is_dir(), f"There is no folder {args.output.parent} to write in.")
 
-    from jaxlm.training.report import write_report
+    from jaxlm.training.comparison import scoring_warning
+    from jaxlm.training.report import read_runs, write_report
 
     write_report(args.workdirs, args.output)
+    if warning := scoring_warning(read_runs(args.workdirs)):
+        log.warning(warning)
     print(args.output)
 
 

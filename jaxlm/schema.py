@@ -1,5 +1,7 @@
 """Options are frozen dataclasses whose fields read `name: Annotated[type, "help"] = default`.
 
+A user's may leave out `Annotated` and the help.
+
 This module lists such fields, and turns typed text, JSON or Python values into them.
 """
 
@@ -29,10 +31,23 @@ class Option(NamedTuple):
 
 def options_of(cls: Any) -> dict[str, Option]:
     hints = typing.get_type_hints(cls, include_extras=True)
-    return {
-        field.name: Option(hints[field.name].__origin__, field.default, hints[field.name].__metadata__[0])
-        for field in dataclasses.fields(cls)
-    }
+    options = {}
+    for field in dataclasses.fields(cls):
+        hint = hints[field.name]
+        kind, help, *_ = typing.get_args(hint) if typing.get_origin(hint) is typing.Annotated else (hint, "")
+        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        options[field.name] = Option(kind, default, help)
+    return options
+
+
+def is_supported(kind: Any) -> bool:
+    """Whether a model's option can have that type: it must be hashable, and pass through flags and JSON."""
+    origin, args = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (typing.Union, types.UnionType):
+        return all(map(is_supported, args))
+    if origin is tuple:
+        return len(set(args) - {...}) == 1 and is_supported(args[0])
+    return origin is Literal or kind in _NAMES
 
 
 def build(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from jaxlm import cli, runtime
 from jaxlm.config import ConfigFile, config_path, freeze, keys, load_config, split_spec
-from jaxlm.console import log, printable
-from jaxlm.errors import Diverged, Interrupted, TrainingError, require
+from jaxlm.console import AS_IT_IS, log, printable, set_apart
+from jaxlm.errors import Diverged, Interrupted, TrainingError, UserError, require
 
 if TYPE_CHECKING:
     from jaxlm.training.run import Outcome
@@ -36,8 +36,9 @@ def _parser() -> cli.Parser:
 
 def train(argv: Sequence[str]) -> None:
     parser = _parser()
-    args, overrides = parser.parse(argv, "config")
+    args, overrides = parser.parse(argv, "config", with_plugins=False)
     if args.help:
+        cli.run_plugins(args)
         print(
             parser.format_help() + _key_help(args.config and freeze(load_config(args.config), overrides).model.family)
         )
@@ -60,11 +61,17 @@ def train(argv: Sequence[str]) -> None:
         from jaxlm.api import new_workdir
         from jaxlm.training import dry_run, mesh, plan, run, workdir
 
+    cli.run_plugins(args)  # only now, since one may start JAX
     folder = None if args.workdir is None else workdir.Workdir(args.workdir)
     saved = (None if folder is None else folder.saved()) or {}
     file, kept = ConfigFile(args.config), saved.get("recipe", {}).get("variant")
     variant = choose_variant(args.config, kept, None if target is None else "gpu", file)
-    config = freeze(file.config(variant), overrides)
+    try:
+        config = freeze(file.config(variant), overrides)
+    except UserError:
+        if folder is not None:
+            folder.require_plugins()
+        raise
     if args.dry_run:
         devices = mesh.Mesh(config.parallel, None if target is None else target.devices())
         forecast = dry_run.Forecast(
@@ -79,16 +86,16 @@ def train(argv: Sequence[str]) -> None:
     path = args.workdir or new_workdir(name if variant in ("quick", "full", "") else f"{name}-{variant}")
     again = _resume_command(argv, None if args.workdir else path)
     if not args.workdir:
-        log.info(f"To resume it: {again}")
+        log.info(f"To resume it: {again}", extra=AS_IT_IS)
     try:
         notes = {"recipe": {"name": name, "variant": variant}}
         outcome = run.run(config, path, stop_after=args.stop_after, notes=notes)
     except (Interrupted, TrainingError) as error:
         if not isinstance(error, Diverged):
-            log.info(f"The run is unfinished. To resume it: {again}")
+            log.info(f"The run is unfinished. To resume it: {again}", extra=AS_IT_IS)
         raise
     if mesh.is_primary():
-        print(printable(_farewell(outcome, path, again)))
+        print(printable(_farewell(outcome, path, again, args.plugin)))
 
 
 def choose_variant(
@@ -135,13 +142,18 @@ def _program(command: str) -> list[str]:
     ]
 
 
-def _farewell(outcome: "Outcome", path: Path, again: str) -> str:
+def _farewell(outcome: "Outcome", path: Path, again: str, plugins: Sequence[Path]) -> str:
     from jaxlm.training.workdir import read_metrics
 
     plan, history = outcome
-    if history.step < plan.steps:
+    patience = plan.config.train.patience
+    if history.step >= plan.steps:
+        lines = [f"Finished {history.step:,} steps. The model is in {path / 'model'}."]
+    elif history.is_out_of_patience(patience):
+        lines = [f"Finished early, at step {history.step:,}: no new best within train.patience={patience}."]
+        lines.append(f"The model is in {path / 'model'}.")
+    else:
         return f"Paused at step {history.step} of {plan.steps}. To go on:\n  {again}"
-    lines = [f"Finished {history.step:,} steps. The model is in {path / 'model'}."]
     if (path / "adapter").exists():
         lines.append(f"Its adapter alone, for PEFT, is in {path / 'adapter'}.")
     if history.best_step is not None:
@@ -150,14 +162,23 @@ def _farewell(outcome: "Outcome", path: Path, again: str) -> str:
         log.warning("Training never improved on step 0, so model/ holds the initial weights. See train.export.")
     last = next((row for row in reversed(read_metrics(path)) if "sample" in row), None)
     if last:
-        lines += ["", f"Sample (the prompt is in brackets):\n[{last['sample_prompt']}]{last['sample']}"]
-    if plan.data.has_chats:
-        return "\n".join([*lines, "", "Next, try:", f"  {shlex.join([*_program('chat'), f'--model={path}'])}"])
-    prompt = last["sample_prompt"] if last else "Your text"
-    flags = [f"--prompt={prompt}"]
-    if not any(corpus.has_pairs for corpus in plan.data.train.values()):  # any start will do, so take a short one
-        flags = [f"--prompt={max(prompt.splitlines() or [prompt], key=len).strip()[:40]}", "--do_sample"]
-    return "\n".join([*lines, "", "Next, try:", f"  {shlex.join([*_program('generate'), f'--model={path}', *flags])}"])
+        lines += ["", "Sample (the prompt is in brackets):", set_apart(f"[{last['sample_prompt']}]{last['sample']}")]
+    command, *flags = _next_step(outcome, last["sample_prompt"] if last else "Your text")
+    words = [*_program(command), f"--model={path}", *(f"--plugin={file}" for file in plugins), *flags]
+    return "\n".join([*lines, "", "Next, try:", f"  {shlex.join(words)}"])
+
+
+def _next_step(outcome: "Outcome", prompt: str) -> list[str]:
+    """A command that suits the model, and its flags."""
+    data = outcome.plan.data
+    if data.has_chats:
+        return ["chat"]
+    if data.is_generated:
+        return ["evaluate", f"--data={data.texts.parts[0].config.train}", "--by_position"]
+    if any(corpus.has_pairs for corpus in data.train.values()):
+        return ["generate", f"--prompt={prompt}"]
+    start = max(prompt.splitlines() or [prompt], key=len).strip()[:40]  # any will do, so take a short one
+    return ["generate", f"--prompt={start}", "--do_sample"]
 
 
 def _key_help(family: str | None) -> str:

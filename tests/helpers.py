@@ -26,7 +26,7 @@ from jaxlm.weights.card import Card
 
 WORDS = "the a cat dog bird sees hears likes runs sleeps big small old red under over near quietly".split()  # noqa: SIM905
 ALPHABET = "abcdefghijklmnopqrstuvwxyz .,:?A"
-DECODERS = ["mingru", "minlstm", "transformer", "llama", "recursive"]
+DECODERS = ["mingru", "minlstm", "transformer", "llama", "recursive", "hybrid"]
 ENCODER_DECODERS = ["pegasus", "bart", "t5"]
 
 

@@ -22,7 +22,10 @@ DOCS = Path(__file__).parent.parent / "docs"
 
 def follow(page, folder):
     """Runs a page's blocks that are marked `checked`, and returns what each printed."""
-    blocks = re.findall(r"^```(\w+) checked\n(.*?)^```", (DOCS / f"{page}.md").read_text(), re.MULTILINE | re.DOTALL)
+    text = (DOCS / f"{page}.md").read_text()
+    for name, code in re.findall(r"^```\w+ file=(\S+)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+        (folder / name).write_text(code)
+    blocks = re.findall(r"^```(\w+) checked\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     options = {"cwd": folder, "env": env, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     programs = {"sh": ["bash", "-e"], "python": [sys.executable]}
@@ -81,7 +84,7 @@ def test_the_chat_recipe_learns_and_replies(tmp_path):
         ("data", "capitals-ids/train"),
         ("python", "rhyme/config.json"),
         ("runs", "both.html"),
-        ("architecture", "runs/mixed/model"),
+        ("own-code", "runs/average/model"),
     ],
 )
 def test_a_pages_examples_run(page, result, tmp_path):

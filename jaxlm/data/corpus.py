@@ -13,6 +13,7 @@ from jaxlm.cache import cached
 from jaxlm.console import Progress
 from jaxlm.data.documents import Document, Documents
 from jaxlm.data.encoding import CHUNK, CHUNKS_AT_ONCE, Encoder, Example, Limits
+from jaxlm.data.probes import Generated
 from jaxlm.data.readers import LONG
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import UserError, require
@@ -25,6 +26,8 @@ _COLUMNS = {"ids": np.int32, "labels": np.int32, "source": np.int32, "ends": np.
 
 class Corpus:
     """A list of examples. A continuous text is a single one."""
+
+    is_generated = False
 
     def __init__(self, folder: Path, name: str) -> None:
         summary = read_json(folder / "summary.json")
@@ -45,6 +48,8 @@ class Corpus:
     @classmethod
     def of(cls, documents: Documents, tokenizer: Tokenizer, limits: Limits) -> "Corpus":
         """The documents' examples, from the cache if they are there."""
+        if documents.generated is not None:
+            return GeneratedCorpus(documents.generated, documents.name, tokenizer, limits)
         require(
             documents.vocabulary in (None, tokenizer.vocabulary_fingerprint),
             f"{documents.name} was prepared with another tokenizer. Prepare it again, or use the raw text.",
@@ -66,6 +71,39 @@ class Corpus:
         if self.is_continuous:
             return tokens
         return f"{len(self):,} documents, {tokens}" + (f" ({describe_counts(self.counts)})" if self.counts else "")
+
+
+class GeneratedCorpus(Corpus):
+    """A task's rows, each made when it is asked for."""
+
+    is_generated = True
+
+    def __init__(self, rows: Generated, name: str, tokenizer: Tokenizer, limits: Limits) -> None:
+        require(not limits.source_length, f"{name} is a task for decoders, and this model is an encoder-decoder.")
+        require(
+            tokenizer.vocabulary_fingerprint == rows.tokenizer.vocabulary_fingerprint,
+            f"{name} is written in {rows.task.vocab} number tokens, and the model has another vocabulary, of "
+            f"{tokenizer.size:,}. A task needs a model that is made for tasks of the same `vocab`.",
+        )
+        require(
+            rows.task.row_length <= limits.length,
+            f"{name} has rows of {rows.task.row_length} tokens, and seq_len is {limits.length}. Raise that.",
+        )
+        self.name, self._rows = name, rows
+        self.is_continuous, self.has_chats, self.has_pairs = False, False, True
+        self.counts, self.unseen_characters = {}, 0
+        self.fingerprint = digest(rows.identity)
+        self.lengths = np.broadcast_to(rows.task.row_length, rows.count)
+        self.source_lengths = np.broadcast_to(0, rows.count)
+
+    def __len__(self) -> int:
+        return self._rows.count
+
+    def __getitem__(self, i: int) -> Example:
+        return Example(*self._rows.row(range(len(self))[i]))
+
+    def describe(self) -> str:
+        return f"{len(self):,} generated rows of {self.lengths[0]} tokens"
 
 
 def describe_counts(counts: dict[str, int]) -> str:

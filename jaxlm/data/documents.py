@@ -13,6 +13,7 @@ import numpy as np
 from jaxlm import notices
 from jaxlm.data.chats import Chat, checked_text, exchange, is_chat, read_chat, with_system
 from jaxlm.data.options import RULES, DataConfig
+from jaxlm.data.probes import Generated
 from jaxlm.data.readers import TABLES, Opening, Row, column_key, has_separator
 from jaxlm.data.sources import Source
 from jaxlm.errors import UserError, require
@@ -233,6 +234,7 @@ class Documents:
     read: Callable[[], Iterable[Document]]  # empty ones too, so that they can be counted
     is_continuous: Callable[[], bool] = lambda: False  # if so, `read` yields consecutive blocks of one text
     vocabulary: str | None = None
+    generated: Generated | None = None  # of a task, whose rows need no reading
 
     @classmethod
     def of(cls, source: Source, columns: Columns, max_rows: int = 0, cap_key: str = "max_rows") -> "Documents":
@@ -258,7 +260,8 @@ class Documents:
         if max_rows and is_continuous():
             notices.warn(f"{source.name} is one continuous text, so it is used whole, whatever the cap on rows.")
         signature = [source.signature, dataclasses.astuple(columns), max_rows]
-        return cls(source.name, signature, read, is_continuous, source.vocabulary)
+        generated = None if source.generated is None else source.generated.first(max_rows)
+        return cls(source.name, signature, read, is_continuous, source.vocabulary, generated)
 
     def part(self, name: str, detail: Any, read: Callable[[], Iterable[Document]]) -> "Documents":
         return dataclasses.replace(self, name=name, signature=[self.signature, detail], read=read)

@@ -69,9 +69,10 @@ class Ingredient:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DataConfig:
-    train: Annotated[str, "A file, glob, folder, save_to_disk directory, Hub data set or built-in corpus."] = ""
+    train: Annotated[str, "A file, glob, folder, save_to_disk directory, Hub data set, built-in corpus or task."] = ""
     validation: Annotated[str, "Another source. By default, train's own split or a part held out of it."] = ""
     validation_fraction: Annotated[float, "The part to hold out. 0 trains without validation."] = 0.1
+    split_seed: Annotated[int | None, "Decides which rows are held out. None means seed, or 0 for a task."] = None
     mixture: Annotated[tuple[Ingredient, ...], "Weighted sources, in place of data.train."] = ()
     subset: Annotated[str, "The configuration of a Hub data set."] = ""
     split: Annotated[str, "The split to train on. By default train, or the only one."] = ""
@@ -111,6 +112,7 @@ class DataConfig:
         require(
             bool(self.input_column) == bool(self.target_column), "Give both input_column and target_column, or neither."
         )
+        require(0 <= (self.split_seed or 0) < 2**32, f"data.split_seed must be from 0 to {2**32 - 1}.")
         require(not (self.train and self.mixture), "Set data.train or data.mixture, not both.")
         require(1 <= self.rules <= RULES, f"data.rules must be from 1 to {RULES}, not {self.rules}.")
         check_encoding(self.encoding)

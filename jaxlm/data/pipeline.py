@@ -82,6 +82,10 @@ class TrainingData:
         return streams_chats or any(corpus.has_chats for corpus in corpora)
 
     @property
+    def is_generated(self) -> bool:
+        return self.texts.task_tokenizer is not None
+
+    @property
     def fingerprints(self) -> dict[str, str]:
         """Identify the tokens, wherever the files now are. A stream is known by its name and its validation rows."""
         train = [self.train[x.label].fingerprint if x.train else x.config.train for x in self.texts.parts]
@@ -139,7 +143,9 @@ class TrainingData:
         require(asked != "streams" or can_carry, "data.batching=streams carries state, so it needs a recurrent model.")
         continuous = not config.mixture and all(corpus.is_continuous for corpus in corpora)
         pairs = bool(self.limits.source_length) or any(corpus.has_pairs for corpus in corpora)
-        if not self.can_pack and not continuous:
+        if any(corpus.is_generated for corpus in corpora):
+            chosen = "padded"  # an answer must share a row with its question
+        elif not self.can_pack and not continuous:
             chosen = "padded"  # the model would see one document from another
         elif asked == "auto" or (asked == "windows" and (pairs or (not continuous and config.mixture))):
             chosen = "windows" if continuous else "padded" if pairs and not self.has_chats else "packed"

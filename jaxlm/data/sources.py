@@ -1,4 +1,4 @@
-"""Finds what a SOURCE names: files, a saved or Hub data set, or a built-in corpus."""
+"""Finds what a SOURCE names: files, a saved or Hub data set, a built-in corpus or a generated task."""
 
 import dataclasses
 import functools
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxlm import notices
-from jaxlm.data import corpora, readers
+from jaxlm.data import corpora, probes, readers
 from jaxlm.data.corpora import CORPORA
 from jaxlm.data.folders import VALIDATION_SPLITS as VALIDATION_SPLITS
 from jaxlm.data.folders import canonical_split
@@ -22,6 +22,7 @@ from jaxlm.hub import import_datasets as import_datasets
 
 TOKENIZER_NOTE = "jaxlm.json"  # beside a prepared data set: which vocabulary made its ids
 GIVEN_TEXT = "the given text"  # the name of a Python string, in messages and in config.json
+_NO_FILES = ("builtin:", probes.PREFIX)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Source:
     vocabulary: str | None = None  # the fingerprint of the tokenizer that made its ids, if known
     size: int | None = None  # in rows, if known without reading them
     first: Callable[[int], "Source"] | None = None  # of a Hub split: the same, but fetching only so many rows
+    generated: probes.Generated | None = None  # of a task
 
 
 def from_string(text: str) -> Source:
@@ -49,9 +51,17 @@ def open_splits(
     reading: Reading = AS_USUAL,
     subset_key: str = "data.subset",
     subset_is_optional: bool = False,
+    seed: int = 0,
+    split_seed: int | None = None,
 ) -> dict[str, Source]:
-    """A source's splits by name. Training leaves out the files in `without`, unless it has no others."""
-    if splits := _local_splits(spec, without, reading):
+    """A source's splits by name. Training leaves out the files in `without`, unless it has no others.
+
+    The seeds are for a task's training and validation rows.
+    """
+    splits = (
+        _task_splits(spec, seed, split_seed or 0) if probes.is_task(spec) else _local_splits(spec, without, reading)
+    )
+    if splits:
         if subset and not subset_is_optional:
             notices.warn(f"{subset_key}={subset} is not used: only a Hub data set has subsets, and {spec} is local.")
         return splits
@@ -101,12 +111,12 @@ def choose_for_scoring(splits: dict[str, Source], spec: str, split: str, key: st
 
 def local_files(spec: str) -> list[Path]:
     """The user's files that a source names, if it names any."""
-    return [] if spec.startswith("builtin:") else find_files(spec)
+    return [] if spec.startswith(_NO_FILES) else find_files(spec)
 
 
 def scoring_files(spec: str, split: str = "", rules: int = RULES) -> list[Path]:
     """Those of `local_files` that `scoring_split` reads."""
-    is_files = not spec.startswith("builtin:") and not _is_saved(Path(spec).expanduser())
+    is_files = not spec.startswith(_NO_FILES) and not _is_saved(Path(spec).expanduser())
     splits = file_splits(spec, rules) if is_files else {}
     names = (split, canonical_split(split)) if split else (*VALIDATION_SPLITS, "train")
     return next((splits[name] for name in names if name in splits), [])
@@ -114,6 +124,24 @@ def scoring_files(spec: str, split: str = "", rules: int = RULES) -> list[Path]:
 
 def _is_saved(path: Path) -> bool:
     return (path / "dataset_dict.json").is_file() or (path / "dataset_info.json").is_file()
+
+
+def _task_splits(spec: str, seed: int, split_seed: int) -> dict[str, Source]:
+    task = probes.parse(spec)
+    splits = (
+        probes.Generated(task, "train", seed, task.rows),
+        probes.Generated(task, "validation", split_seed, task.validation_rows),
+    )
+    return {split.split: _from_task(split, f"{spec} ({split.split})") for split in splits}
+
+
+def _from_task(split: probes.Generated, name: str) -> Source:
+    def rows(wanted: Collection[str]) -> Iterator[Row]:
+        arrays = map(split.row, range(split.count))
+        return readers.numbered_rows(({"input_ids": x.tolist(), "labels": y.tolist()} for x, y in arrays), name)
+
+    vocabulary = split.tokenizer.vocabulary_fingerprint
+    return Source(name, split.identity, rows, vocabulary=vocabulary, size=split.count, generated=split)
 
 
 def _local_splits(spec: str, without: Collection[Path], reading: Reading) -> dict[str, Source]:

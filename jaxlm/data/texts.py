@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from jaxlm import notices
 from jaxlm.console import log
-from jaxlm.data import sources, streaming
+from jaxlm.data import probes, sources, streaming
 from jaxlm.data.documents import Columns, Document, Documents, HoldOut, excluding
 from jaxlm.data.options import DataConfig, Ingredient, TokenizerConfig
 from jaxlm.data.tokenizer import EOS, Tokenizer
@@ -43,25 +43,36 @@ class Texts:
         pairs_only: bool,
         text: str | None = None,
         revisions: Mapping[str, str] | None = None,
+        splits: Mapping[str, sources.Source] | None = None,
     ) -> None:
-        """`revisions` pins streamed repositories, by name, to the commits that a run began with."""
+        """`text` or `splits` stand in for `data.train`.
+
+        `revisions` pins streamed repositories, by name, to the commits that a run began with.
+        """
         self.revisions = dict(revisions or {})
         require(config.train or config.mixture or text is not None, "There is no data. Set data.train.")
         self.config, self.seed, self._pairs_only = config, seed, pairs_only
         self._held_out = bool(config.validation_fraction) and not config.validation
+        self._split_seed = seed if config.split_seed is None else config.split_seed
         self.notices = notices.Notices()
         with self.notices:
-            self._open(text)
+            self._open(splits if text is None else {"train": sources.from_string(text)})
 
-    def _open(self, text: str | None) -> None:
-        config, seed = self.config, self.seed
+    @property
+    def task_tokenizer(self) -> Tokenizer | None:
+        """That of the generated task, if the run trains on one."""
+        tasks = (part.train.generated for part in self.parts if part.train)
+        return next((rows.tokenizer for rows in tasks if rows is not None), None)
+
+    def _open(self, given: Mapping[str, sources.Source] | None) -> None:
+        config, seed = self.config, self._split_seed
         if config.mixture:
             total = sum(ingredient.weight for ingredient in config.mixture)
             labels = [ingredient.label for ingredient in config.mixture]
             labels = [f"{x}-{i}" if labels.count(x) > 1 else x for i, x in enumerate(labels, 1)]
             self.parts = [self._ingredient(x, label, x.weight / total) for x, label in zip(config.mixture, labels)]
         else:
-            self.parts = [self._part("", 1.0, config, text)]
+            self.parts = [self._part("", 1.0, config, given)]
         self.validation = {part.label: part.validation for part in self.parts if part.validation}
         if config.validation:
             self.validation = {"": self._other_source()}
@@ -71,9 +82,11 @@ class Texts:
                 part.train = part.train and excluding(part.train, self.is_held, [signatures, seed])
 
     def is_held(self, document: Document) -> bool:
-        return not document.is_empty and document.fingerprint(self.seed) in self._held
+        return not document.is_empty and document.fingerprint(self._split_seed) in self._held
 
     def make_tokenizer(self, config: TokenizerConfig) -> Tokenizer:
+        if self.task_tokenizer is not None:
+            return self.task_tokenizer
         others = [*self.validation.values(), *(documents for part in self.parts for documents in part.others.values())]
         with self.notices:
             train = [part.train or self._stream_sample(part) for part in self.parts] if config.name in TRAINED else []
@@ -91,7 +104,8 @@ class Texts:
 
     @functools.cached_property
     def _held(self) -> frozenset[int]:
-        return frozenset(x.fingerprint(self.seed) for documents in self.validation.values() for x in documents.read())
+        documents = (document for source in self.validation.values() for document in source.read())
+        return frozenset(document.fingerprint(self._split_seed) for document in documents)
 
     def _stream_sample(self, part: Part) -> Documents:
         sample = streaming.first_documents(part.config, part.columns, STREAM_SAMPLE_ROWS, part.revision)
@@ -103,6 +117,7 @@ class Texts:
         config = dataclasses.replace(config, max_validation_rows=rows and max(round(rows * share), 1))
         if not ingredient.streaming:
             return self._part(label, share, config)
+        require(not probes.is_task(config.train), f"{config.train} is generated as it is read. Turn its streaming off.")
         columns, validation = Columns.of(config, self._pairs_only), None
         sources.file_splits(config.train, config.rules)  # to say what a folder's stream leaves out
         if config.max_rows:
@@ -113,7 +128,8 @@ class Texts:
         if self._held_out:  # drawn from the stream's start, by the same rule as from a file
             count = min(round(config.max_validation_rows / config.validation_fraction), STREAM_SAMPLE_ROWS)
             start = streaming.first_documents(config, columns, max(count, 2), revision)
-            validation = HoldOut(start, config.validation_fraction, config.max_validation_rows, self.seed).validation
+            split = HoldOut(start, config.validation_fraction, config.max_validation_rows, self._split_seed)
+            validation = split.validation
         return Part(label, share, config, columns, None, validation, {}, revision)
 
     def _other_source(self) -> Documents:
@@ -126,11 +142,14 @@ class Texts:
             reading=config.reading,
             subset_key="data.validation_subset",
             subset_is_optional=not config.validation_subset,
+            split_seed=config.split_seed,
         )
         return Documents.of(source, Columns.of(config, self._pairs_only), config.max_validation_rows, _VALIDATION_CAP)
 
-    def _part(self, label: str, share: float, config: DataConfig, text: str | None = None) -> Part:
-        splits = self._splits(config) if text is None else {"train": sources.from_string(text)}
+    def _part(
+        self, label: str, share: float, config: DataConfig, given: Mapping[str, sources.Source] | None = None
+    ) -> Part:
+        splits = self._splits(config) if given is None else dict(given)
         columns = Columns.of(config, self._pairs_only)
         source = sources.training_split(splits, config.train, config.split)
         train = Documents.of(source, columns, config.max_rows, "max_rows" if label else "data.max_rows")
@@ -143,7 +162,7 @@ class Texts:
         if own is not None:
             validation = Documents.of(own, columns, config.max_validation_rows, _VALIDATION_CAP)
         elif self._held_out:
-            split = HoldOut(train, config.validation_fraction, config.max_validation_rows, self.seed)
+            split = HoldOut(train, config.validation_fraction, config.max_validation_rows, self._split_seed)
             train, validation = split.train, split.validation
 
         others = {name: other for name, other in splits.items() if other is not source}
@@ -160,4 +179,12 @@ class Texts:
         if config.validation:
             held = sources.scoring_files(config.validation, config.validation_split, config.rules)
         key = "its subset in data.mixture" if self.config.mixture else "data.subset"
-        return sources.open_splits(config.train, config.subset, held, reading=config.reading, subset_key=key)
+        return sources.open_splits(
+            config.train,
+            config.subset,
+            held,
+            reading=config.reading,
+            subset_key=key,
+            seed=self.seed,
+            split_seed=config.split_seed,
+        )

@@ -14,9 +14,10 @@ from jaxlm.data.documents import Columns, Documents
 from jaxlm.data.folders import canonical_split
 from jaxlm.data.layouts import evaluation_batches
 from jaxlm.data.options import DataConfig
-from jaxlm.evaluation import held_out, rouge
+from jaxlm.evaluation import held_out, predictions, rouge
 from jaxlm.evaluation.carried import measure_carried
 from jaxlm.evaluation.loss import measure
+from jaxlm.evaluation.positions import ByPosition
 from jaxlm.models.params import Params
 from jaxlm.weights.card import Card
 
@@ -38,6 +39,8 @@ def evaluate_source(
     batch_size: int,
     carry_state: bool,
     options: Mapping[str, Any],
+    by_position: bool = False,
+    with_predictions: bool = False,
 ) -> dict[str, Any]:
     """Scores `config.train`. `origin` is where the model was loaded from, and `options` are for generating."""
     model = card.blueprint.build(params)
@@ -55,18 +58,23 @@ def evaluate_source(
         with heard:
             rows = rouge.predict(card, params, documents, limits, {"batch_size": batch_size, **options})
         summaries = rouge.rouge(rows) | {"predictions": rows}
+    shape = Shape(limits.length, limits.source_length)
+    if with_predictions and not model.is_encoder_decoder:
+        summaries = {"predictions": predictions.predict(card, params, corpus, shape, batch_size, options)}
     scored = card.blueprint, params, card.tokenizer
     dtype = model.product_dtype.name
-    if carry_state:
+    if carry_state and not (by_position or corpus.is_generated):
         log.info("The state is carried through each document, as in training. A seq_len would restart it.")
         totals = measure_carried(*scored, corpus, batch_size * limits.length, dtype=dtype)
     else:
-        shape = Shape(limits.length, limits.source_length)
         rows_needed = ceil_div(int(corpus.lengths.sum()), limits.length) + len(corpus)  # at most
         batches = evaluation_batches(corpus, shape, min(batch_size, rows_needed), pack=model.is_causal)
-        totals = measure(*scored, batches, targets=int(corpus.lengths.sum()), dtype=dtype)
+        positions = ByPosition(limits.length) if by_position else None
+        sums = None if positions is None else positions.sums
+        totals = measure(*scored, batches, targets=int(corpus.lengths.sum()), dtype=dtype, sums=sums)
+        summaries |= {} if positions is None else positions.results()
     means = totals.means()
-    result = {name: means[name] for name in ("loss", "perplexity", "bits_per_byte")}
+    result = {name: means[name] for name in ("loss", "perplexity", "bits_per_byte", "accuracy")}
     result |= {"tokens": totals.tokens, "examples": len(corpus)} | means | summaries
     if corpus.unseen_characters:
         result["unseen_characters"] = corpus.unseen_characters
@@ -75,7 +83,8 @@ def evaluate_source(
 
 def _documents(card: Card, config: DataConfig, columns: Columns, origin: Path | None) -> Documents:
     spec = config.train
-    splits = sources.open_splits(spec, config.subset, reading=config.reading, subset_key="--subset")
+    seed = None if origin is None else held_out.split_seed(origin)
+    splits = sources.open_splits(spec, config.subset, reading=config.reading, subset_key="--subset", split_seed=seed)
     wants_held_out = config.split and canonical_split(config.split) == "validation"
     if wants_held_out and not {config.split, "validation"} & splits.keys() and origin is not None:
         return held_out.first_rows(held_out.RunData.of(origin).held_out(spec, card), config.max_rows)

@@ -62,9 +62,15 @@ def was_trained_on(model: Path, spec: str, source: sources.Source) -> bool:
     return source.name in (spec, f"{spec} (train)") and any(name and _same(name, spec) for name in trained)
 
 
+def split_seed(model: Path) -> int | None:
+    return _description(model).get("data", {}).get("split_seed")
+
+
 def _description(model: Path) -> dict[str, Any]:
     """The config.json of the run that made a model. Empty if it is not beside it."""
     folder = model.resolve()
+    if folder.parent.name == "checkpoints" and folder.name.isdecimal():
+        folder = folder.parent.parent
     path = (folder.parent if folder.name in ("model", "adapter") else folder) / "config.json"
     saved = read_json(path) if path.is_file() else {}
     return saved if "resolved" in saved else {}

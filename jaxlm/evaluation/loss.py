@@ -17,7 +17,7 @@ from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.models import Tokens
 from jaxlm.models.base import State
 from jaxlm.models.params import Blueprint, Params
-from jaxlm.ops.cross_entropy import chunk_for_frozen, linear_cross_entropy
+from jaxlm.ops.cross_entropy import TokenScores, chunk_for_frozen, score_tokens
 
 # name -> (sum, weight). "loss" is the cross-entropy alone, weighted by targets.
 Sums = dict[str, tuple[Any, Any]]
@@ -28,6 +28,7 @@ class Scored(NamedTuple):
     auxiliary: Array  # summed over rows that have a target
     sums: Sums
     state: State
+    tokens: TokenScores | None = None
 
 
 def score(
@@ -43,15 +44,14 @@ def score(
             head = model.head()
             head = head._replace(kernel=head.kernel.astype(dtype))  # a tied one is the embedding, which is not cast
             chunk = chunk_for_frozen(head) if blueprint.lora_rank else None
-            total, token_losses = linear_cross_entropy(
-                output.hidden, head, batch.targets, batch.weights, chunk_logits=chunk
-            )
+            total, scores = score_tokens(output.hidden, head, batch.targets, batch.weights, chunk_logits=chunk)
     has_target = batch.weights.any(1).astype(jnp.float32)  # [rows]
-    losses = model.auxiliary_losses(output, token_losses, batch.weights)
+    losses = model.auxiliary_losses(output, scores.losses, batch.weights)
     extra = {f"{name}_loss": ((loss * has_target).sum(), has_target.sum()) for name, loss in losses.items()}
-    sums = {name: (value.sum(0), weight.sum(0)) for name, (value, weight) in output.metrics.items()}
+    sums = {"accuracy": (scores.hits.sum(), batch.weights.sum())}
+    sums |= {name: (value.sum(0), weight.sum(0)) for name, (value, weight) in output.metrics.items()}
     sums |= extra | {"loss": (total, batch.weights.sum())}
-    return Scored(total, sum((value for value, _ in extra.values()), jnp.float32(0)), sums, output.state)
+    return Scored(total, sum((value for value, _ in extra.values()), jnp.float32(0)), sums, output.state, scores)
 
 
 def full_precision(dtype: str) -> contextlib.AbstractContextManager:

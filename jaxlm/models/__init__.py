@@ -1,6 +1,7 @@
 """The model families. They need only JAX, Flax and NumPy."""
 
 from jaxlm.models.base import Model, ModelConfig, Output, Tokens
+from jaxlm.models.hybrid import Hybrid
 from jaxlm.models.llama import Llama
 from jaxlm.models.mingru import MinGRU, MinLSTM
 from jaxlm.models.pegasus import Bart, Pegasus
@@ -18,11 +19,13 @@ FAMILIES: dict[str, type[Model]] = {
     "bart": Bart,
     "t5": T5,
     "recursive": Recursive,
+    "hybrid": Hybrid,
 }
+REPLACED: dict[type[Model], str] = {}  # families whose name was registered again, which older models still have
 
 
 def family_name(family: type[Model]) -> str:
-    return {cls: name for name, cls in FAMILIES.items()}[family]
+    return (REPLACED | {cls: name for name, cls in FAMILIES.items()})[family]
 
 
 __all__ = ["FAMILIES", "Model", "ModelConfig", "Output", "Tokens", "family_name"]

@@ -68,14 +68,13 @@ class ModelConfig:
     ] = None
 
     def __post_init__(self) -> None:
+        ours = next(cls for cls in type(self).__mro__ if cls.__module__.startswith("jaxlm."))
+        sizes = {field.name for field in dataclasses.fields(ours)}  # a user's own numbers may mean anything
         for name, value in vars(self).items():
             if name.endswith(("dropout", "layerdrop")) and value is not None and not 0 <= value < 1:
                 raise ValueError(f"model.{name} must be at least 0 and less than 1, not {value}.")
-            if (
-                type(value) is int
-                and value < 1
-                and not name.endswith(("dropout", "layerdrop", "_id", *self.MAY_BE_ZERO))
-            ):
+            is_size = name in sizes and not name.endswith(("dropout", "layerdrop", "_id", *self.MAY_BE_ZERO))
+            if is_size and type(value) is int and value < 1:
                 raise ValueError(f"model.{name} must be at least 1, not {value}.")
             if name.endswith("layers") and (value or 0) > MAX_LAYERS:
                 raise ValueError(f"model.{name} is {value}, and the limit is {MAX_LAYERS:,}.")
@@ -129,7 +128,7 @@ class Model(nnx.Module):
 
     Config: ClassVar[type[ModelConfig]]
     is_encoder_decoder: ClassVar[bool] = False
-    is_recurrent: ClassVar[bool] = False  # its state has a fixed size, and can be carried from step to step
+    is_recurrent: bool = False  # its state has a fixed size, and can be carried from step to step
 
     config: Any
     embed: Any
@@ -154,6 +153,12 @@ class Model(nnx.Module):
         if self.lm_head is None:
             return Head(self.embed.embedding[...].T)
         return Head(self.lm_head.kernel[...], None if self.lm_head.bias is None else self.lm_head.bias[...])
+
+    def logits(self, ids: ArrayLike, decoder_ids: ArrayLike | None = None) -> Array:
+        """As `LanguageModel.logits`, but unchecked and not compiled, so that it works under `jit` and `grad`."""
+        if decoder_ids is None:
+            return self.head()(self(Tokens.whole(ids)).hidden)
+        return self.head()(self(Tokens.whole(decoder_ids), memory=self.encode(Tokens.whole(ids))).hidden)
 
     def next_logits(self, hidden: Array) -> Array:
         """The head on a few rows, [rows, width] -> [rows, vocab], for decoding."""

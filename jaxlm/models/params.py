@@ -19,6 +19,10 @@ from jaxlm.models.layers.roles import Kind, kind_of
 Params = dict[str, Any]
 
 
+class UnfitModel(ValueError):
+    """A user's model holds something that can be neither trained nor stored."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Blueprint:
     """All that defines a model but the values of its weights. It is hashable, so it can be a static argument of jit."""
@@ -63,6 +67,12 @@ class Blueprint:
     @property
     def adaptable_layers(self) -> list[str]:
         return [name for name, _ in _adaptable_layers(self.abstract)]
+
+    @property
+    def stock_layers(self) -> list[str]:
+        """Flax's own `Linear` layers inside the model, which have no place for an adapter."""
+        layers = (_name(path) for path, layer in nnx.iter_modules(self.abstract) if isinstance(layer, nnx.Linear))
+        return [name for name in layers if _kinds(self)[f"{name}.kernel"].role.takes_adapter]
 
     def held_shapes(self, dtype: str) -> dict[str, jax.ShapeDtypeStruct]:
         """The weights of a model that is frozen but for any adapters, with its large ones held in `dtype`."""
@@ -122,6 +132,7 @@ class Blueprint:
         if self.lora_rank and config.scan_layers is None:  # a loop would hold a second copy of the frozen weights
             config = dataclasses.replace(config, scan_layers=False)
         model = self.family(config, rngs=rngs)
+        _require_plain_weights(model)
         if self.lora_rank:
             for name, layer in _adaptable_layers(model):
                 if self.lora_layers is None or name in self.lora_layers:
@@ -137,6 +148,19 @@ def params_of(model: Model) -> Params:
 def is_adapter(name: str) -> bool:
     """For a weight known only by its name. `Blueprint.kinds` has its role."""
     return ".adapter." in name
+
+
+def _require_plain_weights(model: Model) -> None:
+    for path, value in nnx.to_flat_state(nnx.state(model)):
+        if isinstance(value, nnx.RngState):
+            raise UnfitModel(
+                f"{_name(path)} is random state, which would draw the same numbers in every step. Make that layer "
+                "without `rngs`, and call it with `rngs=context.key, deterministic=context.key is None`."
+            )
+        if not isinstance(value, nnx.Variable):
+            raise UnfitModel(
+                f"{_name(path)} is a bare array. Wrap it in `nnx.Param`, or `models.base.Fixed` to freeze it."
+            )
 
 
 def _linear_layers(model: Model) -> list[tuple[str, Linear]]:

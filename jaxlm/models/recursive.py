@@ -1,7 +1,7 @@
 """A transformer of adaptive depth: base blocks, a router, then one shared block applied as often as the router says.
 
-Token routing follows Mixture-of-Recursions (Bae et al., 2025). At each depth only the tokens still active are attended
-to and cached, so a token that has left costs nothing when decoding, and cached decoding equals the full pass.
+Token and expert routing follow Mixture-of-Recursions (Bae et al., 2025). At each depth only the tokens still active are
+attended to and cached, so a token that has left costs nothing when decoding, and cached decoding equals the full pass.
 """
 
 import dataclasses
@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from jaxlm.models import layers
 from jaxlm.models.base import AttentionConfig, Model, Output, Statistic, Tokens
+from jaxlm.models.experts import choose_and_recurse
 from jaxlm.models.layers import (
     MLP,
     Attention,
@@ -28,11 +29,12 @@ from jaxlm.models.layers import (
     Rotary,
     released,
     run_stack,
+    watch,
 )
 from jaxlm.models.layers.mixer import nth_key
 from jaxlm.models.routers import PERPLEXITY_BOUNDS as PERPLEXITY_BOUNDS
 from jaxlm.models.routers import ROUTER_Z_LOSS as ROUTER_Z_LOSS
-from jaxlm.models.routers import STD, SequenceRouter, TokenRouter
+from jaxlm.models.routers import STD, ExpertRouter, SequenceRouter, TokenRouter
 from jaxlm.ops import shards
 
 
@@ -43,12 +45,18 @@ class RecursiveConfig(AttentionConfig):
     n_layers: Annotated[int, "Base blocks, before the shared one."] = 4
     max_positions: Annotated[int | None, "Longest context. None means data.seq_len."] = None
     routing: Annotated[
-        Literal["token", "sequence", "fixed"], "Who picks the depth: each token, the whole sequence or nobody."
+        Literal["token", "expert", "sequence", "fixed"],
+        "Who chooses: each token its depth, each depth its tokens, the whole sequence its depth, or nobody.",
     ] = "token"
-    depths: Annotated[tuple[int, ...], "The depths to pick from. Fixed routing takes the last."] = (1, 3, 5)
+    depths: Annotated[tuple[int, ...], "The depths to pick from. Fixed and expert routing read only the last."] = (
+        1,
+        3,
+        5,
+    )
     router_weight: Annotated[float, "Weight of the balance loss (token) or the router's loss (sequence)."] = 0.1
     depth_cost: Annotated[float, "Loss added for each expected pass of the shared block (token routing)."] = 0.0
     halt_threshold: Annotated[float, "Outside training, a token stops once its halting score passes this."] = 0.95
+    expert_scale: Annotated[float, "The largest part of a pass's update that a token takes (expert routing)."] = 0.1
     norm_eps: Annotated[float, "LayerNorm's epsilon."] = 1e-5
 
     def __post_init__(self) -> None:
@@ -113,7 +121,7 @@ class Recursive(Model):
         self.shared = Block(config, rngs=rngs)
         self.final_norm = Norm(width, eps=config.norm_eps)
         self.lm_head = None if config.tie_head else Linear(width, vocab, std=STD, bias=False, rngs=rngs)
-        router = {"token": TokenRouter, "sequence": SequenceRouter}.get(config.routing)
+        router = {"token": TokenRouter, "expert": ExpertRouter, "sequence": SequenceRouter}.get(config.routing)
         self.router: Any = None if router is None else router(config, rngs=rngs)
 
     @property
@@ -130,7 +138,7 @@ class Recursive(Model):
     def __call__(
         self, tokens: Tokens, state: RecursiveState | None = None, *, memory: Any = None, key: Array | None = None
     ) -> Output:
-        """A key means training: every token then goes to its full depth, which the halting score learns from."""
+        """A key means training: no token then halts early, and experts choose among a whole row's tokens."""
         if state is not None and not self.is_causal:
             raise ValueError("Sequence routing reads the whole text at once, so it has no cache.")
         config = self.config
@@ -139,9 +147,15 @@ class Recursive(Model):
         x, caches = run_stack(self.blocks, self.embed(tokens.ids), caches, context, **config.stack_options())
 
         keys = (nth_key(key, n) for n in itertools.count(config.n_layers))  # the blocks took the first ones
+        if config.routing == "expert" and key is not None and state is None:
+            block, router = shards.gathered((self.shared, self.router))
+            with jax.named_scope("recursion"):
+                x, passes, loss = choose_and_recurse(block, router, x, context.with_key(next(keys)), config)
+            return Output(self.final_norm(x), None, self._depth_metrics(passes, context.real), {"threshold": loss})
+
         logits = None
         depth = jnp.where(context.real, max(config.depths), 0)  # [batch, time]
-        if self.router is not None:
+        if config.routing in ("token", "sequence"):
             with jax.named_scope("router"):
                 logits = self.router(x, context.real, next(keys))  # [batch, time or 1, len(depths)]
             depth = jnp.where(context.real, jnp.array(config.depths)[logits.argmax(-1)], 0)
@@ -172,7 +186,9 @@ class Recursive(Model):
     ) -> tuple[Recursion, Array | None]:
         """Applies the shared block. Without a cache, also returns x after each pass, [depth, batch, time, d_model]."""
         config = self.config
-        block, router = shards.gathered((self.shared, self.router))
+        block, router = self.shared, self.router
+        if not watch.is_watched():  # a watcher knows the block itself, not a copy
+            block, router = shards.gathered((block, router))
         may_halt = config.routing == "token" and context.key is None
 
         def one_pass(loop: Recursion, level: Array) -> tuple[Recursion, Array]:
@@ -187,14 +203,23 @@ class Recursive(Model):
                 written = DepthCaches(cache.seen, cache.segments)
                 caches = jax.tree.map(lambda stack, new: stack.at[:, level].set(new), loop.caches, written)
 
+            if config.routing == "expert":
+                y = router.gated(loop.x, y, router(loop.x, level)[0])
             x = jnp.where(loop.active[..., None], y, loop.x)
+            watch.revise(x)
             passes = jnp.where(loop.active, loop.passes + 1, loop.passes)
             active = loop.active & (passes < depth)
+            if config.routing == "expert":
+                active &= router(x, jnp.minimum(level + 1, config.depths[-1] - 1))[1] > 0
             if may_halt:
                 active &= jax.nn.sigmoid(router.halting_logits(x, depth - passes)) <= config.halt_threshold
             return Recursion(x, active, passes, caches), x
 
         start = Recursion(x, depth > 0, jnp.zeros_like(depth), None if state is None else state.shared)
+        if watch.is_watched():
+            for level in jnp.arange(max(config.depths)):
+                start, _ = one_pass(start, level)
+            return start, None
         if state is None:
             return lax.scan(one_pass, start, jnp.arange(max(config.depths)))
         # Decoding needs no gradient, so it can stop with the batch's deepest token.

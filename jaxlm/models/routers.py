@@ -14,6 +14,7 @@ STD = 0.02
 ROUTER_Z_LOSS = 1e-5  # keeps the token router's logits small
 # The sequence router's target: perplexity under the first bound is "simple", under the second "medium".
 PERPLEXITY_BOUNDS = (20.0, 50.0)
+THRESHOLD_LOSS = 1e-3  # weighs the loss that teaches the expert router to choose without looking ahead
 
 
 class TokenRouter(nnx.Module):
@@ -61,6 +62,31 @@ class TokenRouter(nnx.Module):
         cross_entropy = jax.nn.softplus(logits) - settled * logits
         goes_on = passes_left > 0
         return jnp.where(goes_on, cross_entropy, 0).sum((0, 2)) / jnp.maximum(goes_on.sum((0, 2)), 1)
+
+
+class ExpertRouter(nnx.Module):
+    """Scores the tokens at each depth. Training keeps a row's best, and a threshold learns to tell which those are."""
+
+    def __init__(self, config: Any, *, rngs: nnx.Rngs) -> None:
+        self.score = Linear(config.d_model, config.depths[-1], std=STD, bias=False, rngs=rngs)
+        # It reads the token too: a lone number would learn more slowly than the scores drift.
+        self.threshold = Linear(config.d_model, config.depths[-1], std=0, rngs=rngs)
+        self.scale = config.expert_scale
+
+    def __call__(self, x: Array, level: Array | int) -> tuple[Array, Array]:
+        """[batch, time, d_model] -> each token's score for that pass, and by how much it clears the threshold."""
+        normalised = _direction(x) * x.shape[-1] ** 0.5
+        score = self.score(normalised)[..., level].astype(jnp.float32)
+        return score, score - self.threshold(lax.stop_gradient(normalised))[..., level]
+
+    def gated(self, x: Array, passed: Array, score: Array) -> Array:
+        """x with a part of the block's update. That the score sets the part is how the model's loss trains it."""
+        return x + self.scale * jax.nn.sigmoid(score)[..., None] * (passed - x)
+
+    def threshold_loss(self, margin: Array, chosen: Array, candidates: Array) -> Array:
+        """[batch], from arrays of [batch, time]."""
+        cross_entropy = jax.nn.softplus(jnp.where(chosen, -margin, margin))
+        return THRESHOLD_LOSS * _row_mean(cross_entropy[..., None], candidates)[:, 0]
 
 
 class SequenceRouter(nnx.Module):

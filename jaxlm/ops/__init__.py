@@ -2,8 +2,9 @@
 
 from jaxlm.ops.attention import attention
 from jaxlm.ops.cross_entropy import linear_cross_entropy
+from jaxlm.ops.delta import gated_delta_rule
 from jaxlm.ops.dropout import dropout
 from jaxlm.ops.mask import Mask
 from jaxlm.ops.scan import linear_scan, mingru_scan
 
-__all__ = ["Mask", "attention", "dropout", "linear_cross_entropy", "linear_scan", "mingru_scan"]
+__all__ = ["Mask", "attention", "dropout", "gated_delta_rule", "linear_cross_entropy", "linear_scan", "mingru_scan"]

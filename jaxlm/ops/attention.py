@@ -71,16 +71,27 @@ def plain(
     rate: float,
 ) -> Array:
     """The reference, with all the scores at once."""
+    weights, sees_any = _weights(queries, keys, mask, bias, scale)
+    weights = dropout(weights, rate, key).astype(values.dtype)
+    mixed = jnp.einsum("bhts,bhsd->bhtd", by_key_head(weights, keys), values)
+    return jnp.where(sees_any, mixed.reshape(*queries.shape[:3], -1), 0)
+
+
+def attention_map(queries: Array, keys: Array, mask: Mask | Array, bias: Array | None, scale: float | None) -> Array:
+    """float32 [batch, heads, time, span]: the weight that each query gives each key."""
+    weights, sees_any = _weights(queries, keys, mask, bias, queries.shape[-1] ** -0.5 if scale is None else scale)
+    return jnp.where(sees_any, weights, 0)
+
+
+def _weights(queries: Array, keys: Array, mask: Mask | Array, bias: Array | None, scale: float) -> tuple[Array, Array]:
+    """Also whether each query sees any key, without which its weights mean nothing."""
     visible = (mask.dense() if isinstance(mask, Mask) else mask)[:, None]  # [batch, 1, time, span]
     grouped = by_key_head(queries * scale, keys)
     scores = jnp.einsum("bhtd,bhsd->bhts", grouped, keys, preferred_element_type=jnp.float32)
     scores = scores.reshape(*queries.shape[:3], -1)  # [batch, heads, time, span]
     if bias is not None:
         scores += bias
-    weights = _softmax(jnp.where(visible, scores, HIDDEN))
-    weights = dropout(weights, rate, key).astype(values.dtype)
-    mixed = jnp.einsum("bhts,bhsd->bhtd", by_key_head(weights, keys), values)
-    return jnp.where(visible.any(-1, keepdims=True), mixed.reshape(*queries.shape[:3], -1), 0)
+    return _softmax(jnp.where(visible, scores, HIDDEN)), visible.any(-1, keepdims=True)
 
 
 @jax.custom_jvp

@@ -31,6 +31,13 @@ class Head(NamedTuple):
         return (logits if self.bias is None else logits + self.bias).reshape(*hidden.shape[:-1], logits.shape[1])
 
 
+class TokenScores(NamedTuple):
+    """Each is float32 [batch, time], multiplied by the weights."""
+
+    losses: Array
+    hits: Array  # 1 where the target has the top logit
+
+
 def linear_cross_entropy(
     hidden: Array, head: Head, targets: Array, weights: Array, *, chunk_logits: int | None = None
 ) -> tuple[Array, Array]:
@@ -45,16 +52,25 @@ def linear_cross_entropy(
     Returns:
         The weighted sum of the losses, and each token's weighted loss, [batch, time], without gradient.
     """
+    total, scores = score_tokens(hidden, head, targets, weights, chunk_logits=chunk_logits)
+    return total, scores.losses
+
+
+def score_tokens(
+    hidden: Array, head: Head, targets: Array, weights: Array, *, chunk_logits: int | None = None
+) -> tuple[Array, TokenScores]:
+    """As `linear_cross_entropy`, and with the hits."""
     hidden, head, targets, weights = jax.tree.map(jnp.asarray, (hidden, head, targets, weights))
     batch, length = targets.shape
     if chunk_logits is None:
         chunk_logits = CHUNK_LOGITS if kernels.platform() == "cpu" else ACCELERATOR_CHUNK_LOGITS
     chunks = min(length, math.ceil(batch * length * head.kernel.shape[1] / chunk_logits))
     if chunks == 1:
-        total, losses = reference_cross_entropy(hidden, head, targets, weights)
+        scores = _scores(head(hidden), targets, weights)
+        total = scores.losses.sum()
     else:
-        total, losses = _chunked(math.ceil(length / chunks), hidden, head, targets, weights)
-    return total, lax.stop_gradient(losses)
+        total, scores = _chunked(math.ceil(length / chunks), hidden, head, targets, weights)
+    return total, lax.stop_gradient(scores)
 
 
 def chunk_for_frozen(head: Head) -> int | None:
@@ -66,20 +82,32 @@ def chunk_for_frozen(head: Head) -> int | None:
 
 def reference_cross_entropy(hidden: Array, head: Head, targets: Array, weights: Array) -> tuple[Array, Array]:
     """`linear_cross_entropy` with all the logits at once."""
-    logits = head(hidden)  # [batch, time, vocab]
-    # A comparison, unlike a gather, has a gradient that fuses with the softmax's.
-    chosen = jnp.where(targets[..., None] == jnp.arange(logits.shape[-1]), logits, 0).sum(-1)
-    losses = (jax.nn.logsumexp(logits, axis=-1) - chosen) * lax.stop_gradient(weights)
+    losses = _scores(head(hidden), targets, weights).losses
     return losses.sum(), losses
 
 
-def _losses_and_gradient(logits: Array, targets: Array, weights: Array) -> tuple[Array, Array]:
+def _scores(logits: Array, targets: Array, weights: Array) -> TokenScores:
+    # A comparison, unlike a gather, has a gradient that fuses with the softmax's.
+    chosen = jnp.where(targets[..., None] == jnp.arange(logits.shape[-1]), logits, 0).sum(-1)
+    losses = jax.nn.logsumexp(logits, axis=-1) - chosen
+    return _weighted(losses, chosen == logits.max(-1), logits.shape[-1], lax.stop_gradient(weights))
+
+
+def _scores_and_gradient(logits: Array, targets: Array, weights: Array) -> tuple[TokenScores, Array]:
     """Written out, since differentiating the reference would make three more arrays as large as the logits."""
+    vocab = logits.shape[-1]
     top = logits.max(-1, keepdims=True)
-    odds, targets, weights = jnp.exp(logits - top), targets[..., None], weights[..., None]
+    odds = jnp.exp(logits - top)
     total = odds.sum(-1, keepdims=True)
-    losses = (jnp.log(total) + (top - jnp.take_along_axis(logits, targets, -1))) * weights
-    return losses[..., 0], (odds / total - (targets == jnp.arange(logits.shape[-1]))) * weights
+    behind = (top - jnp.take_along_axis(logits, targets[..., None], -1))[..., 0]
+    gradient = (odds / total - (targets[..., None] == jnp.arange(vocab))) * weights[..., None]
+    return _weighted(jnp.log(total[..., 0]) + behind, behind == 0, vocab, weights), gradient
+
+
+def _weighted(losses: Array, is_top: Array, vocab: int, weights: Array) -> TokenScores:
+    """Where all logits are equal, as under a head of zeros, no target is a hit."""
+    stands_out = losses < math.log(vocab) - 1e-4
+    return TokenScores(losses * weights, jnp.where(is_top & stands_out, weights, 0).astype(jnp.float32))
 
 
 def _pulled_back(head: Head, hidden: Array, logits_grad: Array) -> tuple[Array, Head]:
@@ -94,7 +122,7 @@ def _pulled_back(head: Head, hidden: Array, logits_grad: Array) -> tuple[Array, 
 
 
 def _sweep(size: int, hidden: Array, head: Head, targets: Array, weights: Array, *, with_grads: bool) -> tuple:
-    """Returns the token losses and, if asked, the gradients of their sum for (hidden, head)."""
+    """Returns the `TokenScores` and, if asked, the gradients of the losses' sum for (hidden, head)."""
     batch, length = targets.shape
     rows = jnp.arange(batch)[:, None]
     # Each row's targets move to its front, so the loop can stop early. But a GPU would ask its host at every round.
@@ -112,40 +140,43 @@ def _sweep(size: int, hidden: Array, head: Head, targets: Array, weights: Array,
     hidden, targets, weights = map(arranged, (hidden, targets, weights))
 
     def score(i: Array, carry: tuple) -> tuple:
-        losses, grads = carry
+        scores, grads = carry
         x, y, w = (lax.dynamic_slice_in_dim(full, i * size, size, 1) for full in (hidden, targets, weights))
         if with_grads:
-            part, logits_grad = _losses_and_gradient(head(x), y, w)
+            part, logits_grad = _scores_and_gradient(head(x), y, w)
             x_grad, head_grad = _pulled_back(head, x, logits_grad)
             hidden_grad = lax.dynamic_update_slice_in_dim(grads[0], x_grad, i * size, 1)
             grads = hidden_grad, jax.tree.map(jnp.add, grads[1], head_grad)
         else:
-            _, part = reference_cross_entropy(x, head, y, w)
-        return lax.dynamic_update_slice_in_dim(losses, part, i * size, 1), grads
+            part = _scores(head(x), y, w)
+        return jax.tree.map(
+            lambda old, new: lax.dynamic_update_slice_in_dim(old, new, i * size, 1), scores, part
+        ), grads
 
     grads = None
     if with_grads:
         grads = jnp.zeros_like(hidden), jax.tree.map(lambda x: jnp.zeros_like(x, jnp.float32), head)
     chunks = (needed + size - 1) // size
-    losses, grads = lax.fori_loop(0, chunks, score, (jnp.zeros(targets.shape, jnp.float32), grads))
+    zeros = jnp.zeros(targets.shape, jnp.float32)
+    scores, grads = lax.fori_loop(0, chunks, score, (TokenScores(zeros, zeros), grads))
     if grads is not None:
         grads = restored(grads[0]), jax.tree.map(lambda grad, x: grad.astype(x.dtype), grads[1], head)
-    return restored(losses), grads
+    return jax.tree.map(restored, scores), grads
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _chunked(size: int, hidden: Array, head: Head, targets: Array, weights: Array) -> tuple[Array, Array]:
-    losses, _ = _sweep(size, hidden, head, targets, weights, with_grads=False)
-    return losses.sum(), losses
+def _chunked(size: int, hidden: Array, head: Head, targets: Array, weights: Array) -> tuple[Array, TokenScores]:
+    scores, _ = _sweep(size, hidden, head, targets, weights, with_grads=False)
+    return scores.losses.sum(), scores
 
 
 def _chunked_forward(size: int, hidden: Array, head: Head, targets: Array, weights: Array) -> tuple:
     # Taking the gradient now, while a chunk's logits exist, saves computing them a second time.
-    losses, grads = _sweep(size, hidden, head, targets, weights, with_grads=True)
-    return (losses.sum(), losses), grads
+    scores, grads = _sweep(size, hidden, head, targets, weights, with_grads=True)
+    return (scores.losses.sum(), scores), grads
 
 
-def _chunked_backward(size: int, grads: tuple, cotangents: tuple[Array, Array]) -> tuple:
+def _chunked_backward(size: int, grads: tuple, cotangents: tuple[Array, TokenScores]) -> tuple:
     return *jax.tree.map(lambda grad: (grad * cotangents[0]).astype(grad.dtype), grads), None, None
 
 

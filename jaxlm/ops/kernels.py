@@ -55,8 +55,13 @@ TABLE: dict[str, dict[str, Kernel]] = {
         "pallas_gpu_interpreted": Kernel("scan", "fused", ("gpu", True)),
         "pallas_tpu_interpreted": Kernel("scan", "fused", ("tpu", True)),
     },
+    "delta": {
+        "auto": Kernel("delta", "chunked_or_sequential"),
+        "chunked": Kernel("delta", "chunked"),
+        "sequential": Kernel("delta", "sequential"),
+    },
 }
-REFERENCES = {"attention": "plain", "scan": "sequential"}
+REFERENCES = {"attention": "plain", "scan": "sequential", "delta": "sequential"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +85,7 @@ class _Rule(NamedTuple):
 _rule = jax.make_user_context(_Rule())
 
 
-def run(op: str, impl: str, name: str, *arrays: Any, **options: Any) -> Array:
+def run(op: str, impl: str, name: str, *arrays: Any, **options: Any) -> Any:
     """Runs the kernel `impl` of an operation. `name` describes the call's shapes and options."""
     rule = _rule.value
     if impl not in TABLE[op]:

@@ -8,10 +8,11 @@ from typing import Any, Self
 import numpy as np
 
 from jaxlm.errors import UserError, require
-from jaxlm.models.params import Params
+from jaxlm.models.params import Blueprint, Params
+from jaxlm.training.kept import is_checkpoint, open_model
 from jaxlm.training.plan import Plan
 from jaxlm.weights.download import download
-from jaxlm.weights.load import Stored, open_model
+from jaxlm.weights.load import Stored
 
 Place = Callable[[str, np.ndarray], Any]
 
@@ -35,26 +36,35 @@ class BaseModel:
     @property
     def for_peft(self) -> str | None:
         """What an adapter names as its base. None if PEFT could not open that."""
-        if self.has_adapter or Path(self.path).is_file():
+        if self.has_adapter or Path(self.path).is_file() or is_checkpoint(Path(self.path)):
             return None
         return self.name if self.is_on_hub else self.path
 
     def read(self, plan: Plan, place: Place, dtype: str) -> tuple[Self, Params]:
         """Finds the same weights again, which may have moved. Returns them with where they are now."""
         name = plan.config.model.pretrained or self.name
+        stored, weights = self._read(name, plan.card.blueprint, plan.config.tokenizer.name, place, dtype)
+        if name == self.name and not Path(name).expanduser().exists():
+            return dataclasses.replace(self, path=str(stored.path)), weights
+        return self.of(name, stored), weights
+
+    def weights_for(self, blueprint: Blueprint, tokenizer: str) -> Params:
+        """On the host, to complete one of the run's checkpoints."""
+        name = self.path if Path(self.path).exists() else self.name
+        return self._read(name, blueprint, tokenizer, lambda name, value: value, "float32")[1]
+
+    def _read(self, name: str, blueprint: Blueprint, tokenizer: str, place: Place, dtype: str) -> tuple[Stored, Params]:
         cure = "Set model.pretrained to a copy of the model that the run began with."
         try:
-            stored = open_model(self._whereabouts(name), plan.config.tokenizer.name)
+            stored = open_model(self._whereabouts(name), tokenizer)
         except UserError as error:
             raise UserError(f"A LoRA run needs its base, {self.name}, to continue. {error} {cure}") from error
-        blueprint, found = plan.card.blueprint, stored.card.blueprint
+        found = stored.card.blueprint
         other = f"The weights of {name} are not those that this LoRA run began with. {cure}"
         require(found.shapes == blueprint.without_adapters().with_options(vocab_size=self.vocab_size).shapes, other)
         weights = stored.read(blueprint, place, dtype)
         require(stored.checksum == self.checksum, other)
-        if name == self.name and not Path(name).expanduser().exists():
-            return dataclasses.replace(self, path=str(stored.path)), weights
-        return self.of(name, stored), weights
+        return stored, weights
 
     def _whereabouts(self, name: str) -> str | Path:
         if name != self.name or Path(name).expanduser().exists():

@@ -4,14 +4,14 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from jaxlm import schema
+from jaxlm import notices, plugins, schema
 from jaxlm.console import log
 from jaxlm.data import chat_format
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.decoding.chat import ends_of_turn
-from jaxlm.errors import require
+from jaxlm.errors import UserError, require
 from jaxlm.models import FAMILIES
-from jaxlm.models.params import Blueprint
+from jaxlm.models.params import Blueprint, UnfitModel
 from jaxlm.training.options import RunConfig
 from jaxlm.weights import lora
 from jaxlm.weights.card import Card
@@ -20,7 +20,7 @@ DEFAULT_NEW_TOKENS = 200  # what `generate` writes, unless told otherwise, from 
 
 
 def from_workdir(config: RunConfig, saved: dict[str, Any], tokenizer_folder: Path) -> Card:
-    card = Card.from_json(saved, Tokenizer.read(tokenizer_folder))
+    card = Card.from_json(saved, Tokenizer.read(tokenizer_folder), str(tokenizer_folder.parent))
     return adapted(config, card, card.tokenizer) if config.model.pretrained else from_scratch(config, card.tokenizer)
 
 
@@ -61,6 +61,10 @@ def adapted(config: RunConfig, card: Card, tokenizer: Tokenizer) -> Card:
 
 def finished(config: RunConfig, card: Card) -> Card:
     """Adds the adapters, and a note of how the model is being trained."""
+    try:
+        model = card.blueprint.abstract
+    except UnfitModel as error:
+        raise UserError(str(error)) from error
     data = config.data
     columns = []
     if data.input_column:
@@ -73,11 +77,15 @@ def finished(config: RunConfig, card: Card) -> Card:
         usage["chat"] = True
     if card.tokenizer.frame[0]:
         usage["bos"] = data.rules > 1
-    if card.blueprint.family.is_recurrent:
+    if model.is_recurrent:
         usage["carry_state"] = config.train.eval_carry_state
     if card.blueprint.family.is_encoder_decoder and config.model.pretrained:
         card = _writing_at_most(card, card.limits(data.seq_len, data.target_len).length)
+    if records := plugins.records_for(card.blueprint):
+        usage["plugins"] = records
     rank = config.model.lora_rank
+    if rank and (stock := card.blueprint.stock_layers):
+        log.warning(f"LoRA adapts only `layers.Linear`, so these `nnx.Linear` stay frozen: {notices.some(stock)}.")
     scale = config.model.lora_alpha / rank if rank else 1.0
     layers = lora.chosen_layers(card, config.model.lora_targets) if rank else None
     blueprint = dataclasses.replace(card.blueprint, lora_rank=rank, lora_scale=scale, lora_layers=layers)

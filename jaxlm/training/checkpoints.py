@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
@@ -146,6 +147,20 @@ class Checkpoints:
                 shutil.rmtree(folder.rename(folder.with_suffix(".old")))  # a half-deleted one must not look whole
             else:
                 _set_aside(folder)
+
+
+def read_weights(folder: Path) -> dict[str, np.ndarray]:
+    """One checkpoint's weights, on the host. Its optimiser's state is not read."""
+    if damage := _damage(folder):
+        raise UserError(f"The checkpoint {folder} is damaged: {damage}")
+    with orbax_paths.readable(folder / "state") as path:
+        handler = ocp.PyTreeCheckpointHandler()
+        stored = handler.metadata(epath.Path(path))
+        names = [name for name in stored if name.startswith("params.")]
+        wanted = {name: jax.ShapeDtypeStruct(stored[name].shape, stored[name].dtype) for name in names}
+        on_host = dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray))
+        arrays = handler.restore(epath.Path(path), args=ocp.args.PyTreeRestore(wanted, on_host, partial_restore=True))
+    return {name.removeprefix("params."): array for name, array in arrays.items()}
 
 
 def _by_name(state: Any) -> dict[str, Any]:

@@ -6,13 +6,16 @@ from typing import Any
 from jaxlm import schema
 from jaxlm.data.pipeline import TrainingData
 from jaxlm.models import FAMILIES
-from jaxlm.training.options import RunConfig
+from jaxlm.training.options import OptimConfig, RunConfig
 from jaxlm.weights.card import Card
 
 
-def idle_keys(config: RunConfig, card: Card, data: TrainingData) -> list[str]:
+def idle_keys(config: RunConfig, card: Card, data: TrainingData, *, has_own_optimizer: bool = False) -> list[str]:
     """A line of the plan for each reason."""
     lines = []
+    if has_own_optimizer:
+        lines.append("Not used, since an optimizer is given: all of optim, with its schedule and clipping")
+        config = dataclasses.replace(config, optim=OptimConfig())
     for reason, keys in _needless(config, card, data).items():
         if given := [f"{key}={value}" for key in keys.split() if (value := _changed(config, key)) is not None]:
             lines.append(f"Not used, {reason}: {', '.join(given)}")
@@ -37,9 +40,11 @@ def _needless(config: RunConfig, card: Card, data: TrainingData) -> dict[str, st
         (is_continuous, "on a continuous text", "data.truncate data.min_tokens"),
         (all(part.train for part in parts), "without a stream", "data.shuffle_window data.retries"),
         (data.batching != "streams", "without data.batching=streams", "train.reset_state_every"),
-        (not card.blueprint.family.is_recurrent, "unless the model is recurrent", "train.eval_carry_state"),
+        (not card.blueprint.abstract.is_recurrent, "unless the model is recurrent", "train.eval_carry_state"),
         (not card.blueprint.family.is_encoder_decoder, "by a decoder", "data.target_len"),
         (is_pretrained or config.tokenizer.name != "bpe", "unless BPE is trained", "tokenizer.vocab_size"),
+        (data.is_generated, "by a task, which has its own tokens", "tokenizer.name tokenizer.special_tokens"),
+        (not config.train.eval_every, "without train.eval_every", "train.patience"),
         (not config.model.lora_rank, "without model.lora_rank", "model.lora_alpha model.lora_targets"),
         (config.train.steps, "beside train.steps", "train.epochs"),
         (optim.name != "muon", f"by {optim.name}", "optim.muon_scale optim.muon_momentum"),

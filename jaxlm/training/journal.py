@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from jaxlm.console import Progress, log
+from jaxlm.console import AS_IT_IS, Progress, log, set_apart
 from jaxlm.training.mesh import is_primary
 from jaxlm.training.monitor import History, Monitor, describe
 from jaxlm.training.optimizers import learning_rate
@@ -51,6 +51,7 @@ class Journal:
         line: dict[str, Any] = {"step": history.step, "time": round(history.seconds, 3), "tokens": history.tokens}
         if history.step > 0:
             line |= self._monitor.training_metrics()
+        if history.step > 0 and self._plan.given.optimizer is None:
             line["train/learning_rate"] = learning_rate(self._plan.config.optim, history.step, self._plan.steps)
         return line
 
@@ -61,4 +62,5 @@ class Journal:
         if was_evaluated and ("train/loss" in line or "eval/loss" in line):
             log.info(describe(line, self._plan.steps, self._is_causal))
         if "sample" in line and line["step"] < self._plan.steps:  # the command itself shows the last
-            log.info(f"Sample at step {line['step']}: [{line['sample_prompt']}]{line['sample']}")
+            sample = set_apart(f"[{line['sample_prompt']}]{line['sample']}")
+            log.info(f"\nSample at step {line['step']}:\n{sample}\n", extra=AS_IT_IS)

@@ -19,6 +19,7 @@ from jaxlm.training import mesh as devices
 from jaxlm.training.base_model import BaseModel, frozen_names
 from jaxlm.training.checkpoints import Checkpoints
 from jaxlm.training.journal import Journal
+from jaxlm.training.kept import open_model
 from jaxlm.training.metrics import checked_metrics
 from jaxlm.training.monitor import History, Monitor
 from jaxlm.training.optimizers import learning_rate
@@ -30,7 +31,6 @@ from jaxlm.training.speed import Profiler
 from jaxlm.training.step import TrainState, step_scalars
 from jaxlm.training.trackers import Trackers
 from jaxlm.training.workdir import Workdir, read_metrics
-from jaxlm.weights.load import open_model
 
 
 class Trainer:
@@ -52,7 +52,7 @@ class Trainer:
         latest = self.checkpoints.latest()  # that is undamaged
         self._saved_step = None if latest is None else latest[0]
         self.history = History() if latest is None else History(**latest[1])
-        if self.history.step < plan.steps:  # a finished run needs no step
+        if not self._is_finished:
             program.prepare()
             program.require_fit()
         self.dtype, self.stepper = program.dtype, program.stepper
@@ -62,6 +62,10 @@ class Trainer:
         self._spare_states = program.spare_states()
         self._trackers = Trackers()
         self._data_state: dict[str, Any] | None = None  # the iterator's, after the latest batch
+
+    @property
+    def _is_finished(self) -> bool:
+        return self.history.step >= self.plan.steps or self.history.is_out_of_patience(self.options.patience)
 
     def train(self, stop_after: int | None = None) -> History:
         """Trains to the last step, or pauses at `stop_after`."""
@@ -73,15 +77,18 @@ class Trainer:
         with contextlib.closing(self.checkpoints), clock.without_compilation() as now:
             self._restore(now)
             with stop_requests() as stop_requested, self._finishing_saves():
+                goes_on = self.history.step < last and not self._is_finished
                 if self._saved_step is None:
+                    log.info("Compiling the evaluation...")
                     self._evaluate()
+                    goes_on &= not self._callbacks_stop()
                     self._journal.write()
                     self._save_if_due()
                 runtime.release_freed_memory()
-                stop_signal = self._run(last, stop_requested) if self.history.step < last else 0
+                stop_signal = self._run(last, stop_requested) if goes_on else 0
                 self._save()
         devices.barrier()  # no host goes on until the first has written everything
-        if stop_signal and self.history.step < self.plan.steps:
+        if stop_signal and not self._is_finished:
             name = signal.Signals(stop_signal).name
             raise Interrupted(f"{name}: saved at step {self.history.step} of {self.plan.steps}.", stop_signal)
         return self.history
@@ -105,20 +112,47 @@ class Trainer:
                 self._step(batch)
                 progress.advance()
 
-                evaluates = self._is_due(plan.eval_every) or history.step == plan.steps
-                samples = self._is_due(options.sample_every) or (options.sample_every and history.step == plan.steps)
-                if self._is_due(options.log_every):
-                    self._journal.log_later()
-                if evaluates:
-                    self._evaluate()
-                if samples:
-                    self._journal.line().update(self.monitor.sample(self.state.params, batch))
-                if evaluates or samples:
-                    self._journal.write()
+                stops = self._measure(batch)
                 self._saver.go_on(bool(disk_is_busy))
+                if stops:
+                    break
                 if history.step < last:
                     self._save_if_due()
         return 0
+
+    def _measure(self, batch: Batch) -> bool:
+        """Logs, evaluates and samples, if those are due. Returns whether the run is to stop here."""
+        options = self.options
+        logs = self._is_due(options.log_every)
+        if logs:
+            self._journal.log_later()
+        evaluates = self._is_due(self.plan.eval_every) or self._is_finished
+        if evaluates:
+            self._evaluate()
+        samples = self._is_due(options.sample_every) or (options.sample_every > 0 and self._is_finished)
+        if samples:
+            self._journal.line().update(self.monitor.sample(self.state.params, batch))
+        is_stopped = (logs or evaluates or samples) and self._callbacks_stop()
+        if is_stopped and not evaluates:  # or the weights could not be the best
+            self._evaluate()
+        if evaluates or samples or is_stopped:
+            self._journal.write()
+        return is_stopped or self._is_finished
+
+    def _callbacks_stop(self) -> bool:
+        """Shows this step's line to the user's callbacks, if there are any. That waits for the step."""
+        if not self.plan.given.callbacks:
+            return False
+        line = self._journal.line()
+        try:
+            stops = self.plan.given.asks_to_stop(line)
+        except Exception:
+            if self.mesh.is_local:  # other hosts might not join the save
+                self._save()
+            raise
+        if stops := bool(devices.highest(stops)):
+            log.info(f"A callback stops the run at step {self.history.step}.")
+        return stops
 
     def _step(self, batch: Batch) -> None:
         config, history = self.plan.config, self.history
@@ -139,6 +173,9 @@ class Trainer:
         competes = history.step > 0 or self.options.export == "best"
         if competes and loss < (math.inf if history.best_loss is None else history.best_loss):
             history.best_step, history.best_loss = history.step, loss
+            history.since_best = 0
+        elif competes:
+            history.since_best += 1
 
     def _save_if_due(self) -> None:
         history = self.history
@@ -229,7 +266,7 @@ class Trainer:
         if self._base is not None:
             self._base, frozen = self._base.read(self.plan, self.stepper.place_weight, self.stepper.frozen_dtype)
         state = self.checkpoints.restore(step, self.stepper.abstract.without(frozen))
-        if step < steps:
+        if not self._is_finished:
             log.info(f"Resuming from step {step}.")
         return state._replace(params=frozen | state.params)
 
@@ -240,5 +277,5 @@ class Trainer:
             description["base"] = dataclasses.asdict(self._base)
         self.workdir.start(description, plan.card.tokenizer, step)
         self.checkpoints.rewind(step)
-        if step < plan.steps:
+        if not self._is_finished:
             self._trackers.open(plan.config.tracking, self.workdir.path, description, step + 1)

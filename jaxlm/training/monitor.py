@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxlm.arithmetic import ceil_div
-from jaxlm.console import quiet
+from jaxlm.console import packed, quiet
 from jaxlm.data.batch import Batch
 from jaxlm.data.corpus import Corpus
 from jaxlm.data.layouts import evaluation_batches
@@ -44,6 +44,10 @@ class History:
     skipped: int = 0  # updates, for their non-finite gradients
     skipped_in_a_row: int = 0
     window: dict[str, Any] = dataclasses.field(default_factory=dict)  # sums since the last line of metrics
+    since_best: int = 0  # evaluations
+
+    def is_out_of_patience(self, patience: int) -> bool:
+        return 0 < patience <= self.since_best
 
 
 class Monitor:
@@ -200,9 +204,8 @@ def describe(row: dict[str, Any], total_steps: int, is_causal: bool) -> str:
     formats = {
         "train/loss": "loss {:.4f}",
         "eval/train_loss": "without dropout {:.4f}",
-        "eval/loss": "validation {:.4f}",
-        "eval/perplexity": "perplexity {:.2f}" + ("" if is_causal else " (non-causal)"),
-        "eval/bits_per_byte": "{:.3f} bits/byte",
+        "eval/loss": "validation {:.4f}" if is_causal else "validation {:.4f} (non-causal)",
+        "eval/accuracy": "accuracy {:.1%}",
         "eval/mean_depth": "mean depth {:.2f}",
         "eval/rougeL": "ROUGE-L {:.1f}",
         "tokens_per_second": "{:,.0f} tokens/s",
@@ -210,4 +213,4 @@ def describe(row: dict[str, Any], total_steps: int, is_causal: bool) -> str:
     }
     parts = [text.format(row[key]) for key, text in formats.items() if key in row]
     parts += [f"{row['train/skipped_steps']} updates skipped"] if row.get("train/skipped_steps") else []
-    return f"Step {row['step']}/{total_steps}: {', '.join(parts)}"
+    return packed(f"Step {row['step']}/{total_steps}:", parts)

@@ -16,7 +16,9 @@ def _require_not_negative(section: str, options: Any) -> None:
 class ModelChoice:
     """The keys of the `model` section that belong to no family."""
 
-    family: Annotated[str, "mingru, minlstm, transformer, llama, recursive, pegasus, bart or t5."] = "transformer"
+    family: Annotated[str, "mingru, minlstm, transformer, llama, hybrid, recursive, pegasus, bart, t5 or your own."] = (
+        "transformer"
+    )
     pretrained: Annotated[str | None, "A model to start from. It decides the family, sizes and tokenizer."] = None
     lora_rank: Annotated[int, "Above 0, freeze the weights and train LoRA adapters of this rank."] = 0
     lora_alpha: Annotated[float, "Adapters are scaled by lora_alpha / lora_rank."] = 16.0
@@ -66,6 +68,7 @@ class TrainConfig:
     eval_every: Annotated[int, "Steps between evaluations. The first and last step always have one."] = 100
     save_every: Annotated[int, "Steps between checkpoints. The last step and each new best always have one."] = 500
     sample_every: Annotated[int, "Steps between samples of text."] = 0
+    patience: Annotated[int, "Stop after this many evaluations in a row without a new best. 0 never stops."] = 0
     eval_unit: Annotated[Literal["steps", "epochs"], "What eval_every counts."] = "steps"
     eval_batches: Annotated[int, "Evaluate on a fixed subset of this many batches. 0 means all."] = 0
     eval_carry_state: Annotated[

@@ -18,12 +18,14 @@ from jaxlm.models.params import Blueprint
 from jaxlm.ops.kernels import KernelUnavailable
 from jaxlm.training import cards
 from jaxlm.training.cards import DEFAULT_NEW_TOKENS as DEFAULT_NEW_TOKENS
+from jaxlm.training.given import NOTHING, Given, optimizer_change
 from jaxlm.training.idle_keys import idle_keys
+from jaxlm.training.kept import open_model
 from jaxlm.training.mesh import Mesh, compute_dtype
 from jaxlm.training.options import ParallelConfig, RunConfig
 from jaxlm.training.workdir import Workdir
 from jaxlm.weights.card import Card
-from jaxlm.weights.load import Stored, open_model
+from jaxlm.weights.load import Stored
 
 
 @dataclasses.dataclass
@@ -33,6 +35,8 @@ class Plan:
     data: TrainingData
     steps: int
     pretrained: Stored | None  # None also when the workdir already knows the model
+    given: Given = NOTHING
+    optimizer_record: dict[str, str] | None = None  # of the one that is given
 
     @property
     def eval_every(self) -> int:
@@ -50,6 +54,8 @@ class Plan:
             "revisions": self.data.texts.revisions,
             "model": self.card.to_json(),
         }
+        if self.optimizer_record is not None:
+            resolved["optimizer"] = self.optimizer_record
         return _described(self.config, self.card) | {"resolved": resolved}
 
 
@@ -90,6 +96,10 @@ class _Earlier:
             if self.saved["resolved"]["data"][split] != fingerprint:
                 raise self.workdir.different_run(f"the text of {self._source_of(split, config)} has changed")
 
+    def refuse_other_optimizer(self, record: dict[str, str] | None) -> None:
+        if change := optimizer_change(self.saved["resolved"].get("optimizer"), record):
+            raise self.workdir.different_run(change)
+
     def _source_of(self, split: str, config: RunConfig) -> str:
         has_own_source = getattr(config.data, split) or self.saved["data"][split]
         key = split if has_own_source else "train"
@@ -100,22 +110,30 @@ class _Earlier:
 
 
 def make_plan(
-    config: RunConfig, workdir: Workdir | None = None, text: str | None = None, mesh: Mesh | None = None
+    config: RunConfig,
+    workdir: Workdir | None = None,
+    text: str | None = None,
+    mesh: Mesh | None = None,
+    given: Given = NOTHING,
 ) -> Plan:
     """`text` stands in for `data.train`. A workdir that holds a run gives its model and tokenizer, and must match."""
     earlier = _earlier_run(workdir)
     config = config if earlier is None else earlier.as_begun(config)
-    card, texts, pretrained = _plan_model(config, earlier, text)
+    card, texts, pretrained = _plan_model(config, earlier, text, given)
     data = _plan_data(config, earlier, card, texts)
     if data.has_chats:
         if not card.tokenizer.has_chat_template:
             texts.notices.remarks.append(f"{chat_format.PLAIN_NOTE} It is saved with the model.")
         card = cards.for_chat(card)
     _require_kernels(card.blueprint, data, config.train.precision, mesh)
-    texts.notices.remarks += idle_keys(config, card, data)
+    texts.notices.remarks += idle_keys(config, card, data, has_own_optimizer=given.optimizer is not None)
     is_encoder_decoder = card.blueprint.family.is_encoder_decoder
     require(is_encoder_decoder or not config.train.rouge_rows, "train.rouge_rows needs an encoder-decoder.")
-    return Plan(config, card, data, _plan_steps(config, data), pretrained)
+    require(data.validation or not config.train.patience, "train.patience needs validation data.")
+    optimizer_record = given.optimizer_record(card.blueprint)
+    if earlier is not None:
+        earlier.refuse_other_optimizer(optimizer_record)
+    return Plan(config, card, data, _plan_steps(config, data), pretrained, given, optimizer_record)
 
 
 def _earlier_run(workdir: Workdir | None) -> _Earlier | None:
@@ -124,7 +142,9 @@ def _earlier_run(workdir: Workdir | None) -> _Earlier | None:
     return _Earlier(workdir, saved)
 
 
-def _plan_model(config: RunConfig, earlier: _Earlier | None, text: str | None) -> tuple[Card, Texts, Stored | None]:
+def _plan_model(
+    config: RunConfig, earlier: _Earlier | None, text: str | None, given: Given
+) -> tuple[Card, Texts, Stored | None]:
     """The family decides how the texts are read, and the texts may decide the tokenizer and so the model's size."""
     card = None if earlier is None else earlier.card(config)
     pretrained = None
@@ -133,7 +153,14 @@ def _plan_model(config: RunConfig, earlier: _Earlier | None, text: str | None) -
         card = pretrained.card
     family = FAMILIES[config.model.family] if card is None else card.blueprint.family
     revisions = None if earlier is None else earlier.saved["resolved"].get("revisions")
-    texts = Texts(config.data, config.seed, pairs_only=family.is_encoder_decoder, text=text, revisions=revisions)
+    texts = Texts(
+        config.data,
+        config.seed,
+        pairs_only=family.is_encoder_decoder,
+        text=text,
+        revisions=revisions,
+        splits=given.splits,
+    )
 
     if card is None:
         card = cards.from_scratch(config, texts.make_tokenizer(config.tokenizer))
@@ -182,7 +209,10 @@ def _require_kernels(blueprint: Blueprint, data: TrainingData, precision: str, m
         with jax.sharding.use_abstract_mesh(mesh.grid.abstract_mesh):
             jax.eval_shape(lambda x: score(blueprint, x, batch, dtype, key=jax.random.key(0)), blueprint.shapes)
     except KernelUnavailable as error:
-        raise UserError(f"{error} Set model.{blueprint.config.KERNELS[0]}=auto.") from error
+        keys = " or ".join(
+            f"model.{x}=auto" for x in blueprint.config.KERNELS if getattr(blueprint.config, x) != "auto"
+        )
+        raise UserError(f"{error} Set {keys}.") from error
 
 
 def _described(config: RunConfig, card: Card) -> dict[str, Any]:

@@ -63,6 +63,7 @@ class Program:
         self._warn_of_idle_devices()
         if not self.fits and self._target is None:  # not even the weights do
             return
+        log.info("Compiling the step...")
         self._pick_kernels()
         self._compile()
         if self._gather_once and not self.fits:
@@ -130,6 +131,7 @@ class Program:
             deterministic=config.train.deterministic,
             choices=self._choices,
             gather_once=self._gather_once,
+            optimizer=self._plan.given.optimizer,
             frozen_dtype=frozen_dtype(self._plan, self.dtype),
         )
 
@@ -168,7 +170,7 @@ class Program:
         if self._target is not None:
             self._replace_kernels_that_need_a_device()
         # A user's own family may attend by other segments than the batch's.
-        is_ours = self._blueprint.family.__module__.startswith("jaxlm.")
+        is_ours = self._blueprint.family.__module__.startswith("jaxlm.") and "plugins" not in self._plan.card.usage
         single_documents = is_ours and self._plan.data.has_single_documents
         options = compiler_options(self._mesh, self._plan.config.train.deterministic)
         choices = {}
@@ -210,6 +212,8 @@ class Program:
         return "auto"
 
     def _portable(self, call: Call) -> str:
+        if call.op == "delta":
+            return "chunked"
         if call.op == "scan":
             return "sequential" if self._mesh.platform == "cpu" else "associative"
         queries, keys, _, mask, bias, _ = call.shapes

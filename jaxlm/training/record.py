@@ -18,6 +18,8 @@ def run_record(plan: Plan, workdir: Path, step: int) -> dict[str, Any]:
     config, parts = plan.config, plan.data.texts.parts
     values = config.to_json()
     settings = {f"{section}.{key}": values[section][key] for section, keys in _SETTINGS.items() for key in keys}
+    if plan.given.optimizer is not None:
+        settings = {"optim": "the user's own"} | {key: x for key, x in settings.items() if not key.startswith("optim.")}
     if config.model.lora_rank:
         settings |= {"model.lora_rank": config.model.lora_rank, "model.lora_alpha": config.model.lora_alpha}
         settings["model.lora_targets"] = ", ".join(config.model.lora_targets) or "all"

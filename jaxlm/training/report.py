@@ -1,10 +1,13 @@
-"""One HTML file about one run or several. It has no scripts and loads nothing."""
+"""One HTML file about one run or several. It loads nothing, and runs no script but Plotly and its own."""
 
-import dataclasses
-import io
+import base64
+import functools
+import hashlib
+import importlib.resources
 import json
+import math
 import os
-import warnings
+import string
 from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
@@ -12,151 +15,113 @@ from typing import Any
 
 from jaxlm.arithmetic import ceil_div
 from jaxlm.console import printable
-from jaxlm.errors import require
 from jaxlm.files import write_text
-from jaxlm.training.metrics import checked_metrics, is_number
-from jaxlm.training.workdir import Workdir
+from jaxlm.training import charts, comparison
+from jaxlm.training.charts import AXES as AXES
+from jaxlm.training.charts import COLOURS as COLOURS
+from jaxlm.training.charts import MOST_POINTS as MOST_POINTS
+from jaxlm.training.comparison import Cell, Group
+from jaxlm.training.comparison import Run as Run
 
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")  # safe for colour blindness
-MOST_POINTS = 1000  # in one line; a longer one is thinned
 MOST_SAMPLES = 40
-AXES = {"step": "step", "tokens": "tokens trained on", "time": "seconds"}
-# Metrics that have a chart of their own above, or that would only repeat one.
-_NOT_THE_MODELS = {"loss", "train_loss", "bits_per_byte", "perplexity", "learning_rate", "tokens"}
+Line = tuple[str, list[tuple[float, float]]]  # a label, and what `Run.points` gives
 _STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff; max-width: 72em; margin: 2em auto;
+body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff; max-width: 84em; margin: 2em auto;
        padding: 0 1em }
-.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(21em, 1fr)); gap: 1.5em 1em }
-figure { margin: 0 } figure svg { width: 100%; height: auto } figcaption small { display: block; color: #555 }
-table { border-collapse: collapse; display: block; overflow-x: auto }
+figure { margin: 1em 0 } figcaption { font-weight: bold } .chart { height: 32em }
+.controls { position: sticky; top: 0; z-index: 2000; background: #fff; padding: .5em 0 }
+.controls label { margin-right: 1.5em } .note { color: #555 }
+.warning { background: #fff3d6; border-left: 4px solid #e69f00; padding: .7em }
+table { border-collapse: collapse; display: block; overflow-x: auto; font-variant-numeric: tabular-nums }
 th, td { text-align: left; padding: .2em 1.2em .2em 0; border-bottom: 1px solid #e4e4e4; vertical-align: top }
+td[data-value] { white-space: nowrap }
+th button { all: unset; cursor: pointer } th button:focus-visible { outline: auto }
+th[aria-sort=ascending] button::after { content: " ▲" } th[aria-sort=descending] button::after { content: " ▼" }
 pre { white-space: pre-wrap; overflow-wrap: anywhere; background: #f6f6f6; padding: .7em; margin: .2em 0 1em }
 mark { background: #d9e8f5 } summary { cursor: pointer; margin: 1em 0 }
 """
-Line = tuple[str, list[tuple[float, float]]]  # a label and its points
 
 
-@dataclasses.dataclass
-class Run:
-    name: str
-    config: dict[str, Any]
-    rows: list[dict[str, Any]]
-
-    @classmethod
-    def read(cls, path: Path, name: str) -> "Run":
-        config = Workdir(path).saved()
-        require(config, f"{path} is not a workdir: it has no config.json.")
-        rows = checked_metrics(path)
-        return cls(name + " (non-causal)" * any("non_causal" in row for row in rows), config or {}, rows)
-
-    def points(self, key: str, x: str = "step") -> list[tuple[float, Any]]:
-        return [(row[x], row[key]) for row in self.rows if x in row and is_number(row.get(key))]
-
-    def histograms(self, key: str) -> list[tuple[float, list[float]]]:
-        return [(row["step"], row[key]) for row in self.rows if isinstance(row.get(key), list)]
-
-    def latest(self, key: str) -> float:
-        return next((row[key] for row in reversed(self.rows) if key in row), 0)
-
-    def best(self, key: str) -> str:
-        return f"{min(y for _, y in points):.4f}" if (points := self.points(key)) else "none"
-
-
-def write_report(workdirs: Sequence[Path], output: Path) -> None:
-    paths = [path.resolve() for path in workdirs]
-    shared = os.path.commonpath([path.parent for path in paths])
-    runs = [Run.read(given, str(path.relative_to(shared))) for given, path in zip(workdirs, paths)]
+def write_report(workdirs: Sequence[Path], output: Path, *, warnings: Sequence[str] = ()) -> None:
+    """`warnings` stand at the top."""
+    runs = read_runs(workdirs)
+    groups = comparison.grouped(runs)
     title = escape(runs[0].name if len(runs) == 1 else f"{len(runs)} runs")
-    charts = _one_run(runs[0]) if len(runs) == 1 else _side_by_side(runs)
+    scripts, hashes = _scripts()
+    policy = f"default-src 'none'; style-src 'unsafe-inline'; img-src data: blob:; script-src {hashes}"
     page = [
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">',
-        "<meta http-equiv=Content-Security-Policy content=\"default-src 'none'; style-src 'unsafe-inline'\">",
+        f'<meta http-equiv="Content-Security-Policy" content="{policy}">',
         f"<title>{title} - jaxlm</title><style>{_STYLE}</style><h1>{title}</h1>",
-        _summary(runs),
-        f'<h2>Curves</h2><div class="charts">{"".join(charts)}</div>',
+        *(f'<p class="warning">{escape(x)}</p>' for x in (*warnings, comparison.scoring_warning(runs)) if x),
+        _results(runs, groups),
+        _curves(charts.of_run(runs[0]) if len(runs) == 1 else charts.of_groups(groups)),
         *(_samples(run, alone=len(runs) == 1) for run in runs),
         _configs(runs),
     ]
-    text = printable("\n".join(page))
-    write_text(output, text.encode(errors="replace").decode())  # a file's name may not be Unicode
+    text = printable("\n".join(page)).encode(errors="replace").decode()  # a file's name may not be Unicode
+    write_text(output, text + scripts)
 
 
-def _one_run(run: Run) -> Iterable[str]:
-    def chart(title: str, lines: dict[str, str]) -> str:
-        return _chart(title, [(label, run.points(key)) for label, key in lines.items()])
-
-    yield chart("Loss", {"training": "train/loss", "validation": "eval/loss", "without dropout": "eval/train_loss"})
-    yield chart("Bits per byte", {"training": "train/bits_per_byte", "validation": "eval/bits_per_byte"})
-    yield chart("Learning rate", {"": "train/learning_rate"})
-    yield chart("Tokens per second", {"": "tokens_per_second"})
-    yield chart("Model FLOPs utilisation", {"": "mfu"})
-
-    # Whatever else was logged: split/name, or split/name/source.
-    groups: dict[str, dict[str, str]] = {}
-    for key in dict.fromkeys(key for row in run.rows for key in row if "/" in key):
-        split, name, *source = key.split("/", 2)
-        title, label = name.replace("_", " ").capitalize(), "training" if split == "train" else "validation"
-        points = run.points(key)
-        if histograms := run.histograms(key):  # each of 1, 2, ...
-            bins = range(min(len(shares) for _, shares in histograms))
-            yield _chart(f"{title} ({label})", [(str(i + 1), [(x, y[i]) for x, y in histograms]) for i in bins])
-        elif source:
-            groups.setdefault(f"{title} by source ({label})", {})[source[0]] = key
-        elif name not in _NOT_THE_MODELS and any(y for _, y in points):
-            groups.setdefault(title, {})[label] = key
-    # Sorted, so that training and validation have the same colours in every chart.
-    yield from (chart(title, dict(sorted(lines.items()))) for title, lines in groups.items())
+def read_runs(workdirs: Sequence[Path]) -> list[Run]:
+    """Each is named by as much of its path as tells them apart."""
+    paths = {path.resolve(): path for path in workdirs}
+    shared = os.path.commonpath([path.parent for path in paths])
+    return [Run.read(given, str(path.relative_to(shared))) for path, given in paths.items()]
 
 
-def _side_by_side(runs: Sequence[Run]) -> Iterable[str]:
-    """Bits per byte, unlike the loss, does not depend on the tokenizer."""
-    for title, key, x in [
-        ("Validation bits per byte, by tokens", "eval/bits_per_byte", "tokens"),
-        ("Validation bits per byte, by time", "eval/bits_per_byte", "time"),
-        ("Training bits per byte", "train/bits_per_byte", "tokens"),
-        ("Learning rate", "train/learning_rate", "step"),
-        ("Tokens per second", "tokens_per_second", "step"),
-    ]:
-        yield _chart(title, [(run.name, run.points(key, x)) for run in runs], x)
+@functools.cache
+def _scripts() -> tuple[str, str]:
+    """Their elements, and the hashes by which the page's policy allows them and no other."""
+    files = importlib.resources.files("plotly") / "package_data/plotly.min.js", Path(__file__).with_suffix(".js")
+    sources = [file.read_text(encoding="utf-8") for file in files]
+    digests = (base64.b64encode(hashlib.sha256(source.encode()).digest()).decode() for source in sources)
+    return "".join(f"\n<script>{source}</script>" for source in sources), " ".join(f"'sha256-{x}'" for x in digests)
 
 
-def _chart(title: str, lines: Sequence[Line], x: str = "step") -> str:
-    """Empty if there are no points. The legend is HTML, so that no name is ever read as markup or mathematics."""
-    import matplotlib
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import EngFormatter, MaxNLocator
+def _results(runs: Sequence[Run], groups: Sequence[Group]) -> str:
+    note = "Validation figures are those of each run's lowest loss."
+    if len(groups) == len(runs):
+        return f'{_each_run(groups)}<p class="note">{note} Click a heading to sort.</p>'
+    note += " ± is the standard deviation over seeds, and so are the bands below. Click a heading to sort."
+    each = f"<details><summary>Each run</summary>{_each_run(groups)}</details>"
+    return f'{_table(comparison.table(groups))}<p class="note">{note}</p>{each}'
 
-    drawn = [(label, points, COLOURS[i % len(COLOURS)]) for i, (label, points) in enumerate(lines) if points]
-    if not drawn:
-        return ""
-    style: Any = {"svg.fonttype": "none", "svg.hashsalt": title, "axes.spines.top": False, "axes.spines.right": False}
-    with matplotlib.rc_context(style), warnings.catch_warnings():
-        warnings.simplefilter("ignore", RuntimeWarning)  # a diverged run's values overflow the scale's arithmetic
-        figure, svg = Figure(figsize=(4.8, 3.0)), io.StringIO()
-        axes = figure.add_axes((0.15, 0.16, 0.81, 0.77), xlabel=AXES[x])
-        for _, points, colour in drawn:
-            thinned = [*points[: -1 : ceil_div(len(points), MOST_POINTS)], points[-1]]
-            axes.plot(*zip(*thinned), color=colour, linewidth=1.4, marker="." if len(points) < 30 else "")
-        axes.xaxis.set(major_locator=MaxNLocator(5, integer=True), major_formatter=EngFormatter(sep=""))
-        axes.yaxis.set_major_locator(MaxNLocator(5))
-        axes.grid(color="#e8e8e8")
-        figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
-    legend = " ".join(
-        f'<b style="color:{colour}">&#9632;</b>&nbsp;{escape(label)}' for label, _, colour in drawn if label
+
+def _each_run(groups: Sequence[Group]) -> str:
+    singles = [Group([run], group.keys) for group in groups for run in group.runs]
+    header, *rows = comparison.table(singles)
+    scorings = list(dict.fromkeys(json.dumps(single.runs[0].scoring) for single in singles))
+    seeds = len(groups[0].keys)  # the column that counts them gives way to these two
+    header[seeds : seeds + 1] = Cell("run"), Cell("seed")
+    header += [Cell("planned steps"), Cell("seconds")]
+    for row, (run,) in zip(rows, (single.runs for single in singles)):
+        row[seeds : seeds + 1] = Cell(run.name), comparison.shown(run.config["seed"])
+        row += [Cell(f"{x:,.0f}", x) for x in (run.config["resolved"]["total_steps"], run.latest("time"))]
+        if len(scorings) > 1:
+            row.append(Cell(string.ascii_uppercase[scorings.index(json.dumps(run.scoring)) % 26]))
+    return _table([header + ([Cell("scored on")] if len(scorings) > 1 else []), *rows])
+
+
+def _curves(drawn: Iterable[charts.Chart]) -> str:
+    options = "".join(f'<option value="{axis}">{label}</option>' for axis, label in AXES.items())
+    controls = (
+        f'<div class="controls"><label>Across: <select id="axis">{options}</select></label>'
+        '<label><input type="checkbox" id="logarithmic"> logarithmic</label>'
+        '<span class="note">Drag to zoom, and double-click to go back. Click a name to hide its line.</span></div>'
     )
-    caption = f"<figcaption><b>{escape(title)}</b><small>{legend or '&nbsp;'}</small></figcaption>"
-    return f"<figure>{caption}{svg.getvalue()[svg.getvalue().index('<svg') :]}</figure>"
+    figures = (
+        f"<figure><figcaption>{escape(title)}</figcaption>"
+        f'<div class="chart" data-traces="{escape(json.dumps(_finite(traces), separators=(",", ":")))}"></div></figure>'
+        for title, traces in drawn
+        if traces
+    )
+    return f"<section><h2>Curves</h2>{controls}{''.join(figures)}</section>"
 
 
-def _summary(runs: Sequence[Run]) -> str:
-    rows = [["run", "model", "parameters", "steps", "tokens", "seconds", "best validation loss", "bits per byte"]]
-    for run in runs:
-        resolved = run.config["resolved"]
-        last = {key: run.latest(key) for key in AXES}
-        model = [run.name, run.config["model"]["family"], f"{resolved['parameters']:,}"]
-        done = [f"{last['step']:,} of {resolved['total_steps']:,}", f"{last['tokens']:,}", f"{last['time']:,.0f}"]
-        rows.append([*model, *done, run.best("eval/loss"), run.best("eval/bits_per_byte")])
-    return _table(rows)
+def _finite(value: Any) -> Any:
+    """A browser's JSON has no NaN or infinity."""
+    return json.loads(json.dumps(value), parse_constant=lambda name: None)
 
 
 def _samples(run: Run, alone: bool) -> str:
@@ -173,22 +138,22 @@ def _samples(run: Run, alone: bool) -> str:
 
 
 def _configs(runs: Sequence[Run]) -> str:
-    def flat(config: dict[str, Any]) -> dict[str, str]:
-        values: dict[str, str] = {}
-        for section, content in config.items():
-            pairs = content.items() if isinstance(content, dict) else [("", content)]
-            values |= {f"{section}.{key}".rstrip("."): json.dumps(value, ensure_ascii=False) for key, value in pairs}
-        return {key: value for key, value in values.items() if not key.startswith(("resolved.", "run_id"))}
-
-    configs, header = [flat(run.config) for run in runs], ["key", *(run.name for run in runs)]
-    rows = [[key, *(x.get(key, "") for x in configs)] for key in dict.fromkeys(key for x in configs for key in x)]
+    settings = [run.settings for run in runs]
+    header = [Cell("key"), *(Cell(run.name) for run in runs)]
+    keys = dict.fromkeys(key for values in settings for key in values if key != "run_id")
+    rows = [[Cell(key), *(comparison.shown(values.get(key, "")) for values in settings)] for key in keys]
     differing = [row for row in rows if len(set(row[1:])) > 1]
     differences = _table([header, *differing]) if differing else ""
     return f"<h2>Config</h2>{differences}<details><summary>Every key</summary>{_table([header, *rows])}</details>"
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
+def _table(rows: Sequence[Sequence[Cell]]) -> str:
     """The first row is the header."""
-    tags = ["th"] + ["td"] * (len(rows) - 1)
-    cells = ("".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) for tag, row in zip(tags, rows))
-    return f"<table>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
+
+    def cell(text: str, value: float | None) -> str:
+        order = f' data-value="{float(value)}"' if value is not None and math.isfinite(value) else ""
+        return f"<td{order}>{escape(text)}</td>"
+
+    header = "".join(f"<th><button>{escape(title.text)}</button></th>" for title in rows[0])
+    body = "".join(f"<tr>{''.join(cell(*x) for x in row)}</tr>" for row in rows[1:])
+    return f"<table><thead><tr>{header}</tr></thead><tbody>{body}</tbody></table>"

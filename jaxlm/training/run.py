@@ -11,6 +11,7 @@ from jaxlm.models import family_name
 from jaxlm.training import hosts
 from jaxlm.training import mesh as devices
 from jaxlm.training.full_disk import explaining_full_disk, lack_of_room
+from jaxlm.training.given import NOTHING, Given
 from jaxlm.training.loop import Trainer
 from jaxlm.training.monitor import History
 from jaxlm.training.options import RunConfig
@@ -33,6 +34,7 @@ def run(
     text: str | None = None,
     stop_after: int | None = None,
     notes: dict[str, Any] | None = None,
+    given: Given = NOTHING,
 ) -> Outcome:
     """Starts or continues the run in `path`. `notes` are kept in its config.json."""
     require(stop_after is None or stop_after >= 0, "stop_after must not be negative.")
@@ -46,7 +48,7 @@ def run(
         saved = workdir.saved()
         if saved:
             _lock(workdir, stack)
-        plan = make_plan(config, workdir, text, mesh)
+        plan = make_plan(config, workdir, text, mesh, given)
         for line in summary(plan, mesh):
             log.info(line)
         devices.warn_of_idle_gpu()

@@ -48,7 +48,8 @@ def _row_flops(blueprint: Blueprint, length: int, source_length: int) -> int:
     def forward(params: Params) -> jax.Array:
         model = blueprint.build(params)
         source, tokens = (Tokens.whole(np.zeros((1, n), np.int32)) for n in (source_length, length))
-        return model.head()(model(tokens, memory=model.encode(source) if source_length else None).hidden)
+        memory = model.encode(source) if source_length else None
+        return model.head()(model(tokens, memory=memory, key=jax.random.key(0)).hidden)  # a key means training
 
     with kernels.only_references():
         return _product_flops(jax.make_jaxpr(forward)(blueprint.shapes).jaxpr)

@@ -25,6 +25,7 @@ from jaxlm.training.options import OptimConfig
 from jaxlm.training.sharing import Device, Sharing
 
 ALONE = Device()
+Optimizer = optax.GradientTransformation
 
 
 class TrainState(NamedTuple):
@@ -88,6 +89,7 @@ def train_step(
     keep_carried: Array,
     *,
     sharing: Sharing | None = None,
+    optimizer: Optimizer | None = None,
 ) -> tuple[TrainState, StepResult]:
     """One update. Dropout's key comes from (seed, step), so no generator's state has to be stored."""
 
@@ -100,9 +102,12 @@ def train_step(
     with full_precision(dtype):
         grads, sums, carried = everywhere(state.params, batch, carried, key)
         with jax.named_scope("optimiser"):
-            params, optimizer, norm = _updated(blueprint, optim, state, grads, rate)
+            if optimizer is None:
+                params, optimizer_state, norm = _updated(blueprint, optim, state, grads, rate)
+            else:
+                params, optimizer_state, norm = _updated_by(optimizer, state, grads, sums)
     carried = jax.tree.map(lambda x: jnp.where(jnp.isfinite(norm), x, 0), carried)
-    return TrainState(params, optimizer, carried), StepResult(sums, norm)
+    return TrainState(params, optimizer_state, carried), StepResult(sums, norm)
 
 
 def _updated(
@@ -121,6 +126,18 @@ def _updated(
     return state.params | trainable, optimizer, norm
 
 
+def _updated_by(optimizer: Optimizer, state: TrainState, grads: Params, sums: Sums) -> tuple[Params, Any, Array]:
+    """As `_updated`, with a user's optimiser, which brings its own rate and clipping."""
+    trainable = {name: state.params[name] for name in grads}
+    total, targets = sums["loss"]
+    update = optax.with_extra_args_support(optimizer).update
+    updates, advanced = update(grads, state.optimizer, trainable, value=total / jnp.maximum(targets, 1))
+    norm = optax.tree.norm(grads)
+    moved = optax.apply_updates(trainable, updates)
+    trainable, advanced = optax.tree.where(jnp.isfinite(norm), (moved, advanced), (trainable, state.optimizer))
+    return state.params | trainable, advanced, norm
+
+
 def step_scalars(seed: int = 0, step: int = 0, rate: float = 0.0, keep_carried: bool = True) -> tuple[Any, ...]:
     """A step's last four arguments, always in the types that it was compiled for."""
     return np.uint32(seed), np.int32(step), np.float32(rate), np.bool_(keep_carried)
@@ -134,6 +151,7 @@ class Stepper:
         choices: the kernel that "auto" takes, by the name of the call.
         gather_once: under FSDP, hold the whole weights and gradient through a step's micro-batches.
         frozen_dtype: under LoRA, that in which the pretrained matrices and tables are held.
+        optimizer: a user's own, in place of `optim`.
     """
 
     def __init__(
@@ -148,9 +166,11 @@ class Stepper:
         choices: Mapping[str, str] | None = None,
         gather_once: bool = False,
         frozen_dtype: str = "float32",
+        optimizer: Optimizer | None = None,
     ) -> None:
         self._blueprint, self._optim, self._mesh, self._carried_shape = blueprint, optim, mesh, carried_shape
         self._kinds = blueprint.kinds
+        self._optimizer = optimizer
         self.frozen_dtype = frozen_dtype
         shapes = jax.eval_shape(self._state, 0, blueprint.held_shapes(frozen_dtype))
         by_rows = jax.tree.map(lambda x: mesh.by_rows(x.shape, 1), shapes.carried)
@@ -158,7 +178,7 @@ class Stepper:
         self.abstract: TrainState = jax.tree.map(lambda x, at: x.update(sharding=at), shapes, self._shardings)
         sharing = Sharing.of(blueprint, mesh, gather_once)
         self.step: Any = jax.jit(
-            _step_function(blueprint, optim, dtype, sharing, frozenset((choices or {}).items())),
+            _step_function(blueprint, optim, dtype, sharing, frozenset((choices or {}).items()), optimizer),
             donate_argnums=0,
             out_shardings=(self._shardings, mesh.replicated),
             compiler_options=compiler_options(mesh, deterministic),
@@ -197,7 +217,7 @@ class Stepper:
         if pretrained.keys() != blueprint.shapes.keys():
             params = blueprint.initialise(_initial_key(seed)) | pretrained
         trainable = {name: params[name] for name in blueprint.trainable}
-        optimizer = make_optimizer(self._optim, kinds=self._kinds).init(trainable)
+        optimizer = (self._optimizer or make_optimizer(self._optim, kinds=self._kinds)).init(trainable)
         carried = None
         if self._carried_shape is not None:
             parts, rows = self._carried_shape
@@ -231,12 +251,17 @@ def _lean_schedule() -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=16)
 def _step_function(
-    blueprint: Blueprint, optim: OptimConfig, dtype: str, sharing: Sharing, choices: frozenset[tuple[str, str]]
+    blueprint: Blueprint,
+    optim: OptimConfig,
+    dtype: str,
+    sharing: Sharing,
+    choices: frozenset[tuple[str, str]],
+    optimizer: Optimizer | None,
 ) -> Callable[..., Any]:
     """The same function object for the same run, so that one process compiles it once."""
 
     def step(state: TrainState, batch: Batch, *scalars: Array) -> tuple[TrainState, StepResult]:
         with kernels.preferring(dict(choices)):
-            return train_step(blueprint, optim, dtype, state, batch, *scalars, sharing=sharing)
+            return train_step(blueprint, optim, dtype, state, batch, *scalars, sharing=sharing, optimizer=optimizer)
 
     return step

@@ -12,6 +12,7 @@ from typing import Any
 
 import filelock
 
+from jaxlm import plugins
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import UserError, require
 from jaxlm.files import read_json, remove_staged, staged_folder, write_json, write_text
@@ -24,7 +25,7 @@ _MAY_CHANGE = {
     "data": {"train", "validation", "retries", "encoding"},
     "train": {"steps", "epochs", "log_every", "eval_every", "eval_unit", "save_every", "sample_every", "eval_train"}
     | {"rouge_rows", "sample_prompt_tokens", "sample_tokens", "keep", "export", "max_skipped_steps", "deterministic"}
-    | {"peak_tflops", "profile_at"},
+    | {"peak_tflops", "profile_at", "patience"},
 }
 
 
@@ -48,6 +49,11 @@ class Workdir:
         require("format_version" in saved, f"{self._config} is not that of a jaxlm run. Choose another workdir.")
         check_format(saved["format_version"], self.path)
         return saved
+
+    def require_plugins(self) -> None:
+        """Names the plugin that the run here needs, if that is missing, before a config stumbles over its absence."""
+        if (saved := self.saved()) and self.has_progress:
+            plugins.require_present(saved["resolved"]["model"]["usage"].get("plugins", {}), self.path)
 
     @property
     def has_progress(self) -> bool:

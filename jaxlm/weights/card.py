@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, Self
 
-from jaxlm import schema
+from jaxlm import plugins, schema
 from jaxlm.data.encoding import Limits
 from jaxlm.data.options import DataConfig
 from jaxlm.data.tokenizer import Tokenizer
@@ -29,7 +29,7 @@ class Card:
     blueprint: Blueprint
     tokenizer: Tokenizer
     generation: dict[str, Any] = dataclasses.field(default_factory=dict)  # defaults, under transformers' names
-    # How it was trained, as defaults for using it: seq_len, target_len, prefix, columns. Also its base_model.
+    # How it was trained, as defaults for using it: seq_len, target_len, prefix, columns. Also base_model, plugins.
     usage: dict[str, Any] = dataclasses.field(default_factory=dict)
     foreign: dict[str, Any] = dataclasses.field(default_factory=dict)  # an imported config, kept for export
     dtype: str = "float32"  # that the checkpoint it came from was stored in
@@ -65,12 +65,13 @@ class Card:
         }
 
     @classmethod
-    def from_json(cls, saved: dict[str, Any], tokenizer: Tokenizer) -> Self:
+    def from_json(cls, saved: dict[str, Any], tokenizer: Tokenizer, where: str = "the run") -> Self:
+        plugins.check(saved["usage"].get("plugins", {}), where)
         rest = saved["generation"], saved["usage"], saved["foreign"], saved.get("dtype", "float32")
         return cls(blueprint_from_json(saved), tokenizer, *rest)
 
 
 def blueprint_from_json(saved: dict[str, Any]) -> Blueprint:
     name = str(saved.get("family"))
-    require(name in FAMILIES, f"Unknown model family {name!r}. {suggest(name, FAMILIES)}")
+    require(name in FAMILIES, f"Unknown model family {name!r}. {suggest(name, FAMILIES)} Yours needs --plugin.")
     return Blueprint(FAMILIES[name], schema.build(FAMILIES[name].Config, saved.get("options", {}), "model."))

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxlm import plugins
 from jaxlm.console import log
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import UserError, require
@@ -178,6 +179,7 @@ def _open_folder(
     dtype = stored_dtype(tensors)
     if layout is None:
         require(adapter is None, f"{where} has a PEFT adapter, but transformers has no such model for it to adapt.")
+        plugins.check(usage.get("plugins", {}), where)
         blueprint = blueprint_from_json(config)
         tensors = native_layout(blueprint).match(blueprint, tensors, where)
     else:

@@ -11,7 +11,7 @@ from jaxlm.models import family_name
 from jaxlm.weights.card import Card
 
 _SEAL = "<!-- jaxlm keeps this card up to date until you edit it. {:08x} -->\n"
-_SCORES = ("loss", "perplexity", "bits_per_byte", "rouge1", "rouge2", "rougeL")
+_SCORES = ("loss", "perplexity", "bits_per_byte", "accuracy", "rouge1", "rouge2", "rougeL")
 
 
 def model_card(card: Card, library: str) -> str:
@@ -27,6 +27,10 @@ def model_card(card: Card, library: str) -> str:
         lines.append(f"It starts from the local model {_code(run['base'])}, whose licence applies to it.")
     if usage.get("prefix"):
         lines.append(f"Its prompts begin with {_code(usage['prefix'])}, which jaxlm adds for you.")
+    for name, record in usage.get("plugins", {}).items():
+        lines.append(
+            f"It needs the plugin {_code(record['file'] or 'code')} that registers `{name}`: import that first."
+        )
     lines += ["", "## Use", "", "```python", *_snippet(card, library), "```"]
     if run:
         lines += _training(run)

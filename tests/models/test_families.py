@@ -8,57 +8,26 @@ import pytest
 
 from jaxlm.data.batch import Piece, Shape, collate
 from jaxlm.evaluation.loss import score
-from jaxlm.models import Tokens
-from tests.helpers import DECODERS, ENCODER_DECODERS, random_weights, small_card, small_lm
+from jaxlm.testing import check_family
+from tests.helpers import DECODERS, ENCODER_DECODERS, random_weights, small_card
 
 every_family = pytest.mark.parametrize("family", DECODERS + ENCODER_DECODERS)
+OPTIONS = {
+    "hybrid": {"mixers": ("mingru", "delta", "window"), "n_layers": 3, "window": 5, "conv_width": 3},
+    "llama": {"n_kv_heads": 2},
+}
 IDS, SOURCE = np.random.default_rng(0).integers(30, size=(2, 2, 12))
 
 
-def logits(lm, ids):
-    return np.asarray(lm.logits(SOURCE, ids) if lm.model.is_encoder_decoder else lm.logits(ids))
-
-
 @every_family
-def test_later_tokens_change_nothing_earlier(family):
-    lm, changed = small_lm(family), np.concatenate([IDS[:, :7], SOURCE[:, 7:]], 1)
-    np.testing.assert_array_equal(logits(lm, IDS)[:, :7], logits(lm, changed)[:, :7])
-    assert np.abs(logits(lm, IDS)[:, 7:] - logits(lm, changed)[:, 7:]).max() > 0.1
-
-
-@every_family
-def test_uneven_chunks_and_single_tokens_equal_the_whole(family):
-    lm = small_lm(family)
-
-    @jax.jit
-    def feed(model, ids, start, state):
-        memory = model.encode(Tokens.whole(SOURCE)) if model.is_encoder_decoder else None
-        output = model(Tokens.whole(ids, start), state, memory=memory)
-        return model.head()(output.hidden), output.state
-
-    state, parts = lm.model.initial_state(2, 16), []
-    for start, stop in [(0, 1), (1, 6), (6, 7), (7, 12)]:
-        part, state = feed(lm.model, IDS[:, start:stop], start, state)
-        parts.append(part)
-    np.testing.assert_allclose(np.concatenate(parts, 1), logits(lm, IDS), atol=2e-5)
+def test_a_family_keeps_the_rules(family):
+    check_family(family, **OPTIONS.get(family, {}))
 
 
 def pieces(blueprint):
     sources = (SOURCE[0, :5], SOURCE[1, :7]) if blueprint.family.is_encoder_decoder else (None, None)
     shape = Shape(16, 16 if blueprint.family.is_encoder_decoder else 0)
     return Piece(IDS[0, :4], IDS[0, 1:5], sources[0]), Piece(IDS[1, :9], IDS[1, 1:10], sources[1]), shape
-
-
-@every_family
-def test_packed_documents_have_the_loss_that_they_have_alone(family):
-    blueprint = small_card(family).blueprint
-    first, second, shape = pieces(blueprint)
-    scorer = jax.jit(functools.partial(score, blueprint, jax.device_put(random_weights(blueprint)), dtype="float32"))
-    packed = collate([[first, second]], (1,), shape)
-    for segment, piece in enumerate((first, second), 1):
-        only_this = packed._replace(weights=packed.weights * (packed.segments == segment))
-        alone = scorer(collate([[piece]], (1,), shape)).cross_entropy
-        np.testing.assert_allclose(scorer(only_this).cross_entropy, alone, rtol=2e-6)
 
 
 @pytest.mark.parametrize("family", ["mingru", "transformer", "recursive", "t5"])

@@ -10,7 +10,19 @@ from flax import nnx
 from jaxlm.data.batch import Piece, Shape, collate
 from jaxlm.evaluation.loss import score
 from jaxlm.models import Tokens
-from jaxlm.models.layers import MLP, Attention, Block, CausalConv, Context, Norm, Recurrence, Role, Rotary, run_stack
+from jaxlm.models.layers import (
+    MLP,
+    Attention,
+    Block,
+    CausalConv,
+    Context,
+    GatedDelta,
+    Norm,
+    Recurrence,
+    Role,
+    Rotary,
+    run_stack,
+)
 from jaxlm.models.params import Blueprint
 from jaxlm.models.routers import TokenRouter
 from tests.helpers import DECODERS, ENCODER_DECODERS, random_weights, relative_error, small_card, small_lm
@@ -32,6 +44,7 @@ MIXERS = {
         rngs=rngs,
     ),
     "recurrence": lambda rngs: Recurrence(16, 8, out_std=0.3, rngs=rngs),
+    "delta": lambda rngs: GatedDelta(16, 2, 4, 8, std=0.3, rngs=rngs),
     "convolution": lambda rngs: CausalConv(16, 4, rngs=rngs),
 }
 
@@ -76,6 +89,31 @@ def test_grouped_heads_a_window_rotation_and_norms_match_qwen3s_attention():
     angles = qwen.Qwen3RotaryEmbedding(config)(x, torch.arange(12)[None])
     expected, _ = theirs(x, angles, torch.where((behind >= 0) & (behind < 5), 0, -1e30))
     np.testing.assert_allclose(call(ours, X, None, WHOLE)[0], expected.detach(), atol=1e-5)
+
+
+def test_the_delta_mixer_matches_qwen3_nexts_with_its_convolution_taken_out():
+    torch = pytest.importorskip("torch")
+    from transformers.models.qwen3_next import modeling_qwen3_next as qwen
+
+    heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "linear_conv_kernel_dim": 1}
+    config = qwen.Qwen3NextConfig(hidden_size=16, linear_key_head_dim=4, linear_value_head_dim=8, **heads)
+    ours, theirs = MIXERS["delta"](nnx.Rngs(0)), qwen.Qwen3NextGatedDeltaNet(config, 0)
+    ours.fade_log_scale[...] = jnp.array([3.0, 1.0])
+
+    def by_head(*layers):
+        return np.concatenate([x.kernel[...].reshape(16, 2, -1) for x in layers], -1).reshape(16, -1).T
+
+    weights = {
+        "in_proj_qkvz.weight": by_head(ours.query, ours.key, ours.value, ours.gate),
+        "in_proj_ba.weight": by_head(ours.strength, ours.fade),
+        "conv1d.weight": np.ones((32, 1, 1)),
+        "dt_bias": ours.fade_bias[...],
+        "A_log": ours.fade_log_scale[...],
+        "norm.weight": ours.norm.scale[...],
+        "out_proj.weight": ours.out.kernel[...].T,
+    }
+    theirs.load_state_dict({name: torch.tensor(np.array(x)) for name, x in weights.items()})
+    np.testing.assert_allclose(call(ours, X, None, WHOLE)[0], theirs(torch.tensor(X)).detach(), atol=1e-5)
 
 
 def test_interleaved_partial_rotation_turns_neighbours_as_complex_numbers():

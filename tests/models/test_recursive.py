@@ -1,6 +1,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -8,8 +9,11 @@ from jaxlm.config import freeze, load_config
 from jaxlm.data.batch import Piece, Shape, collate
 from jaxlm.evaluation.loss import Totals, score
 from jaxlm.models import Tokens
+from jaxlm.models.layers import Context
 from jaxlm.models.params import Blueprint
 from jaxlm.models.recursive import Recursive, RecursiveConfig
+from jaxlm.testing import check_family
+from jaxlm.training.speed import step_flops
 from tests.helpers import random_weights, small_card, small_lm
 
 IDS = np.random.default_rng(0).integers(30, size=(2, 24))
@@ -84,6 +88,46 @@ def test_the_program_does_not_grow_with_depth():
         return jax.jit(lambda model: model(Tokens.whole(IDS)).hidden).lower(model).as_text().count("dot_general")
 
     assert products(2) == products(40)
+
+
+def test_experts_train_as_a_loop_over_each_passes_best_tokens_does():
+    model = small_lm("recursive", routing="expert", depths=(4,), n_layers=1, expert_scale=0.5).model
+    lengths = np.array([[12], [7]])
+    real = np.arange(12) < lengths
+    tokens = Tokens(IDS[:, :12], real * (1 + (np.arange(12) >= 5)), real * np.r_[0:5, 0:7])
+    got = jax.jit(lambda model: model(tokens, key=jax.random.key(0)))(model)
+
+    context = Context(tokens.segments, tokens.positions)
+    block = jax.jit(lambda block, x, active: block(x, None, context._replace(active=active))[0])
+    x, active, counts = np.asarray(block(model.blocks[0], model.embed(tokens.ids), real)), real, []
+    for level in range(4):
+        scores = (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True) @ model.router.score.kernel[:, level]
+        ranks = np.argsort(np.argsort(np.where(active, -scores, np.inf)))
+        active = ranks < np.ceil(lengths * (4 - level) / 4)
+        counts.append(active.sum(1).tolist())
+        update = np.asarray(block(model.shared, x, active)) - x
+        x = x + np.where(active, 0.5 / (1 + np.exp(-scores)), 0)[..., None] * update
+    assert counts == [[12, 7], [9, 6], [6, 4], [3, 2]]
+    np.testing.assert_allclose(got.hidden[real], model.final_norm(x)[real], atol=1e-4)
+    assert got.metrics["mean_depth"][0].tolist() == [30, 19]
+
+
+def test_experts_compute_fewer_tokens_and_their_threshold_learns_only_from_its_own_loss():
+    expert, fixed = (small_card("recursive", routing=x, n_layers=1).blueprint for x in ("expert", "fixed"))
+    assert step_flops(expert, BATCH) < 0.7 * step_flops(fixed, BATCH)
+
+    def losses(params):
+        scored = score(expert.with_options(depths=(2,)), params, BATCH, "float32", key=jax.random.key(0))
+        return jnp.stack([scored.cross_entropy, scored.auxiliary])
+
+    grads = jax.jit(jax.jacrev(losses))(random_weights(expert.with_options(depths=(2,))))
+    assert grads["router.score.kernel"].any((1, 2)).tolist() == [True, True]
+    assert grads["router.threshold.kernel"].any((1, 2)).tolist() == [False, True]
+
+
+def test_experts_evaluate_causally_at_mixed_depths():
+    check_family("recursive", routing="expert", depths=(3,), n_layers=1)
+    assert len(np.unique(depths(small_lm("recursive", routing="expert").model, IDS))) > 2
 
 
 def test_fixed_routing_has_no_router_and_one_depth():

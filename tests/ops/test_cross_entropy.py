@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxlm.ops.cross_entropy import Head, linear_cross_entropy
+from jaxlm.ops.cross_entropy import Head, linear_cross_entropy, score_tokens
 
 
 @pytest.mark.parametrize("chunk_logits", [10**6, 130, 1])
@@ -33,3 +33,22 @@ def test_the_logits_of_a_whole_batch_never_exist():
     targets, weights = np.zeros((4, 1024), np.int32), np.ones((4, 1024), np.float32)
     gradient = jax.jit(jax.grad(lambda x, w: linear_cross_entropy(x, Head(w), targets, weights)[0], (0, 1)))
     assert gradient.lower(hidden, kernel).compile().memory_analysis().temp_size_in_bytes < 4 * 4096 * 50_000
+
+
+@pytest.mark.parametrize("chunk_logits", [None, 60])
+def test_a_hit_is_a_target_with_the_top_logit_unless_all_are_equal(chunk_logits):
+    rng = np.random.default_rng(0)
+    hidden, kernel = rng.normal(size=(2, 9, 4)).astype(np.float32), rng.normal(size=(4, 5)).astype(np.float32)
+    targets, weights = rng.integers(5, size=(2, 9)), np.float32(rng.random((2, 9)) < 0.8)
+
+    @jax.jit
+    def hits(kernel):
+        def scored(kernel):
+            return score_tokens(hidden, Head(kernel), targets, weights, chunk_logits=chunk_logits)
+
+        return scored(kernel)[1].hits, jax.grad(scored, has_aux=True)(kernel)[1].hits
+
+    expected = ((hidden @ kernel).argmax(-1) == targets) * weights
+    assert 0 < expected.sum() < weights.sum()
+    np.testing.assert_array_equal(hits(kernel), [expected, expected])
+    assert not np.any(hits(0 * kernel))

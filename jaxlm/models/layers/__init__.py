@@ -3,6 +3,7 @@
 from jaxlm.models.layers.attention import Attention, Rotary, ScaledRotary, join_heads, rotate, split_heads
 from jaxlm.models.layers.basic import ACTIVATIONS, FEW_ROWS, MLP, Adapter, Embed, Linear, Norm
 from jaxlm.models.layers.block import Block
+from jaxlm.models.layers.delta import GatedDelta
 from jaxlm.models.layers.mixer import Context, Mixer, Source, keys_from
 from jaxlm.models.layers.recurrent import CausalConv, MinGRUCell, MinLSTMCell, Recurrence
 from jaxlm.models.layers.released import View, run_block
@@ -21,6 +22,7 @@ __all__ = [
     "CausalConv",
     "Context",
     "Embed",
+    "GatedDelta",
     "KeysValues",
     "LayerCache",
     "Linear",

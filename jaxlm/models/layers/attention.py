@@ -10,10 +10,11 @@ from flax import nnx
 from jax import Array, lax
 
 from jaxlm import ops
-from jaxlm.models.layers import released
+from jaxlm.models.layers import released, watch
 from jaxlm.models.layers.basic import Linear, Norm
 from jaxlm.models.layers.mixer import Context
 from jaxlm.models.layers.state import KeysValues, LayerCache
+from jaxlm.ops.attention import attention_map
 
 
 @dataclasses.dataclass(frozen=True)
@@ -180,6 +181,7 @@ class Attention(nnx.Module):
         self, queries: Array, seen: KeysValues, mask: ops.Mask | Array, bias: Array | None, key: Array | None
     ) -> Array:
         """[batch, heads, time, head_dim] -> [batch, time, width]."""
+        watch.show("attention", self, lambda: attention_map(queries, seen.keys, mask, bias, self.scale))
         mixed = ops.attention(
             queries,
             *seen,

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxlm.models.layers import watch
 from jaxlm.models.layers.mixer import Context, Mixer, Source, nth_key
 from jaxlm.models.layers.released import call_block
 from jaxlm.ops.stacking import stack, unstack
@@ -44,13 +45,18 @@ def run_stack(
     """
     nothing = [None] * len(blocks)
     layers = [_Layer(*parts) for parts in zip(blocks, states or nothing, sources or nothing, strict=True)]
+    if watch.is_watched():
+        scan = remat = False
+        watch.show("input", blocks[0], lambda: x)
     if scan is None:
         scan = context.key is not None and len(layers) > MOST_UNROLLED
 
     def run(layer: _Layer, x: Array, number: int | Array) -> tuple[Array, Any]:
         own = context._replace(key=nth_key(context.key, first_key + number), source=layer.source or context.source)
         call = jax.checkpoint(call_block) if remat else call_block
-        return call(layer.block, x, layer.state, own)
+        y, state = call(layer.block, x, layer.state, own)
+        watch.show("output", layer.block, lambda: y)
+        return y, state
 
     period = _period(layers) if scan and x.shape[1] > 1 else None  # decoding would stack the weights for each token
     looped = 0 if period is None else len(layers) - len(layers) % period

@@ -1,0 +1,52 @@
+"""Expert-choice routing in training. Each pass computes only the tokens that it keeps, in an array of that size."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxlm.models.layers import Context, Mixer, run_stack
+from jaxlm.models.routers import ExpertRouter
+
+
+def choose_and_recurse(
+    block: Mixer, router: ExpertRouter, x: Array, context: Context, config: Any
+) -> tuple[Array, Array, Array]:
+    """Pass r of N, counted from 0, keeps (N - r) / N of a row's tokens: the best scored of those that took the last.
+
+    Returns x [batch, time, d_model], the passes that each token took [batch, time], and the threshold's loss [batch].
+    """
+    batch, length, _ = x.shape
+    deepest = config.depths[-1]
+    rows = jnp.arange(batch)[:, None]
+    real_count = context.real.sum(1, keepdims=True)
+    passes = jnp.zeros((batch, length), jnp.int32)
+    loss = jnp.zeros(batch)
+
+    # The tokens still going on, and their places in the row.
+    kept, places = x, jnp.broadcast_to(jnp.arange(length), (batch, length))
+    for level in range(deepest):
+        score, margin = router(kept, level)
+        if level:
+            wanted = jnp.ceil(real_count * (deepest - level) / deepest - 1e-3)  # which rounding must not raise
+            chosen = _ranks(jnp.where(context.real, score, -jnp.inf)) < wanted
+            loss += router.threshold_loss(margin, chosen, context.real) / (deepest - 1)
+            # The chosen come first, in their order. In a row with padding, spare slots follow them.
+            picks = jnp.argsort(~chosen, axis=1, stable=True)[:, : math.ceil(length * (deepest - level) / deepest)]
+            segments = jnp.where(chosen, context.segments, 0)
+            kept, places, score, segments, positions = (
+                jnp.asarray(array).at[rows, picks].get(unique_indices=True, mode="promise_in_bounds")
+                for array in (kept, places, score, segments, context.positions)
+            )
+            context = context._replace(segments=segments, positions=positions)
+        passed, _ = run_stack([block], kept, None, context, remat=config.remat, first_key=level)
+        kept = jnp.where(context.real[..., None], router.gated(kept, passed, score), kept)
+        x = x.at[rows, places].set(kept, unique_indices=True) if level else kept
+        passes = passes.at[rows, places].add(context.real.astype(jnp.int32), unique_indices=True)
+    return x, passes, loss
+
+
+def _ranks(scores: Array) -> Array:
+    """Along each row: 0 for the highest."""
+    return jnp.argsort(jnp.argsort(-lax.stop_gradient(scores), axis=1, stable=True), axis=1)

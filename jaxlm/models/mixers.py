@@ -1,0 +1,122 @@
+"""The names in `model.mixers`, and what each builds. Every shipped mixer has about 4 x d_model^2 weights."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from flax import nnx
+
+from jaxlm.models.layers import Attention, GatedDelta, MinGRUCell, MinLSTMCell, Mixer, Recurrence, Rotary
+
+_TRUTHS = {"true": True, "false": False}
+
+
+def initial_std(fan_in: int) -> float:
+    """Of every matrix in a hybrid's blocks: that of PyTorch's `Linear`."""
+    return (3 * fan_in) ** -0.5
+
+
+def mingru(config: Any, *, rngs: nnx.Rngs) -> Mixer:
+    inner = config.d_inner or 8 * max(round(config.d_model / 6), 1)  # 4/3 of the width, for its three matrices
+    return Recurrence(config.d_model, inner, MinGRUCell, out_std=initial_std(inner), impl=config.scan, rngs=rngs)
+
+
+def minlstm(config: Any, *, rngs: nnx.Rngs) -> Mixer:
+    inner = config.d_inner or config.d_model
+    return Recurrence(config.d_model, inner, MinLSTMCell, out_std=initial_std(inner), impl=config.scan, rngs=rngs)
+
+
+def attention(config: Any, *, rngs: nnx.Rngs) -> Mixer:
+    return _attention(config, None, rngs)
+
+
+def window(config: Any, *, rngs: nnx.Rngs) -> Mixer:
+    return _attention(config, config.window, rngs)
+
+
+def delta(config: Any, *, rngs: nnx.Rngs) -> Mixer:
+    width, head_dim = config.d_model, config.head_dim
+    return GatedDelta(width, config.n_heads, max(head_dim // 2, 1), head_dim, std=initial_std(width), rngs=rngs)
+
+
+def _attention(config: Any, window: int | None, rngs: nnx.Rngs) -> Mixer:
+    return Attention(
+        config.d_model,
+        config.n_heads,
+        config.head_dim,
+        std=initial_std(config.d_model),
+        window=window,
+        rotary=Rotary(config.rope_theta) if config.rope_theta else None,
+        bias=False,
+        rngs=rngs,
+        **config.attention_options(),
+    )
+
+
+# `jaxlm.register` adds to it. Each takes the width (or the hybrid's options, if it calls them `config`), `rngs`, and
+# any options of its own as keywords.
+MIXERS: dict[str, Callable[..., Mixer]] = {x.__name__: x for x in (mingru, minlstm, attention, window, delta)}
+
+
+class MixerEntry(str):
+    """An entry of `model.mixers`, such as "average:taps=3", bound to the code that had that name when it was read.
+
+    So a model outlives a notebook's registering the name again, and JAX's caches tell the old from the new.
+    """
+
+    builder: Callable[..., Mixer]
+
+    @classmethod
+    def of(cls, text: str) -> "MixerEntry":
+        if isinstance(text, cls):
+            return text
+        entry = cls(text.strip())
+        if entry.name not in MIXERS:
+            known = f"Choose from {', '.join(MIXERS)}, or give the file that registers it with --plugin."
+            raise ValueError(f"model.mixers has {entry.name!r}, which is no mixer. {known}")
+        entry.builder = MIXERS[entry.name]
+        entry.options  # noqa: B018 (raises if they do not fit)
+        return entry
+
+    @property
+    def name(self) -> str:
+        return str(self).partition(":")[0]
+
+    @functools.cached_property
+    def options(self) -> dict[str, Any]:
+        """Each is read as the type of its default."""
+        defaults, options = option_defaults(self.builder), {}
+        for setting in self.split(":")[1:]:
+            key, _, text = setting.partition("=")
+            if key not in defaults:
+                known = ", ".join(defaults) or "none"
+                raise ValueError(f"model.mixers: {self.name} has no option {key!r}. It has {known}.")
+            kind = type(defaults[key])
+            try:
+                options[key] = _TRUTHS[text.lower()] if kind is bool else kind(text)
+            except (KeyError, ValueError):
+                raise ValueError(f"model.mixers: {key} must be of type {kind.__name__}, not {text!r}.") from None
+        return options
+
+    def build(self, config: Any, rngs: nnx.Rngs) -> Mixer:
+        first = parameters_of(self.builder)[0]
+        return self.builder(config if first.name == "config" else config.d_model, rngs=rngs, **self.options)
+
+    def __eq__(self, other: object) -> bool:
+        return str.__eq__(self, other) is True and getattr(other, "builder", self.builder) is self.builder
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+
+def parameters_of(builder: Any) -> list[inspect.Parameter]:
+    if isinstance(builder, type):  # Flax's metaclass hides a module's signature
+        return list(inspect.signature(builder.__init__).parameters.values())[1:]  # type: ignore[misc]
+    return list(inspect.signature(builder).parameters.values())
+
+
+def option_defaults(builder: Any) -> dict[str, Any]:
+    return {x.name: x.default for x in parameters_of(builder)[1:] if isinstance(x.default, int | float | str)}
