@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxlm import notices, schema
+from jaxlm import borrowed, notices, schema
 from jaxlm.console import log
 from jaxlm.data import chat_format, in_memory, probes, sources
 from jaxlm.data.chats import checked_text, read_chat
@@ -125,6 +125,7 @@ class LanguageModel:
             )
         return [score.log_probability for score in scores]
 
+    @borrowed.returning()
     def evaluate(
         self,
         data: PathLike,
@@ -199,6 +200,7 @@ class LanguageModel:
             with_predictions=predictions,
         )
 
+    @borrowed.returning()
     def evaluate_tasks(
         self,
         tasks: Sequence[str] | str,
@@ -276,6 +278,7 @@ def _strings(texts: Sequence[str] | str, what: str) -> list[str]:
     return [checked_text(text, what) for text in texts]
 
 
+@borrowed.returning()
 def load(model: PathLike, *, tokenizer: PathLike | None = None, dtype: str = "auto", **options: Any) -> LanguageModel:
     """Opens a workdir or a checkpoint in it, an exported folder, a PEFT adapter, a Hugging Face id or a PyTorch file.
 
@@ -299,6 +302,7 @@ def load(model: PathLike, *, tokenizer: PathLike | None = None, dtype: str = "au
     return LanguageModel(card, stored.read(dtype=held), model)
 
 
+@borrowed.returning()
 def fit(
     config: Any,
     workdir: PathLike | None = None,

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from jaxlm import schema
+from jaxlm import borrowed, schema
 from jaxlm.console import Terminal, end_line, fitted, printable, unless_unread
 from jaxlm.decoding.options import GenerationOptions
 from jaxlm.errors import Interrupted, TrainingError, UserError, require, suggest
@@ -158,7 +158,7 @@ def command(body: Callable[[Sequence[str]], None]) -> Callable[..., int]:
         if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may not have every character that a model writes
             sys.stdout.reconfigure(errors="backslashreplace")
         try:
-            with _guarding_terminal():
+            with _guarding_terminal(), borrowed.returning():
                 body(sys.argv[1:] if argv is None else argv)
         except BrokenPipeError:  # as in `jaxlm generate ... | head`
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -5,12 +5,12 @@ import email.utils
 import itertools
 import logging
 import shutil
-import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+from jaxlm import borrowed
 from jaxlm.console import log
 from jaxlm.errors import UserError, first_line, require, suggest
 from jaxlm.files import digest, read_json, write_json
@@ -115,8 +115,7 @@ def is_offline() -> bool:
 def import_datasets() -> Any:
     import datasets
 
-    if not sys.stderr.isatty():
-        datasets.disable_progress_bars()
+    borrowed.no_bars_unless_terminal("datasets")
     return datasets
 
 
@@ -138,9 +137,9 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def _pass_on_waits() -> None:
     """huggingface_hub waits out some 429s by itself. Minutes of that must be said, whatever its verbosity."""
-    logger = logging.getLogger("huggingface_hub.utils._http")
-    logger.setLevel(min(logger.getEffectiveLevel(), logging.WARNING))
-    logger.addFilter(_say_wait)
+    name = "huggingface_hub.utils._http"
+    borrowed.log_level(name, min(logging.getLogger(name).getEffectiveLevel(), logging.WARNING))
+    borrowed.log_filter(name, _say_wait)
 
 
 def _say_wait(record: logging.LogRecord) -> bool:

@@ -1,6 +1,9 @@
 """What a Python program can give to `fit`, and get from a model."""
 
 import json
+import os
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -145,3 +148,35 @@ def test_a_model_and_the_package_say_what_they_are(trained):
     saved = json.loads((trained / "config.json").read_text())
     assert jaxlm.__version__ == saved["versions"]["jaxlm"]
     assert f"(transformer, {saved['resolved']['parameters']:,} parameters, d_model=16" in repr(jaxlm.load(trained))
+
+
+LEAVES_THE_PROCESS = """
+import csv, logging, os, random, signal, sys, warnings
+import datasets, huggingface_hub.utils, jax, numpy, transformers, jaxlm, jaxlm.training.run
+
+def settings():
+    loggers = [logging.getLogger(x) for x in ("", "transformers", "huggingface_hub", "huggingface_hub.utils._http")]
+    bars = [x.are_progress_bars_disabled() for x in (datasets, huggingface_hub.utils)]
+    handlers = [signal.getsignal(x) for x in (signal.SIGINT, signal.SIGTERM)]
+    logs = [(x.level, x.filters[:], x.handlers[:]) for x in loggers]
+    return logs, bars, handlers, csv.field_size_limit(), dict(jax.config.values), warnings.showwarning
+
+datasets.Dataset.from_dict({"text": ["the cat.", "a dog."]}).save_to_disk("saved")
+open("rows.csv", "w").write("text\\nthe cat.\\na dog.\\n")
+before = settings()
+config = {"model": {"d_model": 8, "n_layers": 1}, "train": {"steps": 1}, "tokenizer": {"name": sys.argv[1]}}
+jaxlm.fit(config | {"data": {"train": "rows.csv", "seq_len": 8}}, "run").evaluate("saved")
+try:
+    jaxlm.load("nobody/nothing")
+except jaxlm.errors.UserError:
+    assert settings() == before, [(x, y) for x, y in zip(settings(), before) if x != y]
+    print("as it was")
+"""
+
+
+@pytest.mark.slow
+def test_the_python_functions_leave_the_process_as_it_is(trained, tmp_path, unoptimised_subprocesses):
+    command = [sys.executable, "-c", LEAVES_THE_PROCESS, trained / "tokenizer"]
+    env = os.environ | {"HF_HUB_OFFLINE": "1", "JAXLM_CACHE": str(tmp_path / "cache")}
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.stdout == "as it was\n", done.stderr

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxlm import notices
+from jaxlm import borrowed, notices
 from jaxlm.data.options import Reading
 from jaxlm.data.text_files import MAX_RECORD, numbered_lines
 from jaxlm.errors import UserError, require
@@ -106,7 +106,7 @@ class _Start:
 
 def table_rows(path: Path, wanted: Collection[str], reading: Reading, is_tsv: bool) -> Iterator[tuple[str, Any]]:
     """Each row's place and cells. Cells stay text, so "NA" and "007" arrive as typed."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
+    borrowed.csv_cells_up_to(MAX_RECORD)
     start = _Start(path, reading, "\t,;|" if is_tsv else ",;\t|")
     if (header := start.first_naming(wanted)) is None:
         return

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import importlib.metadata
 import json
+import logging
 import os
 import re
 import tempfile
@@ -14,6 +15,7 @@ from typing import Any, Self
 import numpy as np
 import tokenizers
 
+from jaxlm import borrowed
 from jaxlm.cache import cached
 from jaxlm.data.readers import SEPARATOR
 from jaxlm.errors import UserError, first_line, require
@@ -81,7 +83,7 @@ class Tokenizer:
     def _from_auto_class(cls, name: str) -> Self:
         import transformers
 
-        transformers.logging.set_verbosity_error()
+        borrowed.log_level("transformers", logging.ERROR)
         load = functools.partial(transformers.AutoTokenizer.from_pretrained, trust_remote_code=False)
         tokenizer = patiently(f"a tokenizer from {name}", lambda: load(os.path.expanduser(name)))
         # Given a model's folder with no tokenizer files, transformers makes an empty tokenizer and says nothing.

@@ -93,7 +93,7 @@ class AttentionConfig(ModelConfig):
     """The options that families with attention share."""
 
     ADJUSTABLE = (*ModelConfig.ADJUSTABLE, "attention_dropout", "attention")
-    KERNELS = ("attention",)
+    KERNELS: ClassVar[tuple[str, ...]] = ("attention",)
 
     n_heads: Annotated[int, "Attention heads."] = 4
     attention_dropout: Annotated[float | None, "Dropout on attention weights. None means model.dropout."] = None

@@ -105,9 +105,9 @@ def _trace(label: str, points: list[Point], number: int, width: float = 2) -> Tr
 
 def _points(run: Run, key: str, index: int | None = None) -> list[Point]:
     """`index` picks from a metric that is a list."""
-    points = []
+    points: list[Point] = []
     for row in run.rows:
-        value = row.get(key)
+        value: Any = row.get(key)
         if index is not None and isinstance(value, list):
             value = value[index]
         if is_number(value):

@@ -2,12 +2,13 @@
 
 import glob
 import importlib.util
+import logging
 import re
-import sys
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
+from jaxlm import borrowed
 from jaxlm.console import log
 from jaxlm.errors import first_line, require
 from jaxlm.hub import patiently
@@ -37,11 +38,10 @@ def download(name: str, check: Callable[[Path], None], revision: str | None = No
     """
     is_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and Path(name).suffix not in (".pt", ".pth", ".bin")
     require(is_hub_id and not (Path(name).parent.name and Path(name).parent.is_dir()), f"There is no model at {name}.")
-    import huggingface_hub
+    import huggingface_hub.utils  # noqa: F401 (which sets its log level)
 
-    huggingface_hub.logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        huggingface_hub.utils.disable_progress_bars()
+    borrowed.log_level("huggingface_hub", logging.ERROR)
+    borrowed.no_bars_unless_terminal("huggingface_hub.utils")
 
     folder = patiently(name, lambda: _fetch_small_files(name, revision))
     files = _listed_files(name, folder)

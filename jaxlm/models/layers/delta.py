@@ -1,5 +1,7 @@
 """The gated delta rule as a mixer, as in Gated DeltaNet and Qwen3-Next but without their convolution."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -28,7 +30,7 @@ class GatedDelta(nnx.Module):
         self.gate = projection(heads * value_dim)
         self.strength = projection(heads)
         self.fade = projection(heads)
-        self.fade_bias = weight(-jnp.linspace(*jnp.log(jnp.array(SPANS)), heads), Role.VECTOR, ("heads",))
+        self.fade_bias = weight(-jnp.linspace(math.log(SPANS[0]), math.log(SPANS[1]), heads), Role.VECTOR, ("heads",))
         self.fade_log_scale = weight(jnp.zeros(heads), Role.VECTOR, ("heads",))
         self.norm = Norm(value_dim, eps=EPS, rms=True)
         self.out = Linear(heads * value_dim, width, std=std, bias=False, rngs=rngs)
