@@ -128,7 +128,7 @@ class LanguageModel:
     @borrowed.returning()
     def evaluate(
         self,
-        data: PathLike,
+        data: PathLike | Any,
         *,
         seq_len: int | None = None,
         target_len: int | None = None,
@@ -146,7 +146,7 @@ class LanguageModel:
         predictions: bool = False,
         **options: Any,
     ) -> dict[str, Any]:
-        """Scores a source. An encoder-decoder also writes each row's target, with the generation `options`.
+        """Scores a source, or rows as `fit` takes them. An encoder-decoder also writes each target, by the `options`.
 
         Returns loss, perplexity, bits_per_byte, accuracy, tokens, examples and the model's own metrics. For an
         encoder-decoder, also rouge1, rouge2, rougeL, rougeLsum and predictions.
@@ -163,6 +163,8 @@ class LanguageModel:
             seq2seq or predictions or not options,
             f"Only an encoder-decoder is evaluated with {', '.join(options)}, unless predictions are asked for.",
         )
+        splits = None if isinstance(data, str | os.PathLike) else in_memory.splits_of(data)
+        data = data if splits is None else in_memory.GIVEN_DATA
         is_task = probes.is_task(os.fspath(data))
         if is_task and seq_len is None:
             seq_len = probes.parse(os.fspath(data)).row_length
@@ -198,6 +200,7 @@ class LanguageModel:
             options=options,
             by_position=by_position,
             with_predictions=predictions,
+            splits=splits,
         )
 
     @borrowed.returning()
@@ -340,6 +343,9 @@ def fit(
     if workdir is not None:
         Workdir(local_path(workdir)).require_plugins()
     frozen = freeze(config, overrides)
+    if splits is not None and "validation" not in splits and config.get("data", {}).get("validation"):
+        kept = {f"data.{key}": value for key, value in config["data"].items() if key.startswith("validation")}
+        frozen = freeze(config, overrides | kept)
     path = new_workdir(frozen.model.family) if workdir is None else local_path(workdir)
     run(frozen, path, text=text, stop_after=stop_after, given=given)
     return load(path)

@@ -6,6 +6,8 @@ import importlib
 import inspect
 import runpy
 import sys
+import types
+import typing
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -181,14 +183,15 @@ def freeze(config: Any, overrides: Mapping[str, Any] | None = None) -> RunConfig
         return {key.removeprefix(f"{name}."): value for key, value in values.items() if key.startswith(f"{name}.")}
 
     model, shared = section("model"), schema.options_of(ModelChoice)
-    # None leaves a model option to the family's default, or to the pretrained checkpoint.
-    options = {
-        x: schema.convert(value, known[f"model.{x}"].kind | None, f"model.{x}")
-        for x, value in model.items()
-        if x not in shared
-    }
-    options = {name: value for name, value in options.items() if value is not None}
     choice = schema.build(ModelChoice, {name: value for name, value in model.items() if name in shared}, "model.")
+    options = {}
+    for name in (name for name in model if name not in shared):
+        option = known[f"model.{name}"]
+        value = _model_option(model[name], option.kind, f"model.{name}")
+        # None leaves an option to the pretrained checkpoint or to its default, unless it is a value of its own.
+        is_chosen = types.NoneType in typing.get_args(option.kind) and option.default is not None
+        if value is not None or (is_chosen and not choice.pretrained):
+            options[name] = value
     if not choice.pretrained:
         schema.build(_family(family).Config, options, "model.")
     return RunConfig(
@@ -197,6 +200,14 @@ def freeze(config: Any, overrides: Mapping[str, Any] | None = None) -> RunConfig
         model_options=options,
         **{name: schema.build(cls, section(name), f"{name}.") for name, cls in SECTIONS.items()},
     )
+
+
+def _model_option(value: Any, kind: Any, name: str) -> Any:
+    """The word "none" is text to an option that takes it as such."""
+    try:
+        return schema.convert(value, kind, name)
+    except UserError:
+        return schema.convert(value, kind | None, name)
 
 
 def _family(name: str) -> Any:

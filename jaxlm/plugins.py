@@ -23,7 +23,7 @@ from jaxlm.models.mixers import MIXERS, MixerEntry, parameters_of
 from jaxlm.models.params import Blueprint
 
 Code = TypeVar("Code")
-Records = dict[str, dict[str, str | None]]  # by name: "file" and "sha256", which are None for a notebook's cell
+Records = dict[str, dict[str, str | None]]  # by name: "file" and "sha256", which a notebook's cell may lack
 
 _SHIPPED = frozenset({*models.FAMILIES, *MIXERS})
 _records: Records = {}
@@ -94,7 +94,7 @@ def check(recorded: Mapping[str, Any], where: object) -> None:
     for name, record in recorded.items():
         now = _records.get(name, record)
         if record["sha256"] and now["sha256"] and record["sha256"] != now["sha256"]:
-            log.warning(f"The plugin {now['file']} has changed since {where} used it, so {name!r} may now differ.")
+            log.warning(f"The plugin {now['file'] or 'code'} has changed since {where} used it for {name!r}.")
 
 
 def _record(cls: type, registering_file: Path) -> dict[str, str | None]:
@@ -102,9 +102,18 @@ def _record(cls: type, registering_file: Path) -> dict[str, str | None]:
     defining_file = Path(getattr(sys.modules.get(cls.__module__), "__file__", None) or "")
     files = [path for path in dict.fromkeys([registering_file, defining_file]) if path.is_file()]
     if not files:
-        return {"file": None, "sha256": None}
+        return {"file": None, "sha256": _hash_of_methods(cls)}
     contents = b"".join(dict.fromkeys(path.read_bytes().replace(b"\r\n", b"\n") for path in files))
     return {"file": files[0].name, "sha256": hashlib.sha256(contents).hexdigest()}
+
+
+def _hash_of_methods(cls: type) -> str | None:
+    """A notebook keeps its cells' source, which a plain prompt does not."""
+    try:
+        source = "".join(inspect.getsource(method) for method in vars(cls).values() if inspect.isfunction(method))
+    except OSError:
+        return None
+    return hashlib.sha256(source.encode()).hexdigest()
 
 
 def _check_mixer(cls: type) -> None:

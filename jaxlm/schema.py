@@ -95,8 +95,9 @@ def _convert(value: Any, kind: Any, name: str) -> Any:
             except _Mismatch:
                 continue
     elif origin is Literal:
-        if value in args:
-            return value
+        for choice in args:
+            if value in (choice, str(choice)):
+                return choice
     elif origin is tuple:
         return tuple(_convert(item, args[0], name) for item in _items(value, args[0]))
     elif isinstance(kind, type) and dataclasses.is_dataclass(kind):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from jaxlm import cli
 from jaxlm.config import freeze, keys, load_config
-from jaxlm.console import AS_IT_IS, log
+from jaxlm.console import AS_IT_IS, WIDTH, log
 from jaxlm.errors import Interrupted, TrainingError, UserError, require
 from jaxlm.train import CONFIG_HELP
 from jaxlm.training import grid
@@ -109,8 +109,11 @@ def _compare(workdirs: Sequence[Path], output: Path, warnings: Sequence[str]) ->
     runs = report.read_runs(workdirs)
     if warning := comparison.scoring_warning(runs):
         log.warning(warning)
-    rows = [[cell.text for cell in row] for row in comparison.table(comparison.grouped(runs))]
+    groups = comparison.grouped(runs)
+    rows = [[cell.text for cell in row] for row in comparison.table(groups)]
     widths = [max(map(len, column)) for column in zip(*rows)]
+    while len("  ".join(map(str.ljust, rows[0], widths))) > WIDTH and len(widths) > len(groups[0].keys) + 3:
+        widths.pop()  # down to the keys, the seeds, the loss and the accuracy. The report has every column.
     log.info("")
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())

@@ -47,6 +47,7 @@ def check_family(name: str, **options: Any) -> None:
             trial.check_packing()
             trial.check_state(_CALLS, "cache: a text that is read in several calls must give what it gives in one")
             trial.check_state(_PADDED_CALLS, "padding: before or after a row's tokens, it must leave the state alone")
+            trial.check_state_in_bfloat16()
         trial.check_export()
 
 
@@ -75,17 +76,28 @@ class _Trial:
         self._both = [[(0, _LENGTH)], [(1, _LENGTH)]]
 
     def check_gradients(self) -> None:
-        def loss(trained: Params, dtype: str) -> jax.Array:
-            params = self.blueprint.cast(self._params | trained, dtype)
+        def loss(trained: Params, params: Params, tokens: Tokens, source: Tokens, dtype: str) -> jax.Array:
+            params = self.blueprint.cast(params | trained, dtype)
             logits, _ = self._logits_and_state(params, tokens, source, None, jax.random.key(0))
             return jnp.where(tokens.segments > 0, jax.nn.logsumexp(logits, -1), 0).sum()
 
         rows: list[list[Document]] = [[(0, 4), (1, 9)], []]
-        tokens, source = _packed(self._texts, rows), _packed(self._sources, rows)
         trained = {name: self._params[name] for name in self.blueprint.trainable}
-        jax.eval_shape(lambda: jax.grad(loss)(trained, "bfloat16"))  # as on an accelerator
-        for name, grad in jax.jit(jax.grad(loss), static_argnums=1)(trained, "float32").items():
+        arguments = trained, self._params, _packed(self._texts, rows), _packed(self._sources, rows)
+        gradient = jax.jit(jax.grad(loss), static_argnums=4)
+        gradient.trace(*arguments, "bfloat16")  # as on an accelerator
+        for name, grad in gradient(*arguments, "float32").items():
             self._require(np.isfinite(grad).all(), f"gradients: that of {name} must be finite, with padding too")
+
+    def check_state_in_bfloat16(self) -> None:
+        def before_and_after(params: Params, tokens: Tokens, source: Tokens) -> tuple[State, State]:
+            params = self.blueprint.cast(params, "bfloat16")
+            state = self.blueprint.build(params).initial_state(2, _WIDTH)
+            return state, self._logits_and_state(params, tokens, source, state)[1]
+
+        rows = _packed(self._texts, self._both), _packed(self._sources, self._both)
+        before, after = jax.eval_shape(before_and_after, self._params, *rows)
+        self._require(_form(before) == _form(after), "state: it must keep its dtypes when the weights are bfloat16")
 
     def check_rows(self) -> None:
         alone = self._read([[(0, _LENGTH)], []])

@@ -59,6 +59,8 @@ def test_a_callback_sees_every_line_and_stops_the_run_at_its_own_step(documents_
     jaxlm.fit(config(), tmp_path / "stopped", data=sentences(60))
     train("tiny", tmp_path / "whole", documents_file)
     assert curve(tmp_path / "stopped") == curve(tmp_path / "whole")
+    held_out = jaxlm.load(tmp_path / "stopped/checkpoints/6").evaluate(sentences(60), split="validation", batch_size=4)
+    assert held_out["loss"] == pytest.approx(curve(tmp_path / "whole", "eval/loss")[6])
 
 
 def test_patience_counts_across_a_pause_and_a_stopped_run_is_finished(text_file, tmp_path):

@@ -8,6 +8,7 @@ import pytest
 
 import jaxlm
 from jaxlm import generate, plugins, train
+from jaxlm.config import freeze
 from jaxlm.errors import UserError
 from jaxlm.models import FAMILIES
 from jaxlm.models.mixers import MIXERS
@@ -63,6 +64,8 @@ def test_the_manuals_mixer_trains_resumes_and_generates_and_is_missed_when_absen
     assert generate.main([*asked, f"--plugin={file}"]) == 0
     out, err = capsys.readouterr()
     assert len(out) == 6 and "The plugin mine.py has changed" in err
+    for _ in range(2):  # a finished run goes on naming the code that trained it
+        assert train.main(whole) == 0 and "has changed" in capsys.readouterr().err
 
 
 def test_the_manuals_family_takes_its_plain_fields_from_flags(plugin, text_file, tmp_path):
@@ -109,6 +112,21 @@ def test_check_family_names_the_rule_that_a_mixer_breaks(plugin, old, new, rule)
 def test_a_faulty_plugin_is_named(plugin, code, old, new, message):
     with pytest.raises(UserError, match=message):
         plugin(code, (old, new))
+
+
+def test_fields_that_are_no_sizes_and_a_scalar_weight_arrive_as_they_were_given(plugin):
+    fields = """
+    gate: str = "sigmoid"
+    window: int | None = 8
+    order: Literal[1, 2] = 1
+    special_layers: tuple[int, ...] = (0,)
+    shift: int = 0"""
+    scalar = "self.config, self.scale = config, nnx.Param(jnp.ones(()))"
+    imports = "import dataclasses\nfrom typing import Literal"
+    plugin(FAMILY, ("= 0.5", f"= 0.5{fields}"), ("self.config = config", scalar), ("import dataclasses", imports))
+    check_family("bag")
+    options = freeze({"model": {"family": "bag", "gate": "none", "window": "None", "order": "2"}}).model_options
+    assert options == {"gate": "none", "window": None, "order": 2}
 
 
 def test_a_layer_that_keeps_its_own_random_state_is_refused(plugin, text_file, tmp_path, capsys):

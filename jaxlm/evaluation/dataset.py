@@ -23,6 +23,7 @@ from jaxlm.weights.card import Card
 
 DEFAULT_SEQ_LEN = 512  # for a model that has neither a limit nor a record of its training
 LONGEST_DEFAULT = 4096  # however many positions it has
+Splits = dict[str, sources.Source]
 
 
 def usual_length(card: Card) -> int:
@@ -41,12 +42,13 @@ def evaluate_source(
     options: Mapping[str, Any],
     by_position: bool = False,
     with_predictions: bool = False,
+    splits: Splits | None = None,
 ) -> dict[str, Any]:
-    """Scores `config.train`. `origin` is where the model was loaded from, and `options` are for generating."""
+    """Scores `config.train`, or `splits`. `origin` is where the model is from, and `options` are for generating."""
     model = card.blueprint.build(params)
     limits = card.limits(config.seq_len, config.target_len, skip_unseen=True)
     with notices.Notices() as heard:
-        documents = _documents(card, config, columns, origin)
+        documents = _documents(card, config, columns, origin, splits)
         corpus = Corpus.of(documents, card.tokenizer, limits)
     if corpus.has_chats and not card.tokenizer.has_chat_template:
         heard.remarks.append(chat_format.PLAIN_NOTE)
@@ -81,14 +83,16 @@ def evaluate_source(
     return result if model.is_causal else result | {"non_causal": True}
 
 
-def _documents(card: Card, config: DataConfig, columns: Columns, origin: Path | None) -> Documents:
+def _documents(
+    card: Card, config: DataConfig, columns: Columns, origin: Path | None, given: Splits | None
+) -> Documents:
     spec = config.train
-    seed = None if origin is None else held_out.split_seed(origin)
-    splits = sources.open_splits(spec, config.subset, reading=config.reading, subset_key="--subset", split_seed=seed)
+    seeds = {} if origin is None else held_out.seeds(origin)
+    splits = given or sources.open_splits(spec, config.subset, reading=config.reading, subset_key="--subset", **seeds)
     wants_held_out = config.split and canonical_split(config.split) == "validation"
     if wants_held_out and not {config.split, "validation"} & splits.keys() and origin is not None:
-        return held_out.first_rows(held_out.RunData.of(origin).held_out(spec, card), config.max_rows)
+        return held_out.first_rows(held_out.RunData.of(origin).held_out(spec, card, given), config.max_rows)
     source = sources.choose_for_scoring(splits, spec, config.split, "--split")
-    if not config.split and origin is not None and held_out.was_trained_on(origin, spec, source):
+    if not (config.split or given) and origin is not None and held_out.was_trained_on(origin, spec, source):
         notices.warn(f"The model was trained on {spec}. --split=validation scores only the part that was held out.")
     return Documents.of(source, columns, config.max_rows)

@@ -30,12 +30,12 @@ class RunData:
         config = schema.build(DataConfig, {"rules": 1} | saved["data"], "data.")
         return cls(config, saved["seed"], saved["resolved"]["data"]["validation"])
 
-    def held_out(self, spec: str, card: Card) -> Documents:
-        """The run's validation documents, taken from its training data, which is now at `spec`."""
+    def held_out(self, spec: str, card: Card, splits: dict[str, sources.Source] | None = None) -> Documents:
+        """The run's validation documents, taken from its training data, which is now at `spec` or in `splits`."""
         config = self.config if self.config.mixture else dataclasses.replace(self.config, train=spec)
         refusal = f"{spec} has no split 'validation', and is not the data that this run held a part out of."
         require(not config.validation, f"{refusal} It was validated on {config.validation}.")
-        texts = Texts(config, self.seed, pairs_only=card.blueprint.family.is_encoder_decoder)
+        texts = Texts(config, self.seed, pairs_only=card.blueprint.family.is_encoder_decoder, splits=splits)
         limits = card.training_limits(config)
         try:
             tokens = [Corpus.of(x, card.tokenizer, limits).fingerprint for x in texts.validation.values()]
@@ -62,8 +62,10 @@ def was_trained_on(model: Path, spec: str, source: sources.Source) -> bool:
     return source.name in (spec, f"{spec} (train)") and any(name and _same(name, spec) for name in trained)
 
 
-def split_seed(model: Path) -> int | None:
-    return _description(model).get("data", {}).get("split_seed")
+def seeds(model: Path) -> dict[str, Any]:
+    """Those from which the run drew a task's rows."""
+    saved = _description(model)
+    return {"seed": saved["seed"], "split_seed": saved["data"].get("split_seed")} if saved else {}
 
 
 def _description(model: Path) -> dict[str, Any]:

@@ -14,10 +14,11 @@ from jax import Array
 from jaxlm.console import Progress
 from jaxlm.data.batch import Batch
 from jaxlm.data.tokenizer import Tokenizer
-from jaxlm.models import Tokens
+from jaxlm.models import Model, Tokens
 from jaxlm.models.base import State
 from jaxlm.models.params import Blueprint, Params
-from jaxlm.ops.cross_entropy import TokenScores, chunk_for_frozen, score_tokens
+from jaxlm.ops import frozen_head, kernels
+from jaxlm.ops.cross_entropy import TokenScores, score_tokens
 
 # name -> (sum, weight). "loss" is the cross-entropy alone, weighted by targets.
 Sums = dict[str, tuple[Any, Any]]
@@ -41,10 +42,7 @@ def score(
         memory = None if batch.source is None else model.encode(Tokens(*batch.source), key=source_key)
         output = model(Tokens(batch.inputs, batch.segments, batch.positions), state, memory=memory, key=key)
         with jax.named_scope("head_and_loss"):
-            head = model.head()
-            head = head._replace(kernel=head.kernel.astype(dtype))  # a tied one is the embedding, which is not cast
-            chunk = chunk_for_frozen(head) if blueprint.lora_rank else None
-            total, scores = score_tokens(output.hidden, head, batch.targets, batch.weights, chunk_logits=chunk)
+            total, scores = _head_and_loss(model, output.hidden, batch, dtype, is_frozen=bool(blueprint.lora_rank))
     has_target = batch.weights.any(1).astype(jnp.float32)  # [rows]
     losses = model.auxiliary_losses(output, scores.losses, batch.weights)
     extra = {f"{name}_loss": ((loss * has_target).sum(), has_target.sum()) for name, loss in losses.items()}
@@ -52,6 +50,15 @@ def score(
     sums |= {name: (value.sum(0), weight.sum(0)) for name, (value, weight) in output.metrics.items()}
     sums |= extra | {"loss": (total, batch.weights.sum())}
     return Scored(total, sum((value for value, _ in extra.values()), jnp.float32(0)), sums, output.state, scores)
+
+
+def _head_and_loss(model: Model, hidden: Array, batch: Batch, dtype: str, is_frozen: bool) -> tuple[Array, TokenScores]:
+    head = model.head()
+    head = head._replace(kernel=head.kernel.astype(dtype))  # a tied one is the embedding, which is not cast
+    if is_frozen and kernels.platform() == "cpu" and head.kernel.shape[1] > frozen_head.WORDS:
+        table, axis = (head.kernel.T, 0) if model.lm_head is None else (head.kernel, 1)  # so that it is not copied
+        return frozen_head.score_tokens(hidden, table, head.bias, batch.targets, batch.weights, vocab_axis=axis)
+    return score_tokens(hidden, head, batch.targets, batch.weights)
 
 
 def full_precision(dtype: str) -> contextlib.AbstractContextManager:

@@ -71,12 +71,12 @@ class ModelConfig:
         ours = next(cls for cls in type(self).__mro__ if cls.__module__.startswith("jaxlm."))
         sizes = {field.name for field in dataclasses.fields(ours)}  # a user's own numbers may mean anything
         for name, value in vars(self).items():
-            if name.endswith(("dropout", "layerdrop")) and value is not None and not 0 <= value < 1:
+            if name.endswith(("dropout", "layerdrop")) and isinstance(value, int | float) and not 0 <= value < 1:
                 raise ValueError(f"model.{name} must be at least 0 and less than 1, not {value}.")
             is_size = name in sizes and not name.endswith(("dropout", "layerdrop", "_id", *self.MAY_BE_ZERO))
             if is_size and type(value) is int and value < 1:
                 raise ValueError(f"model.{name} must be at least 1, not {value}.")
-            if name.endswith("layers") and (value or 0) > MAX_LAYERS:
+            if name in sizes and name.endswith("layers") and (value or 0) > MAX_LAYERS:
                 raise ValueError(f"model.{name} is {value}, and the limit is {MAX_LAYERS:,}.")
 
     @property

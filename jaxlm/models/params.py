@@ -161,6 +161,8 @@ def _require_plain_weights(model: Model) -> None:
             raise UnfitModel(
                 f"{_name(path)} is a bare array. Wrap it in `nnx.Param`, or `models.base.Fixed` to freeze it."
             )
+        if np.iscomplexobj(value.get_value()):
+            raise UnfitModel(f"{_name(path)} is complex, which exports cannot hold. Keep its parts as real weights.")
 
 
 def _linear_layers(model: Model) -> list[tuple[str, Linear]]:

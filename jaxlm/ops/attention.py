@@ -2,9 +2,8 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxlm.ops import kernels
 from jaxlm.ops.attention_blockwise import HIDDEN, by_key_head
@@ -71,40 +70,30 @@ def plain(
     rate: float,
 ) -> Array:
     """The reference, with all the scores at once."""
-    weights, sees_any = _weights(queries, keys, mask, bias, scale)
-    weights = dropout(weights, rate, key).astype(values.dtype)
-    mixed = jnp.einsum("bhts,bhsd->bhtd", by_key_head(weights, keys), values)
-    return jnp.where(sees_any, mixed.reshape(*queries.shape[:3], -1), 0)
+    odds, share = _odds(queries, keys, mask, bias, scale)
+    odds = dropout(odds, rate, key).astype(values.dtype)
+    mixed = jnp.einsum("bhts,bhsd->bhtd", by_key_head(odds, keys), values).reshape(*queries.shape[:3], -1)
+    # Normalising the result, not the weights, spares both passes a trip over the scores.
+    return (mixed * share).astype(values.dtype)
 
 
 def attention_map(queries: Array, keys: Array, mask: Mask | Array, bias: Array | None, scale: float | None) -> Array:
     """float32 [batch, heads, time, span]: the weight that each query gives each key."""
-    weights, sees_any = _weights(queries, keys, mask, bias, queries.shape[-1] ** -0.5 if scale is None else scale)
-    return jnp.where(sees_any, weights, 0)
+    odds, share = _odds(queries, keys, mask, bias, queries.shape[-1] ** -0.5 if scale is None else scale)
+    return odds * share
 
 
-def _weights(queries: Array, keys: Array, mask: Mask | Array, bias: Array | None, scale: float) -> tuple[Array, Array]:
-    """Also whether each query sees any key, without which its weights mean nothing."""
+def _odds(queries: Array, keys: Array, mask: Mask | Array, bias: Array | None, scale: float) -> tuple[Array, Array]:
+    """The softmax as a product: odds [batch, heads, time, span], and 1 over their sum, or 0 if no key is seen."""
     visible = (mask.dense() if isinstance(mask, Mask) else mask)[:, None]  # [batch, 1, time, span]
     grouped = by_key_head(queries * scale, keys)
     scores = jnp.einsum("bhtd,bhsd->bhts", grouped, keys, preferred_element_type=jnp.float32)
-    scores = scores.reshape(*queries.shape[:3], -1)  # [batch, heads, time, span]
+    scores = scores.reshape(*queries.shape[:3], -1)
     if bias is not None:
         scores += bias
-    return _softmax(jnp.where(visible, scores, HIDDEN)), visible.any(-1, keepdims=True)
-
-
-@jax.custom_jvp
-def _softmax(scores: Array) -> Array:
-    """Its gradient needs only its result, which is kept anyway. JAX's own keeps a second array as large."""
-    return jax.nn.softmax(scores)
-
-
-@_softmax.defjvp
-def _softmax_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    weights = _softmax(*primals)
-    weighted = weights * tangents[0]
-    return weights, weighted - weights * weighted.sum(-1, keepdims=True)
+    scores += jnp.where(visible, 0, HIDDEN)
+    odds = jnp.exp(scores - lax.stop_gradient(scores.max(-1, keepdims=True)))
+    return odds, jnp.where(visible.any(-1, keepdims=True), 1 / odds.sum(-1, keepdims=True), 0)
 
 
 def plain_or_blockwise(

@@ -14,8 +14,6 @@ from jaxlm.ops import kernels
 CHUNK_LOGITS = 2**25
 # An accelerator's products are so fast that adding each chunk's part to the head's gradient would outlast them.
 ACCELERATOR_CHUNK_LOGITS = 2**27
-# A frozen head has no gradient to add to. Small chunks then cost a CPU nothing, and those without a target are skipped.
-FROZEN_CHUNK_TOKENS = 128
 
 
 class Head(NamedTuple):
@@ -73,13 +71,6 @@ def score_tokens(
     return total, lax.stop_gradient(scores)
 
 
-def chunk_for_frozen(head: Head) -> int | None:
-    """The `chunk_logits` that suits a head which is not trained."""
-    if kernels.platform() != "cpu":
-        return None
-    return min(max(FROZEN_CHUNK_TOKENS * head.kernel.shape[1], CHUNK_LOGITS // 8), CHUNK_LOGITS)
-
-
 def reference_cross_entropy(hidden: Array, head: Head, targets: Array, weights: Array) -> tuple[Array, Array]:
     """`linear_cross_entropy` with all the logits at once."""
     losses = _scores(head(hidden), targets, weights).losses
@@ -90,7 +81,7 @@ def _scores(logits: Array, targets: Array, weights: Array) -> TokenScores:
     # A comparison, unlike a gather, has a gradient that fuses with the softmax's.
     chosen = jnp.where(targets[..., None] == jnp.arange(logits.shape[-1]), logits, 0).sum(-1)
     losses = jax.nn.logsumexp(logits, axis=-1) - chosen
-    return _weighted(losses, chosen == logits.max(-1), logits.shape[-1], lax.stop_gradient(weights))
+    return token_scores(losses, chosen == logits.max(-1), logits.shape[-1], lax.stop_gradient(weights))
 
 
 def _scores_and_gradient(logits: Array, targets: Array, weights: Array) -> tuple[TokenScores, Array]:
@@ -101,10 +92,10 @@ def _scores_and_gradient(logits: Array, targets: Array, weights: Array) -> tuple
     total = odds.sum(-1, keepdims=True)
     behind = (top - jnp.take_along_axis(logits, targets[..., None], -1))[..., 0]
     gradient = (odds / total - (targets[..., None] == jnp.arange(vocab))) * weights[..., None]
-    return _weighted(jnp.log(total[..., 0]) + behind, behind == 0, vocab, weights), gradient
+    return token_scores(jnp.log(total[..., 0]) + behind, behind == 0, vocab, weights), gradient
 
 
-def _weighted(losses: Array, is_top: Array, vocab: int, weights: Array) -> TokenScores:
+def token_scores(losses: Array, is_top: Array, vocab: int, weights: Array) -> TokenScores:
     """Where all logits are equal, as under a head of zeros, no target is a hit."""
     stands_out = losses < math.log(vocab) - 1e-4
     return TokenScores(losses * weights, jnp.where(is_top & stands_out, weights, 0).astype(jnp.float32))

@@ -27,9 +27,14 @@ class Run:
     def read(cls, path: Path, name: str) -> "Run":
         config = Workdir(path).saved()
         require(config, f"{path} is not a workdir: it has no config.json.")
-        rows = checked_metrics(path)
-        is_causal = not any("non_causal" in row for row in rows)
-        return cls(name if is_causal else f"{name} (non-causal)", config or {}, rows)
+        run = cls(name, config or {}, checked_metrics(path))
+        run.name += run.mark
+        return run
+
+    @property
+    def mark(self) -> str:
+        """What goes after the name of a model that reads ahead, and so has an unfairly low loss."""
+        return " (non-causal)" if any("non_causal" in row for row in self.rows) else ""
 
     def points(self, key: str, x: str = "step") -> list[tuple[float, Any]]:
         return [(row[x], row[key]) for row in self.rows if x in row and is_number(row.get(key))]
@@ -88,14 +93,14 @@ class Measure(NamedTuple):
     format: str
 
 
-MEASURES = (
+MEASURES = (  # the most telling first
     Measure("validation loss", lambda run: run.at_best("eval/loss"), ".4f"),
     Measure("accuracy", lambda run: run.at_best("eval/accuracy"), ".1%"),
-    Measure("bits per byte", lambda run: run.at_best("eval/bits_per_byte"), ".3f"),
     Measure("mean depth", lambda run: run.at_best("eval/mean_depth"), ".2f"),
+    Measure("tokens/s", lambda run: run.typical("tokens_per_second"), ",.0f"),
+    Measure("bits per byte", lambda run: run.at_best("eval/bits_per_byte"), ".3f"),
     Measure("parameters", lambda run: run.config["resolved"]["parameters"], ",.0f"),
     Measure("steps", lambda run: run.latest("step"), ",.0f"),
-    Measure("tokens/s", lambda run: run.typical("tokens_per_second"), ",.0f"),
 )
 
 
@@ -115,7 +120,7 @@ class Group:
     def label(self) -> str:
         if len(self.runs) == 1 or not self.keys:
             return ", ".join(run.name for run in self.runs[:3]) + (", ..." if self.runs[3:] else "")
-        return ", ".join(f"{key.rpartition('.')[2]}={cell.text}" for key, cell in self.keys.items())
+        return ", ".join(f"{key.rpartition('.')[2]}={cell.text}" for key, cell in self.keys.items()) + self.runs[0].mark
 
     def result(self, measure: Measure) -> Cell:
         """The mean, and the standard deviation if there is one."""
@@ -124,7 +129,8 @@ class Group:
             return Cell("")
         mean, deviation = mean_and_deviation(values)
         spread = f" ± {deviation:{measure.format}}" if len(set(values)) > 1 else ""
-        return Cell(f"{mean:{measure.format}}{spread}", mean)
+        mark = self.runs[0].mark if measure is MEASURES[0] else ""
+        return Cell(f"{mean:{measure.format}}{spread}{mark}", mean)
 
 
 def grouped(runs: Sequence[Run]) -> list[Group]:

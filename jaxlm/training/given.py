@@ -24,7 +24,7 @@ class Given:
 
     def __post_init__(self) -> None:
         require(all(map(callable, self.callbacks)), "callbacks must be functions, each of one dict of metrics.")
-        is_optax = self.optimizer is None or isinstance(self.optimizer, optax.GradientTransformation)
+        is_optax = self.optimizer is None or all(hasattr(self.optimizer, name) for name in ("init", "update"))
         require(is_optax, "optimizer must be an optax transformation, such as optax.lion(1e-4).")
 
     def asks_to_stop(self, metrics: Mapping[str, Any]) -> bool:

@@ -1,5 +1,6 @@
 """Opens any MODEL: what `weights.load` opens, and a checkpoint that a run has kept, WORKDIR/checkpoints/STEP."""
 
+import dataclasses
 import functools
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,7 @@ def _open_checkpoint(folder: Path, workdir: Workdir) -> Stored:
 
     saved = workdir.saved() or {}
     card = Card.from_json(saved["resolved"]["model"], Tokenizer.read(workdir.tokenizer), str(workdir.path))
+    card = dataclasses.replace(card, blueprint=card.blueprint.with_default_kernels())
     weights = read_weights(folder)
     if "base" in saved:
         weights |= BaseModel(**saved["base"]).weights_for(card.blueprint, saved["tokenizer"]["name"])

@@ -134,7 +134,7 @@ class Trainer:
             self._journal.line().update(self.monitor.sample(self.state.params, batch))
         is_stopped = (logs or evaluates or samples) and self._callbacks_stop()
         if is_stopped and not evaluates:  # or the weights could not be the best
-            self._evaluate()
+            self._evaluate(tries_patience=False)
         if evaluates or samples or is_stopped:
             self._journal.write()
         return is_stopped or self._is_finished
@@ -164,7 +164,7 @@ class Trainer:
         history.data = self._data_state
         self.monitor.record(result, batch)
 
-    def _evaluate(self) -> None:
+    def _evaluate(self, tries_patience: bool = True) -> None:
         history, line = self.history, self._journal.line()
         line |= self.monitor.evaluate(self.state.params)
         line["devices"] = self.mesh.size
@@ -174,7 +174,7 @@ class Trainer:
         if competes and loss < (math.inf if history.best_loss is None else history.best_loss):
             history.best_step, history.best_loss = history.step, loss
             history.since_best = 0
-        elif competes:
+        elif competes and tries_patience:
             history.since_best += 1
 
     def _save_if_due(self) -> None:
@@ -273,6 +273,8 @@ class Trainer:
     def _rewind_workdir(self, step: int) -> None:
         plan = self.plan
         description = self._notes | plan.to_json()
+        if self._is_finished:  # its record is of the code that trained it, whatever that has since become
+            description["resolved"] = (self.workdir.saved() or {})["resolved"] | {"total_steps": plan.steps}
         if self._base is not None:
             description["base"] = dataclasses.asdict(self._base)
         self.workdir.start(description, plan.card.tokenizer, step)

@@ -162,7 +162,7 @@ class Monitor:
         plan, data = self._plan, self._plan.data
         size = plan.config.train.batch_size
         sharing = Sharing.of(plan.card.blueprint, self._mesh)
-        if plan.card.usage.get("carry_state"):
+        if plan.card.usage.get("carry_state") and not corpus.is_generated:
             return measure_carried(
                 plan.card.blueprint,
                 params,

@@ -114,7 +114,7 @@ class TrackingConfig:
 class RunConfig:
     seed: int
     model: ModelChoice
-    model_options: dict[str, Any]  # the family's own keys; those that are None are left out
+    model_options: dict[str, Any]  # the family's own keys; those left to a default or a checkpoint are left out
     tokenizer: TokenizerConfig
     data: DataConfig
     optim: OptimConfig

@@ -97,7 +97,7 @@ def train_step(
         return gradients(blueprint, params, batch, dtype, carried, key, device)
 
     key = jax.random.fold_in(jax.random.key(seed), step)
-    carried = jax.tree.map(lambda x: jnp.where(keep_carried, x, 0), state.carried)
+    carried = _kept_if(keep_carried, state.carried, blueprint)
     everywhere = on_device if sharing is None else functools.partial(sharing.gradients, on_device, blueprint.trainable)
     with full_precision(dtype):
         grads, sums, carried = everywhere(state.params, batch, carried, key)
@@ -106,8 +106,16 @@ def train_step(
                 params, optimizer_state, norm = _updated(blueprint, optim, state, grads, rate)
             else:
                 params, optimizer_state, norm = _updated_by(optimizer, state, grads, sums)
-    carried = jax.tree.map(lambda x: jnp.where(jnp.isfinite(norm), x, 0), carried)
+    carried = _kept_if(jnp.isfinite(norm), carried, blueprint)
     return TrainState(params, optimizer_state, carried), StepResult(sums, norm)
+
+
+def _kept_if(keep: Array, carried: State, blueprint: Blueprint) -> State:
+    """The carried state, or else the initial one."""
+    if not (arrays := jax.tree.leaves(carried)):
+        return carried
+    initial = blueprint.abstract.initial_state(arrays[0].shape[1], 0)
+    return jax.tree.map(lambda x, start: jnp.where(keep, x, start), carried, initial)
 
 
 def _updated(

@@ -63,7 +63,7 @@ def write_weights(tensors: dict[str, np.ndarray], path: Path, dtype: str = "floa
         too_large = dtype == "float16" and np.abs(value).max() > np.finfo(np.float16).max
         require(not too_large, f"{name} has values that float16 cannot hold. Use bfloat16.")
     # safetensors writes a transposed view's memory as it lies, so each tensor is made contiguous.
-    tensors = {name: np.ascontiguousarray(value, jnp.dtype(dtype)) for name, value in tensors.items()}
+    tensors = {name: np.asarray(value, jnp.dtype(dtype), order="C") for name, value in tensors.items()}
     path.touch()
     usual_mode = path.stat().st_mode
     try:

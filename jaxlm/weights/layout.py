@@ -149,7 +149,7 @@ def _as_ours(tensors: Mapping[str, Tensor], names: list[str], shape: tuple, tran
     """The tensor that a file holds under one or more names."""
     expected, copies = shape[::-1] if transposed else shape, [tensors[name] for name in names]
     for name, tensor in zip(names, copies):
-        fits = tensor.shape == expected or (len(shape) == 1 and tensor.shape == (1, *shape))
+        fits = tensor.shape == expected or (len(shape) <= 1 and tensor.shape == (1, *shape))
         require(fits, f"{where}: {name} has shape {list(tensor.shape)}, but the config implies {list(expected)}.")
 
     def read() -> np.ndarray:

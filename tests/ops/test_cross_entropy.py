@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 
+from jaxlm.ops import frozen_head
 from jaxlm.ops.cross_entropy import Head, linear_cross_entropy, score_tokens
 
 
@@ -52,3 +53,25 @@ def test_a_hit_is_a_target_with_the_top_logit_unless_all_are_equal(chunk_logits)
     assert 0 < expected.sum() < weights.sum()
     np.testing.assert_array_equal(hits(kernel), [expected, expected])
     assert not np.any(hits(0 * kernel))
+
+
+@pytest.mark.parametrize(("axis", "share"), [(0, 0.95), (1, 0.2)])
+def test_a_frozen_head_in_blocks_gives_the_losses_hits_and_gradient_of_a_whole_one(axis, share, monkeypatch):
+    for name, size in {"WORDS": 4, "MANY": 16, "FEW": 4}.items():
+        monkeypatch.setattr(frozen_head, name, size)
+    rng = np.random.default_rng(0)
+    hidden, kernel, bias = rng.normal(size=(3, 9, 4)), 2 * rng.normal(size=(4, 11)), rng.normal(size=11)
+    logits = hidden @ kernel + bias
+    targets = np.where(rng.random((3, 9)) < 0.4, logits.argmax(-1), rng.integers(11, size=(3, 9)))
+    weights = np.float32(rng.random((3, 9)) < share)
+
+    def scored(hidden):
+        table = kernel if axis else kernel.T
+        return frozen_head.score_tokens(hidden, table, bias, targets, weights, vocab_axis=axis)
+
+    grad, scores = jax.jit(jax.grad(scored, has_aux=True))(hidden)
+    chances, wanted = np.exp(logits) / np.exp(logits).sum(-1, keepdims=True), np.eye(11)[targets]
+    for got in (scores, jax.jit(scored)(hidden)[1]):
+        np.testing.assert_allclose(got.losses, -np.log((chances * wanted).sum(-1)) * weights, atol=1e-5)
+        np.testing.assert_array_equal(got.hits, (logits.argmax(-1) == targets) * weights)
+    np.testing.assert_allclose(grad, (chances - wanted) @ kernel.T * weights[..., None], atol=1e-5)

@@ -11,9 +11,10 @@ from jax import Array, lax
 
 from jaxlm import ops
 from jaxlm.models.layers import released, watch
-from jaxlm.models.layers.basic import Linear, Norm
+from jaxlm.models.layers.basic import FEW_ROWS, Linear, Norm
 from jaxlm.models.layers.mixer import Context
 from jaxlm.models.layers.state import KeysValues, LayerCache
+from jaxlm.ops import kernels
 from jaxlm.ops.attention import attention_map
 
 
@@ -32,6 +33,8 @@ class Rotary:
         """x is [batch, heads, time, head_dim], and positions [batch, time]."""
         pairs = int(x.shape[-1] * self.fraction) // 2
         angles = positions[:, None, :, None] * self.frequencies(pairs)  # [batch, 1, time, pairs]
+        if kernels.platform() == "cpu" and x.shape[2] > FEW_ROWS and 2 * pairs == x.shape[-1] and not self.interleaved:
+            return _turned_by_product(x, angles)
         axis = -1 if self.interleaved else -2  # of a pair's two channels
         signed = jnp.stack([-jnp.sin(angles), jnp.sin(angles)], axis)
         # XLA would otherwise fuse these into each use, and compute them again for every head.
@@ -65,6 +68,16 @@ class ScaledRotary(Rotary):
             turns = self.original_positions * plain / (2 * np.pi)
             kept = np.clip((turns - self.low_turns) / (self.high_turns - self.low_turns), 0, 1)
         return jnp.asarray(kept * plain + (1 - kept) * plain / self.factor)
+
+
+def _turned_by_product(x: Array, angles: Array) -> Array:
+    """Swaps each head's halves with a matrix of ones and zeros. A CPU vectorises that, and no other way of swapping."""
+    width = x.shape[-1]
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    cos, sin = lax.optimization_barrier((jnp.concatenate([cos, cos], -1), jnp.concatenate([-sin, sin], -1)))
+    x, cos, sin = (array.swapaxes(1, 2) for array in (x, cos, sin))  # as a projection lies in memory
+    swapped = x.reshape(-1, width) @ np.roll(np.eye(width, dtype=x.dtype), width // 2, 0)
+    return (x * cos + swapped.reshape(x.shape) * sin).astype(x.dtype).swapaxes(1, 2)
 
 
 def rotate(x: Array, positions: Array) -> Array:
