@@ -1,13 +1,19 @@
 """Checks and times `mingru_scan`, forward and backward, in every implementation that this machine's device has.
 
 It needs only JAX. With PyTorch, the peer is the paper's log-space scan; without it, the associative scan.
+On a CPU with a C compiler, the loop in scan_peer.c is a second peer. Every side makes its results anew in each call.
 Bandwidth counts the least that the two passes must move, nine arrays, against a plain addition on the same device.
 """
 
+import ctypes
 import functools
 import importlib.util
+import shutil
 import statistics
+import subprocess
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import benchmarking
@@ -19,13 +25,10 @@ from benchmarking import Comparison, check, in_turn
 from jaxlm import runtime
 from jaxlm.ops import kernels, mingru_scan
 
-SHAPES = [
-    "4,1024,768",
-    "8,4096,256",
-    *(f"{65536 // length},{length},256" for length in (256, 1024, 4096, 16384, 65536)),
-]
+SHAPES = ["4,1024,768", "16,512,384", "1,12288,256", "8,4096,256"]
 TOLERANCE = {"float32": 2e-6, "bfloat16": 1e-2}  # relative L2 against float64
 CHECKED_CHANNELS = 8
+C_LOOP = "a loop in C"
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -74,6 +77,24 @@ def torch_peer(arrays: list[jax.Array]) -> tuple[Callable[[], Any], Callable[[],
     return lambda: run(*timed), lambda: [x.numpy() for x in run(*checked)]
 
 
+@functools.cache
+def compiled_loop() -> Any:
+    source = Path(__file__).with_name("scan_peer.c")
+    with tempfile.TemporaryDirectory() as folder:
+        # Linked without -ffast-math, which would make the whole process flush denormal numbers.
+        flags = ["-O3", "-march=native", "-ffast-math", "-fopenmp", "-fPIC"]
+        subprocess.run(["cc", "-c", *flags, source, "-o", "peer.o"], cwd=folder, check=True)
+        subprocess.run(["cc", "-shared", "-fopenmp", "peer.o", "-o", "peer.so", "-lm"], cwd=folder, check=True)
+        return ctypes.CDLL(f"{folder}/peer.so").both_ways
+
+
+def c_peer(*arrays: np.ndarray) -> list[np.ndarray]:
+    results = [np.empty_like(x) for x in arrays]
+    pointers = (ctypes.c_void_p(x.ctypes.data) for x in (*arrays, *results))
+    compiled_loop()(*map(ctypes.c_long, arrays[0].shape), *pointers)
+    return results
+
+
 def has_torch() -> bool:
     if importlib.util.find_spec("torch") is None:
         return False
@@ -94,8 +115,10 @@ def main() -> None:
     flags.add_argument("--shapes", nargs="+", default=SHAPES, metavar="B,T,W")
     flags.add_argument("--dtype", choices=TOLERANCE, help="[float32 on a CPU, bfloat16 elsewhere]")
     flags.add_argument("--impls", nargs="+", help="[all that this device has]")
+    flags.add_argument("--tuned", action="store_true", help="Tune the allocator, for all sides, as `train` does.")
     args = flags.parse_args()
-    runtime.reuse_freed_memory()  # as the train command does. It helps the peer too.
+    if args.tuned:
+        runtime.reuse_freed_memory()
     on_cpu = jax.default_backend() == "cpu"
     dtype, calls = args.dtype or ("float32" if on_cpu else "bfloat16"), 1 if on_cpu else 20
     fused = [name for name, kernel in kernels.TABLE["scan"].items() if kernel.tried_on == kernels.platform()]
@@ -113,6 +136,9 @@ def main() -> None:
         if peer not in sides:
             sides[peer], in_float64 = torch_peer(arrays)
             check(error(in_float64(), expected) < 1e-6, "the peer computes something else")
+        if on_cpu and dtype == "float32" and shutil.which("cc"):
+            sides[C_LOOP] = functools.partial(c_peer, *map(np.asarray, arrays))
+            check(error(sides[C_LOOP](), expected) < TOLERANCE[dtype], "the loop in C computes something else")
 
         def repeated(side: Callable[[], Any]) -> Any:  # a launch takes as long as a fast kernel
             return jax.block_until_ready([side() for _ in range(calls)])
@@ -121,8 +147,9 @@ def main() -> None:
         milliseconds = {name: [1000 * x / calls for x in times[1:]] for name, times in seconds.items()}
         for impl in impls:
             share = 9 * arrays[0].nbytes / (statistics.median(milliseconds[impl]) / 1000) / peak
-            times = milliseconds[impl], milliseconds[peer]
-            results.add(Comparison(f"{shape} {impl}", peer, *times, "ms", f"{share:.0%} of bandwidth"))
+            for other in (name for name in (peer, C_LOOP) if name in sides):
+                times = milliseconds[impl], milliseconds[other]
+                results.add(Comparison(f"{shape} {impl}", other, *times, "ms", f"{share:.0%} of bandwidth"))
 
 
 if __name__ == "__main__":

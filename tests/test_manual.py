@@ -67,6 +67,12 @@ def test_a_quick_recipe_learns_and_says_what_to_try_next(recipe, tmp_path, monke
 
 
 @pytest.mark.slow
+def test_the_hybrid_recipe_learns_recall(tmp_path):
+    follow("comparing", tmp_path)
+    assert max(curve(tmp_path / "runs/recall", "eval/accuracy").values()) > 0.95
+
+
+@pytest.mark.slow
 def test_the_chat_recipe_learns_and_replies(tmp_path):
     (out, err), workdir = follow("chat", tmp_path)[0], tmp_path / "runs/chat"
     losses = list(curve(workdir, "eval/loss").values())

@@ -38,3 +38,12 @@ def test_a_small_card_says_what_does_not_fit_and_which_kernel_stands_in(text_fil
     flags = [*train_flags("tiny", tmp_path, text_file, **changes), "--dry_run", "--json", "--target=rtx4060"]
     out, err = finish(start("train", flags))
     assert not json.loads(out)["fits"] and "cudnn cannot be compiled without its GPU" in err
+
+
+def test_a_hybrid_of_every_mixer_compiles_for_eight_h100s(documents_file, tmp_path):
+    changes = {"model__mixers": "mingru,minlstm,attention,window,delta", "model__n_layers": 5, "model__d_model": 128}
+    changes |= {"data__seq_len": 256, "train__batch_size": 8, "parallel__fsdp": 8}
+    flags = [*train_flags("hybrid", tmp_path, documents_file, **changes), "--dry_run", "--json", "--target=h100:8"]
+    found = json.loads(finish(start("train", flags))[0])
+    assert found["kernels"] == {"scan": "pallas_mosaic", "attention": "plain", "delta": "chunked"}
+    assert found["collective_bytes"] < 4 * 4 * found["parameters"]

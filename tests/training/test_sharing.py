@@ -82,10 +82,15 @@ def test_only_weights_and_gradients_travel_at_any_batch_size(recipe, documents_f
     ("recipe", "changes"),
     [
         ("recursive", {"train__batch_size": 1, "train__accumulation_steps": 16, "parallel__fsdp": 4}),
+        ("recursive", {"model__routing": "expert", "model__depths": 2, "train__batch_size": 8, "parallel__fsdp": 2}),
         ("mingru", {"train__batch_size": 2, "train__accumulation_steps": 3, "model__remat": True}),
         ("tiny", {"model__lora_rank": 2, "model__n_layers": 2, "model__scan_layers": True, "parallel__fsdp": 8}),
+        (
+            "hybrid",
+            {"model__mixers": "delta,window", "model__n_layers": 2, "train__batch_size": 7, "parallel__fsdp": 2},
+        ),
     ],
-    ids=["folded", "carried", "lora"],
+    ids=["folded", "expert", "carried", "lora", "hybrid"],
 )
 def test_micro_batches_spread_over_devices_give_the_curve_of_one(recipe, changes, documents_file, tmp_path):
     """With dropout on."""
