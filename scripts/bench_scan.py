@@ -122,7 +122,7 @@ def main() -> None:
     on_cpu = jax.default_backend() == "cpu"
     dtype, calls = args.dtype or ("float32" if on_cpu else "bfloat16"), 1 if on_cpu else 20
     fused = [name for name, kernel in kernels.TABLE["scan"].items() if kernel.tried_on == kernels.platform()]
-    impls, peak = args.impls or ["sequential", "associative", *fused], bandwidth()
+    impls, peak = args.impls or ["auto", "sequential", "associative", *fused], bandwidth()
     print(f"{jax.devices()[0].device_kind}, {dtype}, measured bandwidth {peak / 1e9:,.1f} GB/s")
     results, peer = benchmarking.Results(args), "log-space PyTorch" if has_torch() else "associative"
 

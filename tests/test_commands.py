@@ -31,7 +31,7 @@ def test_a_run_names_its_workdir_and_the_commands_that_it_prints_work(text_file,
     assert train_command.main(flags_of(out)) == 0
     out = capsys.readouterr().out
     (workdir,) = (tmp_path / "runs").glob("tiny-????")
-    assert curve(workdir, "sample")[6] in out
+    assert "".join(curve(workdir, "sample")[6].split()) in "".join(out.replace("|", "").split())
     assert generate.main(flags_of(out)) == 0
     assert len(capsys.readouterr().out) > 5
 

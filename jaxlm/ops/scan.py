@@ -6,13 +6,14 @@ float32 at lengths over 1,000.
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxlm.ops import kernels
+from jaxlm.ops import kernels, scan_cpu
 from jaxlm.ops.kernels import KernelUnavailable, compose
 
 # Maps a scan's two inputs, element by element, to its coefficients (a, b).
@@ -164,20 +165,37 @@ def _scan(coefficients: Coefficients, impl: str, x: Array, y: Array, h0: Array, 
 def _scan_forward(
     coefficients: Coefficients, impl: str, x: Array, y: Array, h0: Array, reset: Array | None
 ) -> tuple[Array, tuple]:
-    a, b = _prepare(coefficients, h0.dtype, reset, x, y)
-    h = IMPLEMENTATIONS[impl](a, b, h0, False)
+    anywhere = functools.partial(_states, coefficients, impl)
+    h = _by_platform(coefficients, impl, scan_cpu.forward, anywhere, x, y, h0, reset)
     return h.astype(x.dtype), (x, y, h0, reset, h)
 
 
 def _scan_backward(coefficients: Coefficients, impl: str, saved: tuple, h_grad: Array) -> tuple:
-    """The gradient obeys the same recurrence, reversed: d[t] = a[t+1] * d[t+1] + h_grad[t]."""
     x, y, h0, reset, h = saved
     x, y, h_grad = lax.optimization_barrier((x, y, h_grad))  # or XLA keeps the forward pass's gates after all
+    anywhere = functools.partial(_gradients, coefficients, impl)
+    return *_by_platform(coefficients, impl, scan_cpu.backward, anywhere, x, y, h0, reset, h, h_grad), None
+
+
+def _by_platform(coefficients: Coefficients, impl: str, on_cpu: Callable, anywhere: Callable, *arrays: Any) -> Any:
+    if impl == "auto" and coefficients is _mingru_gates:
+        return lax.platform_dependent(*arrays, cpu=on_cpu, default=anywhere)
+    return anywhere(*arrays)
+
+
+def _states(coefficients: Coefficients, impl: str, x: Array, y: Array, h0: Array, reset: Array | None) -> Array:
+    return IMPLEMENTATIONS[impl](*_prepare(coefficients, h0.dtype, reset, x, y), h0, False)
+
+
+def _gradients(
+    coefficients: Coefficients, impl: str, x: Array, y: Array, h0: Array, reset: Array | None, h: Array, h_grad: Array
+) -> tuple[Array, ...]:
+    """Of x, y and h0. The gradient obeys the same recurrence, reversed: d[t] = a[t+1] * d[t+1] + h_grad[t]."""
     (a, _), pull_back = jax.vjp(functools.partial(_prepare, coefficients, h0.dtype, reset), x, y)
     a_next = jnp.pad(a[:, 1:], ((0, 0), (0, 1), (0, 0)))
     d = IMPLEMENTATIONS[impl](a_next, h_grad.astype(h0.dtype), jnp.zeros_like(h0), True)
     h_previous = jnp.concatenate([h0[:, None], h[:, :-1]], axis=1)
-    return *pull_back((d * h_previous, d)), a[:, 0] * d[:, 0], None
+    return *pull_back((d * h_previous, d)), a[:, 0] * d[:, 0]
 
 
 _scan.defvjp(_scan_forward, _scan_backward)

@@ -16,6 +16,7 @@ def test_every_target_weighs_the_same_at_any_batch_size(batch_size, tmp_path):
     lm = LanguageModel(card, params | {"lm_head.bias": np.log(probabilities).astype(np.float32)})
     path = write_jsonl(tmp_path / "a.jsonl", [{"input_ids": [5, 0]}, {"input_ids": [5] + [1] * 9}])
     expected = {"loss": 1.3, "perplexity": 3.66930, "bits_per_byte": 1.3 / math.log(2), "tokens": 10, "examples": 2}
+    expected["accuracy"] = 0.9
     assert lm.evaluate(path, seq_len=3, batch_size=batch_size) == pytest.approx(expected, rel=1e-5)
 
 
