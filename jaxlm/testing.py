@@ -67,7 +67,7 @@ class _Trial:
         self.blueprint, self._name = blueprint, name
         random = np.random.default_rng(0)
         self._texts, self._sources = random.integers(blueprint.config.vocab_size, size=(2, 2, _LENGTH), dtype=np.int32)
-        self._params = jax.device_get(jax.jit(blueprint.initialise)(jax.random.key(0)))
+        self._params = jax.device_get(blueprint.initialise(jax.random.key(0)))
         for weight in blueprint.trainable:
             self._params[weight] = self._params[weight] + np.float32(
                 random.normal(0, _NOISE, blueprint.shapes[weight].shape)

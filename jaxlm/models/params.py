@@ -95,7 +95,7 @@ class Blueprint:
         return params_of(self._construct(key))
 
     def initialise_adapters(self, key: jax.Array) -> Params:
-        """Fresh adapters alone. Called outside jit, it compiles once for each shape, not for each layer."""
+        """Fresh adapters alone."""
         rngs = nnx.Rngs(key)
         params: Params = {}
         for name, layer in _linear_layers(self.abstract):

@@ -25,6 +25,7 @@ from jaxlm.training.options import OptimConfig
 from jaxlm.training.sharing import Device, Sharing
 
 ALONE = Device()
+MOST_DRAWN_UNCOMPILED = 2**24  # weights. Compiling their drawing would take seconds longer than the drawing.
 Optimizer: TypeAlias = optax.GradientTransformation
 
 
@@ -213,10 +214,13 @@ class Stepper:
         return self._mesh.place_weight(name, value, self._kinds[name].axes)
 
     def initial_state(self, seed: Any, pretrained: Params) -> TrainState:
-        """Weights that `pretrained` lacks are drawn, each directly on the devices that will hold it."""
+        """Weights that `pretrained` lacks are drawn: a large model's directly on the devices that will hold them."""
+        drawn: Params = {}
         if pretrained and self._blueprint.lora_rank:
-            adapters = self._blueprint.initialise_adapters(_initial_key(seed))
-            pretrained = {name: self.place_weight(name, np.asarray(x)) for name, x in adapters.items()} | pretrained
+            drawn = self._blueprint.initialise_adapters(_initial_key(seed))
+        elif not pretrained and self._blueprint.size <= MOST_DRAWN_UNCOMPILED:
+            drawn = self._blueprint.initialise(_initial_key(seed))
+        pretrained = {name: self.place_weight(name, np.asarray(x)) for name, x in drawn.items()} | pretrained
         return jax.jit(self._state, donate_argnums=1, out_shardings=self._shardings)(seed, pretrained)
 
     def _state(self, seed: Array, pretrained: Params) -> TrainState:

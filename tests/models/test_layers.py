@@ -223,3 +223,10 @@ def test_bfloat16_gradients_are_within_three_percent_weight_by_weight(family, mo
         worst = max(errors, key=errors.get)
         print(f"{family}, {one_token_share}: {worst} {errors[worst]:.2%}, embedding {errors['embed.embedding']:.2%}")
         assert {name: error for name, error in errors.items() if not error < 0.03} == {}
+
+
+def test_weights_that_are_drawn_outside_jit_are_those_drawn_inside():
+    blueprint = small_card("mingru", n_layers=1, d_ff=9000).blueprint  # which needs both sizes of draw
+    outside, inside = (draw(jax.random.key(1)) for draw in (blueprint.initialise, jax.jit(blueprint.initialise)))
+    for name, expected in inside.items():
+        np.testing.assert_allclose(outside[name], expected, rtol=1e-5, err_msg=name)

@@ -1,14 +1,17 @@
 """A weight says what it is. Precision, decay, Muon, sharding, LoRA and resizing read that, and nothing else."""
 
 import enum
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 
 Axes = tuple[str, ...]  # a name for each: "vocab", "width", "in", "out", "rank", ...
+_SHARED_DRAWS = (2**17, 2**21)
 
 
 class Role(enum.StrEnum):
@@ -60,8 +63,17 @@ def weight(value: Array, role: Role, axes: Axes) -> nnx.Param:
 
 def normal(rngs: nnx.Rngs, std: float, *shape: int, role: Role | None = None, axes: Axes = ()) -> nnx.Param:
     """A weight drawn from a normal distribution. Without a role, `guessed_kind` gives it one."""
-    value = std * jax.random.normal(rngs.params(), shape) if std else jnp.zeros(shape)
+    value = _drawn(rngs.params(), std, shape) if std else jnp.zeros(shape)
     return nnx.Param(value) if role is None else weight(value, role, axes)
+
+
+def _drawn(key: Array, std: float, shape: tuple[int, ...]) -> Array:
+    """Outside jit, all shapes share a few compilations: a longer draw begins with the same numbers as a shorter."""
+    count = math.prod(shape)
+    if isinstance(key, jax.core.Tracer) or count > _SHARED_DRAWS[-1]:
+        return std * jax.random.normal(key, shape)
+    numbers = np.asarray(jax.random.normal(key, (next(size for size in _SHARED_DRAWS if size >= count),)))
+    return jax.device_put(numbers.dtype.type(std) * numbers[:count].reshape(shape))
 
 
 def kind_of(name: str, variable: Any) -> Kind:
