@@ -19,5 +19,5 @@ def get_config(variant: str = "quick") -> ConfigDict:
         config.model.update(d_model=128, n_layers=2, n_heads=1, d_ff=128)
         config.data.update(train="task:recall", seq_len=64)
         config.optim.learning_rate = 1e-3
-        config.train.update(steps=1500, batch_size=64, eval_every=250, eval_batches=16)
+        config.train.update(steps=750, batch_size=64, eval_every=250, eval_batches=16)
     return config
