@@ -15,7 +15,7 @@ def get_config(variant: str = "quick") -> ConfigDict:
         config.model.update(d_model=384, d_inner=768, n_layers=3, dropout=0.2)
         config.data.update(seq_len=256, batching="windows")
         config.optim.update(learning_rate=1e-3, decay_all=True, clip_norm=0.25)
-        config.train.update(steps=700, eval_every=50, save_every=50)
+        config.train.update(steps=600, eval_every=50, save_every=50)
         config.train.update(batch_size=4, accumulation_steps=16)  # 64 rows, in parts that suit a CPU
         return config
     config.model.update(d_model=96, d_inner=96, n_layers=1, d_ff=288, activation="relu_squared")

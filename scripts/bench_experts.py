@@ -39,9 +39,11 @@ class Side:
 
 def main() -> None:
     runtime.reuse_freed_memory()  # as the train command does
-    args = benchmarking.parser(__doc__, rounds=9).parse_args()
+    flags = benchmarking.parser(__doc__, rounds=15)
+    flags.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    args = flags.parse_args()
     results = benchmarking.Results(args)
-    for case in CASES:
+    for case in args.cases:
         seconds = in_turn({routing: Side(case, routing).step for routing in ("expert", "fixed")}, args.rounds + 2)
         results.add(Comparison(f"{case}, expert", "fixed", seconds["expert"][2:], seconds["fixed"][2:]))
 

@@ -30,10 +30,9 @@ def choose_and_recurse(
         score, margin = router(kept, level)
         if level:
             wanted = jnp.ceil(real_count * (deepest - level) / deepest - 1e-3)  # which rounding must not raise
-            chosen = _ranks(jnp.where(context.real, score, -jnp.inf)) < wanted
+            size = math.ceil(length * (deepest - level) / deepest)
+            chosen, picks = _best(jnp.where(context.real, score, -jnp.inf), wanted, size)
             loss += router.threshold_loss(margin, chosen, context.real) / (deepest - 1)
-            # The chosen come first, in their order. In a row with padding, spare slots follow them.
-            picks = jnp.argsort(~chosen, axis=1, stable=True)[:, : math.ceil(length * (deepest - level) / deepest)]
             segments = jnp.where(chosen, context.segments, 0)
             kept, places, score, segments, positions = (
                 jnp.asarray(array).at[rows, picks].get(unique_indices=True, mode="promise_in_bounds")
@@ -47,6 +46,10 @@ def choose_and_recurse(
     return x, passes, loss
 
 
-def _ranks(scores: Array) -> Array:
-    """Along each row: 0 for the highest."""
-    return jnp.argsort(jnp.argsort(-lax.stop_gradient(scores), axis=1, stable=True), axis=1)
+def _best(scores: Array, wanted: Array, size: int) -> tuple[Array, Array]:
+    """Whether each token is among its row's `wanted` best; and `size` places: theirs in order, then spare ones."""
+    batch, length = scores.shape
+    _, places = lax.top_k(lax.stop_gradient(scores), size)
+    is_wanted = jnp.arange(size) < wanted
+    chosen = jnp.zeros(scores.shape, bool).at[jnp.arange(batch)[:, None], places].set(is_wanted, unique_indices=True)
+    return chosen, jnp.sort(jnp.where(is_wanted, places, places + length), stable=False) % length

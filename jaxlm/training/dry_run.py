@@ -46,7 +46,7 @@ class Forecast:
         return {
             "parameters": plan.card.blueprint.size,
             "peak_bytes_per_device": program.peak_bytes,
-            "scratch_bytes_per_device": None if compiled is None else compiled.memory_analysis().temp_size_in_bytes,
+            "scratch_bytes_per_device": program.scratch_bytes,
             "memory_per_device": program.room,
             "fits": program.fits,
             "collective_bytes": None if compiled is None else collective_bytes(compiled.as_text()).total(),

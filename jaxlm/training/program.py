@@ -55,6 +55,10 @@ class Program:
         return _abstract_batch(self._leading, self._plan.data.shapes[0])
 
     @property
+    def scratch_bytes(self) -> int | None:
+        return None if self.compiled is None else self.compiled.memory_analysis().temp_size_in_bytes
+
+    @property
     def fits(self) -> bool:
         return self.room is None or self.peak_bytes <= self.room
 
