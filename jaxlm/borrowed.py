@@ -14,7 +14,7 @@ _callers = 0
 
 @contextlib.contextmanager
 def returning() -> Iterator[None]:
-    """Stands around every public function and command. When the last of them ends, all is as it was."""
+    """Stands around `load`, `fit`, the evaluations and every command. When the last of them ends, all is as it was."""
     global _callers
     with _lock:
         _callers += 1

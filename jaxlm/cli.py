@@ -5,7 +5,6 @@ import contextlib
 import functools
 import io
 import json
-import math
 import os
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -16,7 +15,7 @@ from jaxlm import borrowed, schema
 from jaxlm.console import Terminal, end_line, fitted, printable, unless_unread
 from jaxlm.decoding.options import GenerationOptions
 from jaxlm.errors import Interrupted, TrainingError, UserError, require, suggest
-from jaxlm.files import local_path
+from jaxlm.files import finite, local_path
 
 MODEL_HELP = "A workdir or a checkpoint in it, an exported folder, a PEFT adapter, a Hugging Face id or a PyTorch file."
 
@@ -124,16 +123,7 @@ def generation_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def print_json(values: Mapping[str, Any]) -> None:
-    print(json.dumps(_finite(values)), flush=True)
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
-    if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_finite, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    print(json.dumps(finite(values)), flush=True)
 
 
 @contextlib.contextmanager

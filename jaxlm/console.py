@@ -8,7 +8,7 @@ import re
 import sys
 import textwrap
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
 from tqdm import tqdm
@@ -42,6 +42,11 @@ def packed(start: str, parts: Sequence[str]) -> str:
             lines.append(" ")
         lines[-1] += f" {part}"
     return "\n".join(lines)
+
+
+def sample_text(row: Mapping[str, Any]) -> str:
+    """The sample in a line of metrics, after its prompt in brackets."""
+    return f"[{row['sample_prompt']}]{row['sample']}"
 
 
 def set_apart(text: str) -> str:

@@ -20,10 +20,10 @@ def main(argv: Sequence[str]) -> None:
     require(args.output.parent.is_dir(), f"There is no folder {args.output.parent} to write in.")
 
     from jaxlm.training.comparison import scoring_warning
-    from jaxlm.training.report import read_runs, write_report
+    from jaxlm.training.report import write_report
 
-    write_report(args.workdirs, args.output)
-    if warning := scoring_warning(read_runs(args.workdirs)):
+    runs = write_report(args.workdirs, args.output)
+    if warning := scoring_warning(runs):
         log.warning(warning)
     print(args.output)
 

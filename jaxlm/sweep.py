@@ -1,7 +1,6 @@
 """Trains one run for each combination of some keys' values, and compares them. The same command continues it."""
 
 import shlex
-import signal
 import subprocess
 import sys
 import typing
@@ -13,10 +12,8 @@ from jaxlm.config import freeze, keys, load_config
 from jaxlm.console import AS_IT_IS, WIDTH, log
 from jaxlm.errors import Interrupted, TrainingError, UserError, require
 from jaxlm.train import CONFIG_HELP
-from jaxlm.training import grid
+from jaxlm.training import grid, signals
 from jaxlm.training.grid import Settings
-
-_STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
 
 
 @cli.command
@@ -38,9 +35,9 @@ def main(argv: Sequence[str]) -> None:
     require(not args.workdir.is_file(), f"The workdir {args.workdir} is a file, not a folder.")
     require(not (args.workdir / "config.json").exists(), f"{args.workdir} holds a run or a model. Give another folder.")
 
-    import jax
+    from jaxlm.training import targets
 
-    jax.config.update("jax_platforms", "cpu")  # the accelerator's memory is for the runs
+    targets.stay_on_the_cpu()  # the accelerator's memory is for the runs
     cli.run_plugins(args)
     runs = _planned(args.config, shared, axes)
     failed = []
@@ -91,12 +88,8 @@ def _train(flags: Sequence[str]) -> int:
             received.append(number)
             process.terminate()  # not SIGINT: a terminal has sent it one too, and a second would end it unsaved
 
-        previous = {number: signal.signal(number, pass_on) for number in _STOP_SIGNALS}
-        try:
+        with signals.handled_by(pass_on):
             status = process.wait()
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
     if received:
         raise Interrupted("The sweep is unfinished. The same command continues it.", received[0])
     return status
@@ -105,8 +98,7 @@ def _train(flags: Sequence[str]) -> int:
 def _compare(workdirs: Sequence[Path], output: Path, warnings: Sequence[str]) -> None:
     from jaxlm.training import comparison, report
 
-    report.write_report(workdirs, output, warnings=warnings)
-    runs = report.read_runs(workdirs)
+    runs = report.write_report(workdirs, output, warnings=warnings)
     if warning := comparison.scoring_warning(runs):
         log.warning(warning)
     groups = comparison.grouped(runs)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from jaxlm import cli, runtime
 from jaxlm.config import ConfigFile, config_path, freeze, keys, load_config, split_spec
-from jaxlm.console import AS_IT_IS, log, printable, set_apart
+from jaxlm.console import AS_IT_IS, log, printable, sample_text, set_apart
 from jaxlm.errors import Diverged, Interrupted, TrainingError, UserError, require
 
 if TYPE_CHECKING:
@@ -162,7 +162,7 @@ def _farewell(outcome: "Outcome", path: Path, again: str, plugins: Sequence[Path
         log.warning("Training never improved on step 0, so model/ holds the initial weights. See train.export.")
     last = next((row for row in reversed(read_metrics(path)) if "sample" in row), None)
     if last:
-        lines += ["", "Sample (the prompt is in brackets):", set_apart(f"[{last['sample_prompt']}]{last['sample']}")]
+        lines += ["", "Sample (the prompt is in brackets):", set_apart(sample_text(last))]
     command, *flags = _next_step(outcome, last["sample_prompt"] if last else "Your text")
     words = [*_program(command), f"--model={path}", *(f"--plugin={file}" for file in plugins), *flags]
     return "\n".join([*lines, "", "Next, try:", f"  {shlex.join(words)}"])

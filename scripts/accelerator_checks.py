@@ -132,7 +132,7 @@ def step(case: str, small: bool) -> Findings:
         settings = offline_settings(recipe, folder, vocabulary=64 if small else None)
         if case == "gpt2-1024":
             settings |= {"train.batch_size": 16, "data.seq_len": 1024, "model.dropout": 0}
-        if recipe == "recursive":  # as the peer has it. Every routing trains at the greatest depth.
+        if recipe == "recursive":  # as the peer has it: every token at the greatest depth
             settings["model.routing"] = "fixed"
         if small:
             settings |= SMALL_MODEL | ({"model.d_inner": 32} if recipe == "mingru" else {"model.n_heads": 2})

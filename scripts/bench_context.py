@@ -130,7 +130,7 @@ def main() -> None:
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("--lengths", type=int, nargs="+", default=[256, 1024, 4096, 16384, 32768])
     flags.add_argument("--rounds", type=int, default=3, help="Timed ones, after one that warms up. [3]")
-    flags.add_argument("--plot", type=Path, metavar="FILE")
+    flags.add_argument("--plot", type=benchmarking.plot_file, metavar="FILE")
     args = flags.parse_args()
     print(f"{benchmarking.machine()}\n\n| phase | context | model | tokens/s | MB |\n{'|---' * 5}|")
     found: dict[tuple[str, str], list[tuple[float, float]]] = {}

@@ -1,7 +1,14 @@
-"""Times decoding against transformers: decoders greedily and t5-small by beam search. The tokens must be the same."""
+"""Times decoding against transformers: decoders greedily and t5-small by beam search. The tokens must be the same.
+
+With `--gguf`, SmolLM2 also meets llama.cpp, whose `llama-bench` times itself on as many tokens, and chooses none.
+"""
 
 import functools
+import json
+import os
 import statistics
+import subprocess
+from collections.abc import Callable
 from typing import Any
 
 import benchmarking
@@ -38,10 +45,22 @@ def transformers_ids(model: Any, prompts: list[list[int]], **options: int) -> li
         return model.generate(ids, attention_mask=mask, **options)[:, -NEW_TOKENS:].tolist()
 
 
+def against_llama_cpp(work: str, ours: Callable[[], object], gguf: str, prompt: int, rounds: int) -> Comparison:
+    command = f"llama-bench -p 0 -n 0 -pg {prompt},{NEW_TOKENS} -r 1 -t {os.cpu_count()} -o json -m".split()
+    theirs = []
+
+    def run_theirs() -> None:
+        (result,) = json.loads(subprocess.run([*command, gguf], capture_output=True, check=True).stdout)
+        theirs.append(result["avg_ns"] / 1e9)
+
+    return Comparison(work, "llama.cpp", in_turn({"ours": ours, "theirs": run_theirs}, rounds)["ours"], theirs)
+
+
 def main() -> None:
     flags = benchmarking.parser(__doc__, rounds=5)
     flags.add_argument("--alone", action="store_true", help="Time only jaxlm, where PyTorch is not installed.")
     flags.add_argument("--only", default="", metavar="WORD", help="Time only the cases that have it in their name.")
+    flags.add_argument("--gguf", metavar="FILE", help="SmolLM2-135M, converted for llama.cpp.")
     args = flags.parse_args()
     results = None if args.alone else benchmarking.Results(args)
     for work, (name, texts, own) in ((work, case) for work, case in CASES.items() if args.only in work):
@@ -63,6 +82,8 @@ def main() -> None:
         note = f"{len(prompts) * NEW_TOKENS / statistics.median(seconds['ours']):.1f} tokens/s"
         if results:
             results.add(Comparison(work, "transformers", seconds["ours"], seconds["theirs"], "s", note))
+            if args.gguf and "SmolLM2" in work:
+                results.add(against_llama_cpp(work, sides["ours"], args.gguf, len(prompts[0]), args.rounds))
         else:
             print(f"{work}: {note}")
 

@@ -1,6 +1,7 @@
-"""Times an optimiser step, and measures peak memory, at each `:full` recipe's model size, against PyTorch.
+"""Times an optimiser step, and measures peak memory, at five `:full` recipes' model sizes, against PyTorch.
 
-Each side has its own process and the same weights and batch. With dropout off, their losses must agree.
+Each side has its own process and the same weights and batch. With dropout off, their losses must agree. The rate of
+large products is measured in every round too.
 `--stories` also compares real tokens per second for minGRU: ours packed, against PyTorch padded and packed.
 """
 
@@ -16,21 +17,19 @@ from pathlib import Path
 from typing import Any
 
 import benchmarking
+import full_models
 import numpy as np
 from benchmarking import Comparison, check, in_turn
-from full_models import random_weights
 
-# recipe: ((micro-batches, rows, tokens, source tokens), what the recipe leaves to its checkpoint or tokenizer)
+# recipe: ((micro-batches, rows, tokens, source tokens), options beside those of `full_models`)
 RECIPES: dict[str, tuple[tuple[int, int, int, int], dict[str, Any]]] = {
-    "mingru": ((1, 4, 1024, 0), {"vocab_size": 50257}),
-    "tiny": ((1, 32, 128, 0), {"vocab_size": 65, "max_positions": 128}),
-    "gpt2": ((1, 16, 64, 0), {"vocab_size": 50259, "max_positions": 1024}),
-    "recursive": ((4, 1, 384, 0), {"vocab_size": 50257, "routing": "fixed"}),
-    "pegasus": (
-        (1, 1, 128, 512),
-        {"vocab_size": 96103, "d_model": 1024, "n_layers": 16, "n_heads": 16, "max_positions": 1024, "dropout": 0.1},
-    ),
+    "mingru": ((1, 4, 1024, 0), {}),
+    "tiny": ((1, 32, 128, 0), {"max_positions": 128}),
+    "gpt2": ((1, 16, 64, 0), {}),
+    "recursive": ((4, 1, 384, 0), {"routing": "fixed"}),
+    "pegasus": ((1, 1, 128, 512), {}),
 }
+PRODUCTS = 4
 Step = Callable[[], object]
 
 
@@ -40,9 +39,11 @@ def recipe_model(recipe: str) -> tuple[Any, Any]:
     from jaxlm.models import FAMILIES
     from jaxlm.models.params import Blueprint
 
-    config = freeze(load_config(f"{recipe}:full"))
+    vocabulary, settings = full_models.RECIPES[recipe]
+    config = freeze(load_config(f"{recipe}:full"), settings)
     family = FAMILIES[config.model.family]
-    return Blueprint(family, family.Config(**config.model_options | RECIPES[recipe][1])), config.optim
+    options: dict[str, Any] = config.model_options | {"vocab_size": vocabulary} | RECIPES[recipe][1]
+    return Blueprint(family, family.Config(**options)), config.optim
 
 
 def save_random_model(recipe: str, folder: Path) -> None:
@@ -53,15 +54,16 @@ def save_random_model(recipe: str, folder: Path) -> None:
 
     blueprint, optim = recipe_model(recipe)
     tokenizer = Tokenizer.from_backend(from_merges({PAD: 0, EOS: 1, "a": 2}, []), [PAD, EOS])
-    export(Card(blueprint, tokenizer), random_weights(blueprint), folder)
+    export(Card(blueprint, tokenizer), full_models.random_weights(blueprint), folder)
     (folder / "optim.json").write_text(json.dumps(dataclasses.asdict(optim)))
 
 
 def random_ids(recipe: str) -> tuple[np.ndarray, np.ndarray]:
     """Tokens, one more than a row holds, and sources."""
-    (parts, rows, length, source_length), options = RECIPES[recipe]
+    parts, rows, length, source_length = RECIPES[recipe][0]
+    vocabulary = full_models.RECIPES[recipe][0]
     rng = np.random.default_rng(0)
-    ids, source = (rng.integers(2, options["vocab_size"], (parts, rows, n)) for n in (length + 1, source_length))
+    ids, source = (rng.integers(2, vocabulary, (parts, rows, n)) for n in (length + 1, source_length))
     return ids, source
 
 
@@ -143,10 +145,12 @@ class Worker:
         return json.loads(line)
 
 
-def matmul_rate() -> float:
-    """FLOP/s of one large float32 product."""
+def large_products() -> int:
+    """Takes a few float32 products in NumPy, and returns their FLOPs."""
     x = np.ones((2048, 2048), np.float32)
-    return 2 * len(x) ** 3 / min(in_turn({"product": lambda: x @ x}, 8)["product"])
+    for _ in range(PRODUCTS):
+        x @ x
+    return PRODUCTS * 2 * len(x) ** 3
 
 
 def real_shares(stories: str) -> tuple[float, float]:
@@ -172,11 +176,11 @@ def main() -> None:
     if args.serve:
         return serve(args.serve[0], args.serve[1], Path(args.serve[2]))
 
-    rate, peers = matmul_rate(), ["PyTorch eager", *["torch.compile"] * args.compile]
+    product_flops = large_products()
+    peers = ["PyTorch eager", *["torch.compile"] * args.compile]
     script = __file__
     if args.against:  # its weights, which every later version opens
         peers, script = [str(args.against)], str(args.against / "scripts/bench_step.py")
-    print(f"Measured matmul rate: {rate / 1e9:.0f} GFLOP/s")
     results, kept = benchmarking.Results(args), {}
     for recipe in args.recipes:
         with tempfile.TemporaryDirectory() as folder:
@@ -186,9 +190,12 @@ def main() -> None:
             workers |= {"other": Worker("ours", recipe, folder, args.python)} if args.python else {}
             losses = [worker.facts["loss"] for worker in workers.values()]
             check(max(losses) - min(losses) < 1e-3, f"the losses of {recipe} differ: {losses}")
-            seconds = kept[recipe] = in_turn({side: worker.step for side, worker in workers.items()}, args.rounds)
+            turns: dict[str, Step] = {side: worker.step for side, worker in workers.items()}
+            seconds = kept[recipe] = in_turn(turns | {"products": large_products}, args.rounds)
             peaks = {side: [worker.finish()] for side, worker in workers.items()}
-        note = f"{workers['ours'].facts['flops'] / statistics.median(seconds['ours']) / rate:.0%} of the matmul rate"
+        rate = product_flops / statistics.median(seconds["products"])
+        share = workers["ours"].facts["flops"] / statistics.median(seconds["ours"]) / rate
+        note = f"{share:.0%} of a matmul rate of {rate / 1e9:.0f} GFLOP/s"
         for peer in peers:
             results.add(Comparison(f"{recipe} step", peer, seconds["ours"], seconds[peer], "s", note))
         if args.python:

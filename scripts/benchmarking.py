@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import importlib.metadata
+import importlib.util
 import json
 import os
 import platform
@@ -77,8 +78,15 @@ def parser(description: str | None, rounds: int) -> argparse.ArgumentParser:
     flags = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     flags.add_argument("--rounds", type=int, default=rounds, help=f"Turns that each side takes [{rounds}]")
     flags.add_argument("--json", type=Path, metavar="FILE", help="Also write every measurement.")
-    flags.add_argument("--plot", type=Path, metavar="FILE", help="Also draw the ratios, as PNG or SVG.")
+    flags.add_argument("--plot", type=plot_file, metavar="FILE", help="Also draw the ratios, as PNG or SVG.")
     return flags
+
+
+def plot_file(text: str) -> Path:
+    """Refuses before anything is timed."""
+    if importlib.util.find_spec("matplotlib") is None:
+        raise argparse.ArgumentTypeError("it needs matplotlib, which the `test` extra has")
+    return Path(text)
 
 
 def machine() -> str:

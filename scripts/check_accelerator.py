@@ -1,6 +1,6 @@
 """Checks jaxlm on this machine's GPU or TPU, offline and in under 8 minutes. On a CPU it runs small.
 
-It checks and times each kernel, kills and resumes a run, and times a step of each `:full` model. PyTorch, where it can
+It checks and times each kernel, kills and resumes a run, and times a step of five `:full` models. PyTorch, where it can
 use the device, is timed beside. Each check has its own process, so one failure does not stop the rest.
 """
 

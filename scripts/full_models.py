@@ -1,4 +1,4 @@
-"""Each `:full` recipe as a run that needs no download: random weights, made-up text, and a tokenizer of its size."""
+"""Five `:full` recipes as runs that need no download: random weights, made-up text, and a tokenizer of their size."""
 
 import json
 import random

@@ -83,7 +83,7 @@ class Transformer(Peer):
 
 
 class Recursive(Peer):
-    """At its greatest depth, which is what training costs under every routing."""
+    """At its greatest depth, which is what training costs under every routing but `expert`."""
 
     def body(self, x: Tensor) -> Tensor:
         half = x.shape[-1] // self.config["n_heads"] // 2

@@ -13,11 +13,11 @@ import numpy as np
 from jaxlm import notices
 from jaxlm.data.chat_format import TRAINING_DAY, ChatFormat, reply_mask
 from jaxlm.data.documents import Document
+from jaxlm.data.options import IGNORED as IGNORED
 from jaxlm.data.options import RULES
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import UserError, require
 
-IGNORED = -100  # the label of a position without loss
 CHUNK = 2**16  # characters given to the tokenizer as one text
 CHUNKS_AT_ONCE = 8  # enough for it to use several cores
 # Places to cut a text without changing its tokens, best first: before a space between words; around a line break.

@@ -7,6 +7,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from jaxlm.errors import UserError, require
 
+IGNORED = -100  # the label of a position without loss
 RULES = 2  # raise it when the same files would give other tokens, and keep the old way for runs that began under it
 
 

@@ -14,6 +14,7 @@ import numpy as np
 import tokenizers
 
 from jaxlm import schema
+from jaxlm.data.options import IGNORED
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import UserError, require, suggest
 
@@ -21,7 +22,6 @@ PREFIX = "task:"
 BLANK = 0
 MOST_ROWS = 10**8  # a shuffled order of them must fit in memory
 MOST_TOKENS = 2**24
-_NO_LABEL = -100
 Draw = Callable[[], float]  # from 0 to 1. It is the one method whose numbers every Python promises to keep.
 Tokens = list[int]
 
@@ -62,10 +62,10 @@ class Recall(Task):
         keys = _distinct(draw, self.pairs, 1, half)
         values = [_between(draw, half, self.vocab) for _ in keys]
         inputs = [token for pair in zip(keys, values) for token in pair] + [BLANK] * self.gap
-        answers = [_NO_LABEL] * len(inputs)
+        answers = [IGNORED] * len(inputs)
         for i in _distinct(draw, self.pairs, 0, self.pairs):
             inputs += [keys[i], values[i]]
-            answers += [values[i], _NO_LABEL]
+            answers += [values[i], IGNORED]
         return inputs[:-1], answers[:-1]
 
 
@@ -87,7 +87,7 @@ class Copy(Task):
         inputs = [BLANK] * self.length + [1] * self.tokens
         for place, token in zip(sorted(_distinct(draw, self.tokens, 0, self.length)), wanted):
             inputs[place] = token
-        return inputs, [_NO_LABEL] * self.length + wanted
+        return inputs, [IGNORED] * self.length + wanted
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -109,11 +109,11 @@ class Hops(Task):
         inputs = []
         for i in _distinct(draw, self.links, 0, self.links):
             inputs += [ring[i], ring[(i + 1) % self.links], BLANK]
-        answers = [_NO_LABEL] * len(inputs)
+        answers = [IGNORED] * len(inputs)
         for i in _distinct(draw, self.links, 0, self.links):
             hops = _between(draw, 1, self.hops + 1)
             inputs += [hops, ring[i]]
-            answers += [_NO_LABEL, ring[(i + hops) % self.links]]
+            answers += [IGNORED, ring[(i + hops) % self.links]]
         return inputs, answers
 
 
@@ -151,7 +151,7 @@ class Generated:
     def row(self, number: int) -> tuple[np.ndarray, np.ndarray]:
         """Ids and unshifted labels, as a data set of ready-made ids has them."""
         inputs, answers = self.task.row(random.Random(f"{self.split} {self.seed} {number}").random)
-        return np.array([*inputs, answers[-1]], np.int32), np.array([_NO_LABEL, *answers], np.int32)
+        return np.array([*inputs, answers[-1]], np.int32), np.array([IGNORED, *answers], np.int32)
 
     @property
     def identity(self) -> list[object]:

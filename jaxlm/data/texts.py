@@ -162,6 +162,7 @@ class Texts:
         if own is not None:
             validation = Documents.of(own, columns, config.max_validation_rows, _VALIDATION_CAP)
         elif self._held_out:
+            require(train.generated is None, f"{config.train} has fresh validation rows of its own. Unset data.split.")
             split = HoldOut(train, config.validation_fraction, config.max_validation_rows, self._split_seed)
             train, validation = split.train, split.validation
 

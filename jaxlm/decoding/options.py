@@ -97,6 +97,6 @@ class GenerationOptions:
         return fewest, self.max_length - prompt_length
 
     def for_compiling(self) -> "GenerationOptions":
-        """Without the options that a `Request` carries."""
+        """Without the options that a `Request` carries. Kept for released programs."""
         as_data = "max_new_tokens", "min_new_tokens", "max_length", "min_length", "stop_strings", "seed", "batch_size"
         return dataclasses.replace(self, **{name: getattr(GenerationOptions, name) for name in as_data})

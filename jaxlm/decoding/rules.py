@@ -14,7 +14,7 @@ SORTED_COUNTS = (64, 256, 2048)
 
 
 def penalise_repeats(scores: Array, tokens: Array, real: Array, penalty: ArrayLike) -> Array:
-    """`tokens` [rows, slots] is the text so far, in the slots where `real` is true."""
+    """`tokens` [rows, slots] is the text so far, in the slots where `real` is true. Kept for released programs."""
     return penalise(scores, mark(tokens, real, scores.shape[1]), penalty)
 
 

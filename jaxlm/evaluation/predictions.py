@@ -15,7 +15,7 @@ from jaxlm.data.layouts import evaluation_batches
 from jaxlm.decoding.chat import ends_of_turn
 from jaxlm.decoding.generate import Generator
 from jaxlm.errors import require
-from jaxlm.models import Tokens
+from jaxlm.evaluation.scoring import final_hidden
 from jaxlm.models.params import Blueprint, Params
 from jaxlm.weights.card import Card
 
@@ -46,9 +46,10 @@ def _written(card: Card, params: Params, corpus: Corpus, options: Mapping[str, A
     prompts, references = [], []
     for example in (corpus[i] for i in range(len(corpus))):
         assert example.labels is not None
-        start = np.flatnonzero(example.labels == IGNORED).max(initial=0) + 1  # of the last reply
+        end = np.flatnonzero(example.labels != IGNORED).max(initial=0) + 1  # a chat may be cut in a later user's turn
+        start = np.flatnonzero(example.labels[:end] == IGNORED).max(initial=0) + 1  # of the last reply
         prompts.append(example.ids[:start])
-        references.append(example.labels[start:])
+        references.append(example.labels[start:end])
     return [
         {
             "input": card.tokenizer.decode(prompt, keep_special=corpus.has_chats),
@@ -63,8 +64,6 @@ def _written(card: Card, params: Params, corpus: Corpus, options: Mapping[str, A
 @jax.default_matmul_precision("float32")
 def _top_tokens(blueprint: Blueprint, params: Params, batch: Batch) -> jax.Array:
     """int [rows, time]."""
-    model = blueprint.build(params)
-    hidden = model(Tokens(batch.inputs, batch.segments, batch.positions)).hidden
-    head = model.head()
-    tops = lax.map(lambda x: head(x).argmax(), lax.collapse(hidden, 0, 2), batch_size=TOKENS_AT_ONCE)
+    head = blueprint.build(params).head()
+    tops = lax.map(lambda x: head(x).argmax(), final_hidden(blueprint, params, batch), batch_size=TOKENS_AT_ONCE)
     return tops.reshape(batch.inputs.shape)

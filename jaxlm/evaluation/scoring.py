@@ -112,7 +112,7 @@ def _batches(pieces: list[Piece], positions: int | None, *, pack: bool) -> Itera
 
 def _target_scores(blueprint: Blueprint, params: Params, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
     """Each target's log-probability, and whether it is the likeliest. Only targets pass through the head."""
-    hidden = _hidden(blueprint, params, batch)
+    hidden = final_hidden(blueprint, params, batch)
     slots = np.flatnonzero(batch.weights)
     size = min(HEAD_ROWS, power_of_two_from(max(len(slots), 16)))
     chunks = np.pad(slots, (0, -len(slots) % size)).reshape(-1, size)
@@ -123,7 +123,7 @@ def _target_scores(blueprint: Blueprint, params: Params, batch: Batch) -> tuple[
 
 @functools.partial(jax.jit, static_argnames="blueprint")
 @jax.default_matmul_precision("float32")
-def _hidden(blueprint: Blueprint, params: Params, batch: Batch) -> Array:
+def final_hidden(blueprint: Blueprint, params: Params, batch: Batch) -> Array:
     """[rows * time, width]."""
     model = blueprint.build(params)
     memory = None if batch.source is None else model.encode(Tokens(*batch.source))

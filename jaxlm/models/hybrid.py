@@ -10,7 +10,8 @@ from jax import Array
 
 from jaxlm.models.base import AttentionConfig, Model, Output, Tokens
 from jaxlm.models.layers import MLP, Block, CausalConv, Context, Embed, Linear, Mixer, Norm, run_stack
-from jaxlm.models.mixers import MixerEntry, initial_std
+from jaxlm.models.layers.roles import initial_std
+from jaxlm.models.mixers import MixerEntry
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,7 @@ from jaxlm import ops
 from jaxlm.models.base import Model, ModelConfig, Output, Statistic, Tokens
 from jaxlm.models.layers import MLP, Context, Embed, Linear, Norm, keys_from, released, run_stack
 from jaxlm.models.layers.recurrent import CausalConv, MinGRUCell, MinLSTMCell, Recurrence
+from jaxlm.models.layers.roles import initial_std
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -57,7 +58,7 @@ class Block(Recurrence):
         super().__init__(width, inner, cell, out_std=out_std(inner), impl=config.scan, rngs=rngs)
         if d_ff:
             self.mlp_norm = Norm(width, rms=True)
-            self.mlp = MLP(width, d_ff, config.activation, std=(3 * width) ** -0.5, down_std=out_std(d_ff), rngs=rngs)
+            self.mlp = MLP(width, d_ff, config.activation, std=initial_std(width), down_std=out_std(d_ff), rngs=rngs)
 
     def initial_state(self, batch: int, length: int = 0) -> Any:
         history = jnp.zeros((batch, 0, self.config.d_model)) if self.conv is None else self.conv.initial_state(batch)

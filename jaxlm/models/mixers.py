@@ -8,13 +8,9 @@ from typing import Any
 from flax import nnx
 
 from jaxlm.models.layers import Attention, GatedDelta, MinGRUCell, MinLSTMCell, Mixer, Recurrence, Rotary
+from jaxlm.models.layers.roles import initial_std
 
 _TRUTHS = {"true": True, "false": False}
-
-
-def initial_std(fan_in: int) -> float:
-    """Of every matrix in a hybrid's blocks: that of PyTorch's `Linear`."""
-    return (3 * fan_in) ** -0.5
 
 
 def mingru(config: Any, *, rngs: nnx.Rngs) -> Mixer:

@@ -146,7 +146,7 @@ def params_of(model: Model) -> Params:
 
 
 def is_adapter(name: str) -> bool:
-    """For a weight known only by its name. `Blueprint.kinds` has its role."""
+    """Kept for released programs. `Blueprint.kinds` has a weight's role."""
     return ".adapter." in name
 
 

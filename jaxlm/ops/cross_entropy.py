@@ -14,6 +14,7 @@ from jaxlm.ops import kernels
 CHUNK_LOGITS = 2**25
 # An accelerator's products are so fast that adding each chunk's part to the head's gradient would outlast them.
 ACCELERATOR_CHUNK_LOGITS = 2**27
+FROZEN_CHUNK_TOKENS = 128
 
 
 class Head(NamedTuple):
@@ -71,8 +72,15 @@ def score_tokens(
     return total, lax.stop_gradient(scores)
 
 
+def chunk_for_frozen(head: Head) -> int | None:
+    """The `chunk_logits` for an untrained head. Kept for released programs: `ops.frozen_head` is faster."""
+    if kernels.platform() != "cpu":
+        return None
+    return min(max(FROZEN_CHUNK_TOKENS * head.kernel.shape[1], CHUNK_LOGITS // 8), CHUNK_LOGITS)
+
+
 def reference_cross_entropy(hidden: Array, head: Head, targets: Array, weights: Array) -> tuple[Array, Array]:
-    """`linear_cross_entropy` with all the logits at once."""
+    """`linear_cross_entropy` with all the logits at once. Kept for released programs."""
     losses = _scores(head(hidden), targets, weights).losses
     return losses.sum(), losses
 

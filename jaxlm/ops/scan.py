@@ -86,7 +86,7 @@ def _unchanged(a: Array, b: Array) -> tuple[Array, Array]:
 
 
 def _mingru_gates(gate_logits: Array, candidate: Array) -> tuple[Array, Array]:
-    positive = jnp.where(candidate >= 0, candidate + 0.5, jax.nn.sigmoid(candidate))
+    positive = scan_cpu.made_positive(candidate)
     # sigmoid(-x) keeps the digits that 1 - sigmoid(x) would cancel.
     return jax.nn.sigmoid(-gate_logits), jax.nn.sigmoid(gate_logits) * positive
 

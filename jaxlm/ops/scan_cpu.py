@@ -19,7 +19,7 @@ def forward(gate_logits: Array, candidate: Array, h0: Array, reset: Array | None
         h = _keep(gates, reset, t) * h + _unpacked(_at(gates, t))[1] * _at(out, t)
         return h, _written(out, h, t)
 
-    return lax.fori_loop(0, gates.shape[1], step, (h0, _positive(candidate.astype(h0.dtype))))[1]
+    return lax.fori_loop(0, gates.shape[1], step, (h0, made_positive(candidate.astype(h0.dtype))))[1]
 
 
 def backward(
@@ -41,14 +41,15 @@ def backward(
     if reset is not None:
         previous = jnp.where(reset[..., None], 0, previous)
     keep, take = _unpacked(gates)
-    positive = _positive(candidate.astype(h.dtype))
+    positive = made_positive(candidate.astype(h.dtype))
     logits_grad = d * take * keep * (positive - previous)
     candidate_grad = d * take * jnp.where(candidate >= 0, 1, positive * (1 - positive))
     h0_grad = _keep(gates, reset, 0) * first
     return logits_grad.astype(gate_logits.dtype), candidate_grad.astype(candidate.dtype), h0_grad
 
 
-def _positive(candidate: Array) -> Array:
+def made_positive(candidate: Array) -> Array:
+    """The paper's g."""
     return jnp.where(candidate >= 0, candidate + 0.5, jax.nn.sigmoid(candidate))
 
 

@@ -45,7 +45,7 @@ class Run:
     def latest(self, key: str) -> float:
         return next((row[key] for row in reversed(self.rows) if key in row), 0)
 
-    def best(self, key: str) -> str:
+    def best(self, key: str) -> str:  # kept for released programs
         return f"{min(y for _, y in points):.4f}" if (points := self.points(key)) else "none"
 
     def at_best(self, key: str) -> float | None:
@@ -78,10 +78,11 @@ class Run:
         """All that must agree for two validation losses to be comparable."""
         data, train = self.config["data"], self.config["train"]
         subset = train["eval_batches"] and [train["eval_batches"], train["batch_size"]]
+        carries = self.config["resolved"]["model"]["usage"].get("carry_state", False)  # only a recurrent model can
         return {
             "validation data or tokenizers": self.config["resolved"]["data"]["validation"],
             "subsets of it (train.eval_batches and train.batch_size)": subset,
-            "context (data.seq_len or train.eval_carry_state)": [data["seq_len"], train.get("eval_carry_state", False)],
+            "context (data.seq_len or train.eval_carry_state)": [data["seq_len"], carries],
         }
 
 

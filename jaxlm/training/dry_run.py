@@ -100,6 +100,7 @@ class Forecast:
 
 
 def preview(plan: Plan) -> str:
+    """Kept for released programs."""
     return Forecast(plan, devices.Mesh(plan.config.parallel)).describe()
 
 

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from jaxlm.console import AS_IT_IS, Progress, log, set_apart
+from jaxlm.console import AS_IT_IS, Progress, log, sample_text, set_apart
 from jaxlm.training.mesh import is_primary
 from jaxlm.training.monitor import History, Monitor, describe
 from jaxlm.training.optimizers import learning_rate
@@ -62,5 +62,5 @@ class Journal:
         if was_evaluated and ("train/loss" in line or "eval/loss" in line):
             log.info(describe(line, self._plan.steps, self._is_causal))
         if "sample" in line and line["step"] < self._plan.steps:  # the command itself shows the last
-            sample = set_apart(f"[{line['sample_prompt']}]{line['sample']}")
+            sample = set_apart(sample_text(line))
             log.info(f"\nSample at step {line['step']}:\n{sample}\n", extra=AS_IT_IS)

@@ -11,11 +11,10 @@ import string
 from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
-from typing import Any
 
 from jaxlm.arithmetic import ceil_div
 from jaxlm.console import printable
-from jaxlm.files import write_text
+from jaxlm.files import finite, write_text
 from jaxlm.training import charts, comparison
 from jaxlm.training.charts import AXES as AXES
 from jaxlm.training.charts import COLOURS as COLOURS
@@ -24,7 +23,7 @@ from jaxlm.training.comparison import Cell, Group
 from jaxlm.training.comparison import Run as Run
 
 MOST_SAMPLES = 40
-Line = tuple[str, list[tuple[float, float]]]  # a label, and what `Run.points` gives
+Line = tuple[str, list[tuple[float, float]]]  # kept for released programs
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff; max-width: 84em; margin: 2em auto;
        padding: 0 1em }
@@ -42,8 +41,8 @@ mark { background: #d9e8f5 } summary { cursor: pointer; margin: 1em 0 }
 """
 
 
-def write_report(workdirs: Sequence[Path], output: Path, *, warnings: Sequence[str] = ()) -> None:
-    """`warnings` stand at the top."""
+def write_report(workdirs: Sequence[Path], output: Path, *, warnings: Sequence[str] = ()) -> list[Run]:
+    """Returns the runs that it read. `warnings` stand at the top."""
     runs = read_runs(workdirs)
     groups = comparison.grouped(runs)
     title = escape(runs[0].name if len(runs) == 1 else f"{len(runs)} runs")
@@ -61,6 +60,7 @@ def write_report(workdirs: Sequence[Path], output: Path, *, warnings: Sequence[s
     ]
     text = printable("\n".join(page)).encode(errors="replace").decode()  # a file's name may not be Unicode
     write_text(output, text + scripts)
+    return runs
 
 
 def read_runs(workdirs: Sequence[Path]) -> list[Run]:
@@ -112,16 +112,11 @@ def _curves(drawn: Iterable[charts.Chart]) -> str:
     )
     figures = (
         f"<figure><figcaption>{escape(title)}</figcaption>"
-        f'<div class="chart" data-traces="{escape(json.dumps(_finite(traces), separators=(",", ":")))}"></div></figure>'
+        f'<div class="chart" data-traces="{escape(json.dumps(finite(traces), separators=(",", ":")))}"></div></figure>'
         for title, traces in drawn
         if traces
     )
     return f"<section><h2>Curves</h2>{controls}{''.join(figures)}</section>"
-
-
-def _finite(value: Any) -> Any:
-    """A browser's JSON has no NaN or infinity."""
-    return json.loads(json.dumps(value), parse_constant=lambda name: None)
 
 
 def _samples(run: Run, alone: bool) -> str:

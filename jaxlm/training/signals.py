@@ -22,10 +22,17 @@ def stop_requests() -> Iterator[Callable[[], int]]:
         with unless_unread():
             os.write(2, b"\nStopping after this step. Press Ctrl-C again to exit without saving.\n")
 
+    with handled_by(handle):
+        yield lambda: received[0] if received else 0
+
+
+@contextlib.contextmanager
+def handled_by(handle: Callable[[int, object], None]) -> Iterator[None]:
+    """SIGINT and SIGTERM go to `handle` for this long."""
     in_main_thread = threading.current_thread() is threading.main_thread()  # no other may set handlers
     previous = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM) if in_main_thread}
     try:
-        yield lambda: received[0] if received else 0
+        yield
     finally:
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -10,7 +10,7 @@ from html import escape
 from pathlib import Path
 from typing import Any, Self
 
-from jaxlm.console import log
+from jaxlm.console import log, sample_text
 from jaxlm.errors import first_line, require
 from jaxlm.training.options import TrackingConfig
 
@@ -137,7 +137,7 @@ class Trackers:
         scalars = {key: value for key, value in row.items() if isinstance(value, int | float) and key != "step"}
         for key, values in row.items():
             scalars |= {f"{key}/{i}": x for i, x in enumerate(values, 1)} if isinstance(values, list) else {}
-        sample = f"[{row['sample_prompt']}]{row['sample']}" if "sample" in row else ""
+        sample = sample_text(row) if "sample" in row else ""
         for name, tracker in list(self._open.items()):
             with self._guarded(name):
                 tracker.log(row["step"], scalars, sample)

@@ -3,7 +3,6 @@
 import contextlib
 import importlib.metadata
 import json
-import math
 import os
 import shutil
 from collections.abc import Iterator, Mapping
@@ -15,7 +14,7 @@ import filelock
 from jaxlm import plugins
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import UserError, require
-from jaxlm.files import read_json, remove_staged, staged_folder, write_json, write_text
+from jaxlm.files import finite, read_json, remove_staged, staged_folder, write_json, write_text
 from jaxlm.weights.card import FIRST_FORMAT, FORMAT_VERSION, check_format
 
 _LIBRARIES = ("jaxlm", "jax", "flax", "optax", "orbax-checkpoint", "grain", "datasets", "tokenizers", "transformers")
@@ -140,10 +139,7 @@ def read_metrics(workdir: Path) -> list[dict[str, Any]]:
 
 
 def _line(row: Mapping[str, Any]) -> str:
-    def valid(value: Any) -> Any:  # JSON has no NaN or infinity
-        return None if isinstance(value, float) and not math.isfinite(value) else value
-
-    return json.dumps({key: valid(value) for key, value in row.items()}) + "\n"
+    return json.dumps(finite(row)) + "\n"
 
 
 def _identity(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from jaxlm.console import log
 from jaxlm.data.tokenizer import Tokenizer
+from jaxlm.data.vocabulary import TRAINED
 from jaxlm.errors import UserError, require
 from jaxlm.weights.tensors import ADAPTER_CONFIG, ADAPTER_FILES, WEIGHT_FILES
 
 ADAPTER_USAGE = "jaxlm_usage.json"  # beside our adapters, as PEFT warns of any key that it does not know
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
-_TRAINED_ON_THE_SPOT = ("char", "bpe")  # values of tokenizer.name that name no files
 _MOST_PADDING = 1024  # rows that an embedding may have beyond its tokenizer, to reach a round size
 
 
@@ -60,7 +60,7 @@ def borrowed_tokenizer(name: str | None, vocab_size: int, where: str) -> Tokeniz
 
 def tokenizer_source(name: str | Path | None) -> str | None:
     """None, unless `name` can be a Hub id or a folder."""
-    return None if not name or name in _TRAINED_ON_THE_SPOT else str(name)
+    return None if not name or name in TRAINED else str(name)
 
 
 def _is_trainer_checkpoint(path: Path) -> bool:

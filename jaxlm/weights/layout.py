@@ -126,7 +126,7 @@ class Layout:
         return [*(self.copies[:1] if has_own_decoder_table else self.copies), *head]
 
     def has_own_head(self, blueprint: Blueprint, tensors: Mapping[str, Tensor]) -> bool:
-        """Whether a file's head differs from its embedding. transformers then unties them, whatever the config says."""
+        """Whether a file's head differs from its embedding. Kept for released programs."""
         by_key = {name.removeprefix(self.prefix): tensor for name, tensor in tensors.items()}
         names = self.names(blueprint.config)
         head, embedding = (by_key.get(f"{names[x]}.weight".removeprefix(self.prefix)) for x in ("lm_head", "embed"))

@@ -74,3 +74,8 @@ def test_split_seed_keeps_the_held_out_documents_whatever_the_seed(documents_fil
 def test_a_task_that_cannot_be_made_is_refused(recipe, spec, message):
     with pytest.raises(UserError, match=message):
         plan(recipe, spec)
+
+
+def test_rows_are_not_held_out_of_a_task():
+    with pytest.raises(UserError, match="fresh validation rows"):
+        plan("tiny", "task:recall", data__split="validation")

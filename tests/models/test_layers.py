@@ -17,6 +17,7 @@ from jaxlm.models.layers import (
     CausalConv,
     Context,
     GatedDelta,
+    Linear,
     Norm,
     Recurrence,
     Role,
@@ -230,3 +231,11 @@ def test_weights_that_are_drawn_outside_jit_are_those_drawn_inside():
     outside, inside = (draw(jax.random.key(1)) for draw in (blueprint.initialise, jax.jit(blueprint.initialise)))
     for name, expected in inside.items():
         np.testing.assert_allclose(outside[name], expected, rtol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("d_in", [576, 512, 500])
+@pytest.mark.parametrize("rows", [1, 2, 17])
+def test_each_form_of_a_large_product_is_the_float64_product(rows, d_in):
+    layer = Linear(d_in, 600, std=1.0, rngs=nnx.Rngs(0))
+    x = np.random.default_rng(0).normal(size=(rows, d_in))
+    assert relative_error(jax.jit(layer.__call__)(x), x @ np.asarray(layer.kernel[...], np.float64)) < 1e-5

@@ -14,13 +14,13 @@ from tests.release import record
 RECORDS = Path(__file__).parent.parent / "fixtures/version-1"
 
 
-def recorded(name):
-    return json.loads((RECORDS / f"{name}.json").read_text())
+def recorded(name, folder=RECORDS):
+    return json.loads((folder / f"{name}.json").read_text())
 
 
 def accepts(function, released):
     """Whether every call that the released parameters allowed still binds, by position and by name."""
-    signature = inspect.signature(getattr(function, "as_released", function))
+    signature = inspect.signature(function)
     for given in (released.split(), [x for x in released.split() if not x.endswith("=")]):
         positional = [x.strip("=") for x in given if not x.startswith("*")]
         try:
@@ -34,12 +34,13 @@ def accepts(function, released):
 
 def test_every_released_name_is_there_and_takes_its_arguments():
     broken = []
-    for path, parameters in recorded("names").items():
+    for path, parameters in [*recorded("names").items(), *recorded("names", RECORDS.with_name("version-2")).items()]:
         module, _, dotted = path.partition(":")
         value = importlib.import_module(module)
         for name in dotted.split("."):
             value = getattr(value, name, broken)
-        if value is broken or (parameters is not None and not accepts(value, parameters)):
+        forms = value, getattr(value, "as_released", value)
+        if value is broken or (parameters is not None and not any(accepts(form, parameters) for form in forms)):
             broken.append(path)
     assert broken == []
 

@@ -76,6 +76,17 @@ def test_seeds_are_averaged_under_the_keys_that_differ(trained, tmp_path, capsys
         assert "scored on different validation data" in text
 
 
+def test_only_a_model_that_carries_its_state_is_scored_with_more_context(trained, tmp_path, capsys):
+    runs = [shutil.copytree(trained, tmp_path / name) for name in ("carries", "cannot")]
+    for run, usage in zip(runs, ({"carry_state": True}, {})):
+        config = json.loads((run / "config.json").read_text())
+        config["train"]["eval_carry_state"] = True
+        config["resolved"]["model"]["usage"] = usage
+        (run / "config.json").write_text(json.dumps(config))
+    assert report.main([*map(str, runs), f"--output={tmp_path / 'all.html'}"]) == 0
+    assert "different context" in " ".join(capsys.readouterr().err.split())
+
+
 def test_users_text_stays_text(trained, tmp_path):
     odd = '"><script>alert(1)<$x^$ & <b>'
     first, second = (shutil.copytree(trained, tmp_path / name) for name in ("plain", odd))

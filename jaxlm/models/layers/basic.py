@@ -9,10 +9,12 @@ from flax import nnx
 from jax import Array, lax
 
 from jaxlm import ops
-from jaxlm.models.layers.roles import Role, normal, weight
+from jaxlm.models.layers.roles import Role, initial_std, normal, weight
 from jaxlm.ops import kernels, shards
 
 FEW_ROWS = 16  # as in decoding
+_BANDS = (96, 128, 64)  # rows of a kernel that a CPU's core reads at a time, by preference
+_LEAST_BANDED = 2**18  # numbers. A smaller kernel does not repay waking a second core.
 
 
 def _recomputed(function: Callable[..., Array]) -> Callable[..., Array]:
@@ -35,12 +37,18 @@ class Adapter(nnx.Module):
     """LoRA: a low-rank addition to a frozen kernel, zero at first."""
 
     def __init__(self, d_in: int, d_out: int, rank: int, scale: float, *, rngs: nnx.Rngs) -> None:
-        self.down = normal(rngs, (3 * d_in) ** -0.5, d_in, rank, role=Role.ADAPTER, axes=("in", "rank"))
+        self.down = normal(rngs, initial_std(d_in), d_in, rank, role=Role.ADAPTER, axes=("in", "rank"))
         self.up = normal(rngs, 0, rank, d_out, role=Role.ADAPTER, axes=("rank", "out"))
         self.scale = scale
 
     def __call__(self, x: Array) -> Array:
-        return (x @ self.down[...] * self.scale) @ self.up[...]
+        down = self.down[...]
+        if len(x) > FEW_ROWS and kernels.platform() == "cpu":
+            # The gradient is then [rank, in], which takes a half to a quarter of the time of [in, rank].
+            low = jnp.einsum("...i,ri->...r", x, lax.optimization_barrier(down.T))
+        else:
+            low = x @ down
+        return (low * self.scale) @ self.up[...]
 
 
 class Linear(nnx.Module):
@@ -66,10 +74,21 @@ class Linear(nnx.Module):
 def _product(rows: Array, kernel: Array | shards.Shard) -> Array:
     if isinstance(kernel, shards.Shard):
         return shards.product(rows, kernel)
-    if 1 < len(rows) <= FEW_ROWS and kernels.platform() == "cpu":
-        # XLA's usual product first repacks the kernel, which so few rows do not repay. A transposed one does not.
-        return jnp.einsum("ir,io->ro", lax.optimization_barrier(rows.T), kernel)
-    return rows @ kernel
+    if len(rows) > FEW_ROWS or kernels.platform() != "cpu":
+        return rows @ kernel
+    if len(rows) == 1:
+        return _one_row_product(rows, kernel)
+    # XLA's usual product first repacks the kernel, which so few rows do not repay. A transposed one does not.
+    return jnp.einsum("ir,io->ro", lax.optimization_barrier(rows.T), kernel)
+
+
+def _one_row_product(row: Array, kernel: Array) -> Array:
+    """XLA gives a vector's product to one core, which cannot read at the memory's full rate. Bands go to all."""
+    band = next((size for size in _BANDS if len(kernel) % size == 0), None)
+    if band is None or kernel.size < _LEAST_BANDED or kernel.dtype != jnp.float32:
+        return row @ kernel
+    pieces = lax.optimization_barrier(row.reshape(-1, 1, band))
+    return (pieces @ kernel.reshape(len(pieces), band, -1)).sum(0)
 
 
 class Embed(nnx.Module):

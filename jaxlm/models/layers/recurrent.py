@@ -12,7 +12,7 @@ from jaxlm import ops
 from jaxlm.models.layers import released
 from jaxlm.models.layers.basic import Linear
 from jaxlm.models.layers.mixer import Context
-from jaxlm.models.layers.roles import Role, normal
+from jaxlm.models.layers.roles import Role, initial_std, normal
 
 SHUT = -1e4  # a gate logit at which the state passes a step exactly as it is
 
@@ -22,7 +22,7 @@ class CausalConv(nnx.Module):
 
     def __init__(self, width: int, taps: int, *, rngs: nnx.Rngs) -> None:
         # Row j weighs the input j steps back.
-        self.taps = normal(rngs, (3 * taps) ** -0.5, taps, width, role=Role.FILTER, axes=("taps", "width"))
+        self.taps = normal(rngs, initial_std(taps), taps, width, role=Role.FILTER, axes=("taps", "width"))
         self.bias = normal(rngs, 0, width, role=Role.VECTOR, axes=("width",))
 
     def initial_state(self, batch: int, length: int = 0) -> Array:
@@ -50,8 +50,8 @@ class MinGRUCell(nnx.Module):
     """h[t] = (1 - z) h[t-1] + z g(W_h x), with z = sigmoid(W_z x)."""
 
     def __init__(self, width: int, inner: int, *, rngs: nnx.Rngs) -> None:
-        self.candidate = Linear(width, inner, std=(3 * width) ** -0.5, bias=False, rngs=rngs)
-        self.gate = Linear(width, inner, std=(3 * width) ** -0.5, bias=False, rngs=rngs)
+        self.candidate = Linear(width, inner, std=initial_std(width), bias=False, rngs=rngs)
+        self.gate = Linear(width, inner, std=initial_std(width), bias=False, rngs=rngs)
 
     def gate_logits(self, x: Array) -> Array:
         return self.gate(x)
@@ -76,7 +76,7 @@ class MinLSTMCell(MinGRUCell):
 
     def __init__(self, width: int, inner: int, *, rngs: nnx.Rngs) -> None:
         super().__init__(width, inner, rngs=rngs)
-        self.forget = Linear(width, inner, std=(3 * width) ** -0.5, bias=False, rngs=rngs)
+        self.forget = Linear(width, inner, std=initial_std(width), bias=False, rngs=rngs)
 
     def gate_logits(self, x: Array) -> Array:
         # i / (f + i) = sigmoid(log i - log f), which stays finite when both gates underflow.

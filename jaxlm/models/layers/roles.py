@@ -61,6 +61,11 @@ def weight(value: Array, role: Role, axes: Axes) -> nnx.Param:
     return nnx.Param(value, kind=Kind(Role(role), tuple(axes)))
 
 
+def initial_std(fan_in: int) -> float:
+    """That of PyTorch's `Linear`."""
+    return (3 * fan_in) ** -0.5
+
+
 def normal(rngs: nnx.Rngs, std: float, *shape: int, role: Role | None = None, axes: Axes = ()) -> nnx.Param:
     """A weight drawn from a normal distribution. Without a role, `guessed_kind` gives it one."""
     value = _drawn(rngs.params(), std, shape) if std else jnp.zeros(shape)

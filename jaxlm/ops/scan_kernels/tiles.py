@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.experimental import pallas as pl
+
+from jaxlm.arithmetic import round_up as round_up
 
 Terms = Callable[..., tuple[Array, Array, Callable[[Array, Array], tuple[Array, ...]]]]
 Result = tuple[list[Array], Array]  # the outputs and the last state
@@ -36,7 +37,3 @@ def unpadded(results: list[Array], end: Array, length: int, width: int) -> Resul
 
 def like(x: Array) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, x.dtype)
-
-
-def round_up(size: int, unit: int) -> int:
-    return pl.cdiv(size, unit) * unit
