@@ -1,6 +1,7 @@
 """Times `--help`, and each offline quick recipe from the start of its process to the end of its first step.
 
 Cold means empty caches: no parsed corpus, tokens or compiled programs. Warm is a new run after that one.
+`--against` times another checkout of jaxlm in turn with this one. Without it, the peer is a target.
 """
 
 import subprocess
@@ -12,11 +13,13 @@ import benchmarking
 from benchmarking import Comparison, check, logged, train_flags
 
 TARGETS = {"cold": 20.0, "warm": 10.0}  # seconds
+HERE = Path(__file__).resolve().parent.parent
 
 
-def first_step(recipe: str, workdir: Path) -> float:
+def first_step(checkout: Path, recipe: str, workdir: Path) -> float:
     began, flags = time.perf_counter(), train_flags(f"{recipe}:quick", workdir, {"train.log_every": 1})
-    process = benchmarking.start_python(flags, benchmarking.own_caches(workdir.parent), stderr=subprocess.DEVNULL)
+    caches = benchmarking.own_caches(workdir.parent)
+    process = benchmarking.start_python(flags, caches, cwd=checkout, stderr=subprocess.DEVNULL)
     try:
         while not logged(workdir, "train/loss"):
             check(process.poll() is None, f"{recipe} ended before its first step")
@@ -27,21 +30,27 @@ def first_step(recipe: str, workdir: Path) -> float:
         process.wait()
 
 
+def cold_then_warm(checkout: Path, recipe: str) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        return {state: first_step(checkout, recipe, Path(folder) / state) for state in TARGETS}
+
+
 def main() -> None:
     flags = benchmarking.parser(__doc__, rounds=3)
     flags.add_argument("--recipes", nargs="+", default=["mingru", "tiny", "pegasus", "recursive"])
+    flags.add_argument("--against", type=Path, metavar="CHECKOUT")
     args = flags.parse_args()
     results = benchmarking.Results(args)
     seconds = [benchmarking.run_python(["-m", "jaxlm.train", "--help"]).seconds for _ in range(args.rounds)]
     results.add(Comparison("--help", "target", seconds, [1.0] * args.rounds))
     for recipe in args.recipes:
-        found: dict[str, list[float]] = {state: [] for state in TARGETS}
+        ours, theirs = [], []
         for _ in range(args.rounds):
-            with tempfile.TemporaryDirectory() as folder:
-                for state in TARGETS:
-                    found[state].append(first_step(recipe, Path(folder) / state))
-        for state, target in TARGETS.items():
-            results.add(Comparison(f"{recipe}, first step, {state}", "target", found[state], [target] * args.rounds))
+            ours.append(cold_then_warm(HERE, recipe))
+            theirs.append(cold_then_warm(args.against, recipe) if args.against else TARGETS)
+        for state in TARGETS:
+            times = [x[state] for x in ours], [x[state] for x in theirs]
+            results.add(Comparison(f"{recipe}, first step, {state}", str(args.against or "target"), *times))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 Each side has its own process and the same weights and batch. With dropout off, their losses must agree. The rate of
 large products is measured in every round too.
+`--bfloat16` times that precision, against PyTorch's autocast and our own float32.
 `--stories` also compares real tokens per second for minGRU: ours packed, against PyTorch padded and packed.
 """
 
@@ -30,6 +31,7 @@ RECIPES: dict[str, tuple[tuple[int, int, int, int], dict[str, Any]]] = {
     "pegasus": ((1, 1, 128, 512), {}),
 }
 PRODUCTS = 4
+IN_BFLOAT16 = " in bfloat16"  # ends a side's name
 Step = Callable[[], object]
 
 
@@ -67,7 +69,7 @@ def random_ids(recipe: str) -> tuple[np.ndarray, np.ndarray]:
     return ids, source
 
 
-def ours(recipe: str, folder: Path) -> tuple[dict[str, float], Step]:
+def ours(recipe: str, folder: Path, dtype: str) -> tuple[dict[str, float], Step]:
     from jaxlm import runtime
 
     runtime.use_huge_pages()  # as the train command does
@@ -87,9 +89,10 @@ def ours(recipe: str, folder: Path) -> tuple[dict[str, float], Step]:
     ids, sources = (x.reshape(parts * rows, -1) for x in random_ids(recipe))
     pieces = [[Piece(x[:-1], x[1:], source if len(source) else None)] for x, source in zip(ids, sources)]
     batch, mesh, stored = collate(pieces, (parts, rows), Shape(*lengths)), Mesh(ParallelConfig()), open_model(folder)
-    stepper = Stepper(blueprint, optim, mesh, "float32")
+    stepper = Stepper(blueprint, optim, mesh, dtype)
     state = stepper.initial_state(np.uint32(0), stored.read(blueprint, mesh.place_weight))
-    first = measure(blueprint, state.params, stored.card.tokenizer, [jax.tree.map(lambda x: x[0], batch)])
+    first_part = jax.tree.map(lambda x: x[0], batch)
+    first = measure(blueprint, state.params, stored.card.tokenizer, [first_part], dtype=dtype)
 
     def step() -> None:
         nonlocal state
@@ -99,11 +102,11 @@ def ours(recipe: str, folder: Path) -> tuple[dict[str, float], Step]:
     return {"loss": first.means()["loss"], "flops": step_flops(blueprint, batch)}, step
 
 
-def theirs(recipe: str, folder: Path, compiled: bool) -> tuple[dict[str, float], Step]:
+def theirs(recipe: str, folder: Path, dtype: str, compiled: bool) -> tuple[dict[str, float], Step]:
     from torch_peers import training_step
 
     optim = json.loads((folder / "optim.json").read_text())
-    first, step = training_step(folder, optim, *random_ids(recipe), compiled=compiled)
+    first, step = training_step(folder, optim, *random_ids(recipe), dtype=dtype, compiled=compiled)
     return {"loss": first}, step
 
 
@@ -111,7 +114,12 @@ def serve(side: str, recipe: str, folder: Path) -> None:
     """A worker: says what it found at first, then takes a step for each line that it is sent."""
     if side == "weights":
         return save_random_model(recipe, folder)
-    facts, step = ours(recipe, folder) if side == "ours" else theirs(recipe, folder, side == "torch.compile")
+    dtype = "bfloat16" if side.endswith(IN_BFLOAT16) else "float32"
+    side = side.removesuffix(IN_BFLOAT16)
+    if side == "ours":
+        facts, step = ours(recipe, folder, dtype)
+    else:
+        facts, step = theirs(recipe, folder, dtype, compiled=side == "torch.compile")
     step()
     print(json.dumps(facts), flush=True)
     for _ in sys.stdin:
@@ -168,6 +176,7 @@ def main() -> None:
     flags = benchmarking.parser(__doc__, rounds=5)
     flags.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
     flags.add_argument("--compile", action="store_true", help="Also time torch.compile, which takes minutes to start.")
+    flags.add_argument("--bfloat16", action="store_true", help="For a CPU that has such instructions.")
     flags.add_argument("--python", metavar="FILE", help="Also time jaxlm under this interpreter, with its own JAX.")
     flags.add_argument("--against", type=Path, metavar="CHECKOUT", help="Time an earlier jaxlm in place of PyTorch.")
     flags.add_argument("--stories", metavar="FILE", help="TinyStories, or any documents of a usual length.")
@@ -177,7 +186,9 @@ def main() -> None:
         return serve(args.serve[0], args.serve[1], Path(args.serve[2]))
 
     product_flops = large_products()
-    peers = ["PyTorch eager", *["torch.compile"] * args.compile]
+    suffix = IN_BFLOAT16 * args.bfloat16
+    peers = [name + suffix for name in ("PyTorch eager", *["torch.compile"] * args.compile)]
+    peers += ["ours"] * args.bfloat16
     script = __file__
     if args.against:  # its weights, which every later version opens
         peers, script = [str(args.against)], str(args.against / "scripts/bench_step.py")
@@ -185,26 +196,27 @@ def main() -> None:
     for recipe in args.recipes:
         with tempfile.TemporaryDirectory() as folder:
             benchmarking.run_python([script, "--serve", "weights", recipe, folder])
-            workers = {"ours": Worker("ours", recipe, folder)}
+            workers = {"timed": Worker("ours" + suffix, recipe, folder)}
             workers |= {x: Worker("ours" if args.against else x, recipe, folder, script=script) for x in peers}
-            workers |= {"other": Worker("ours", recipe, folder, args.python)} if args.python else {}
+            workers |= {"other": Worker("ours" + suffix, recipe, folder, args.python)} if args.python else {}
             losses = [worker.facts["loss"] for worker in workers.values()]
-            check(max(losses) - min(losses) < 1e-3, f"the losses of {recipe} differ: {losses}")
+            tolerance = 1e-2 if args.bfloat16 else 1e-3
+            check(max(losses) - min(losses) < tolerance, f"the losses of {recipe} differ: {losses}")
             turns: dict[str, Step] = {side: worker.step for side, worker in workers.items()}
             seconds = kept[recipe] = in_turn(turns | {"products": large_products}, args.rounds)
             peaks = {side: [worker.finish()] for side, worker in workers.items()}
         rate = product_flops / statistics.median(seconds["products"])
-        share = workers["ours"].facts["flops"] / statistics.median(seconds["ours"]) / rate
+        share = workers["timed"].facts["flops"] / statistics.median(seconds["timed"]) / rate
         note = f"{share:.0%} of a matmul rate of {rate / 1e9:.0f} GFLOP/s"
         for peer in peers:
-            results.add(Comparison(f"{recipe} step", peer, seconds["ours"], seconds[peer], "s", note))
-        if args.python:
-            results.add(Comparison(f"{recipe} step, {args.python}", peers[0], seconds["other"], seconds[peers[0]]))
-        results.add(Comparison(f"{recipe} peak memory", peers[0], peaks["ours"], peaks[peers[0]], "GB"))
+            results.add(Comparison(f"{recipe} step", peer, seconds["timed"], seconds[peer], "s", note))
+            if args.python:
+                results.add(Comparison(f"{recipe} step, {args.python}", peer, seconds["other"], seconds[peer]))
+        results.add(Comparison(f"{recipe} peak memory", peers[0], peaks["timed"], peaks[peers[0]], "GB"))
 
     if args.stories and "mingru" in kept:  # a padded step does the work of a packed one, so it takes as long
         (packed, padded), slots = real_shares(args.stories), np.prod(RECIPES["mingru"][0][:3])
-        own = [1e3 * x / (slots * packed) for x in kept["mingru"]["ours"]]
+        own = [1e3 * x / (slots * packed) for x in kept["mingru"]["timed"]]
         for peer in peers:
             for layout, share in (("padded", padded), ("packed", packed)):
                 other = [1e3 * x / (slots * share) for x in kept["mingru"][peer]]

@@ -136,10 +136,10 @@ def run_python(arguments: Sequence[object], **env: object) -> Finished:
 
 
 def start_python(
-    arguments: Sequence[object], env: Mapping[str, object], python: str = sys.executable, **pipes: Any
+    arguments: Sequence[object], env: Mapping[str, object], python: str = sys.executable, **options: Any
 ) -> subprocess.Popen:
     command, variables = [python, *map(str, arguments)], os.environ | {x: str(env[x]) for x in env}
-    return subprocess.Popen(command, env=variables, text=True, **pipes)
+    return subprocess.Popen(command, env=variables, text=True, **options)
 
 
 def wait(process: subprocess.Popen) -> float:

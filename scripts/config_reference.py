@@ -20,8 +20,8 @@ None. Setting `data.train` replaces the recipe's mixture and validation source t
 replaces the recipe's `train.steps`.
 
 With `model.pretrained`, the checkpoint decides the family, sizes and tokenizer. Only the options that each family
-lists as adjustable then apply, and None keeps the checkpoint's value. `evaluate`, `generate` and `convert` take the
-same ones as `--model.KEY=VALUE`.
+lists as adjustable then apply, and None keeps the checkpoint's value. `evaluate`, `generate`, `chat` and
+`convert` take the same ones as `--model.KEY=VALUE`.
 """
 
 
@@ -45,7 +45,10 @@ def reference() -> str:
     for section in SECTIONS:
         parts.append(table(section, {x: option for x, option in shared.items() if x.startswith(f"{section}.")}))
     parts.append(table("An entry of data.mixture", schema.options_of(Ingredient)))
-    note = "Flags of `generate` and `evaluate`, and keywords in Python. A model's own generation config comes first."
+    note = (
+        "Flags of `generate`, `chat` and `evaluate`, and keywords in Python. They default to the model's own generation\n"
+        "config, then to these."
+    )
     return "\n".join([*parts, table("Generation options", schema.options_of(GenerationOptions), note)])
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlm.ops import kernels
+from jaxlm.ops import bfloat16_cpu, kernels
 
 # Logits held at once: 128 MB in float32. Fewer would starve the matrix products at a 50,000-word vocabulary.
 CHUNK_LOGITS = 2**25
@@ -113,7 +113,10 @@ def _pulled_back(head: Head, hidden: Array, logits_grad: Array) -> tuple[Array, 
     """The gradients of `head(hidden)`. Left in float32, `logits_grad` would slow both products to that type's rate."""
 
     def product(hidden: Array, kernel: Array) -> Array:
-        return hidden.reshape(-1, hidden.shape[-1]).astype(kernel.dtype) @ kernel
+        rows = hidden.reshape(-1, hidden.shape[-1]).astype(kernel.dtype)
+        if bfloat16_cpu.applies_to(kernel):
+            return bfloat16_cpu.product(rows, kernel).astype(kernel.dtype)
+        return rows @ kernel
 
     rows_grad = logits_grad.reshape(-1, logits_grad.shape[-1])
     hidden_grad, kernel_grad = jax.vjp(product, hidden, head.kernel)[1](rows_grad.astype(head.kernel.dtype))

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxlm import ops
 from jaxlm.models.layers.roles import Role, initial_std, normal, weight
-from jaxlm.ops import kernels, shards
+from jaxlm.ops import bfloat16_cpu, kernels, shards
 
 FEW_ROWS = 16  # as in decoding
 _BANDS = (96, 128, 64)  # rows of a kernel that a CPU's core reads at a time, by preference
@@ -74,6 +74,8 @@ class Linear(nnx.Module):
 def _product(rows: Array, kernel: Array | shards.Shard) -> Array:
     if isinstance(kernel, shards.Shard):
         return shards.product(rows, kernel)
+    if len(rows) > FEW_ROWS and bfloat16_cpu.applies_to(kernel):
+        return bfloat16_cpu.product(rows, kernel).astype(kernel.dtype)
     if len(rows) > FEW_ROWS or kernels.platform() != "cpu":
         return rows @ kernel
     if len(rows) == 1:
