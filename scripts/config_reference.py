@@ -46,8 +46,8 @@ def reference() -> str:
         parts.append(table(section, {x: option for x, option in shared.items() if x.startswith(f"{section}.")}))
     parts.append(table("An entry of data.mixture", schema.options_of(Ingredient)))
     note = (
-        "Flags of `generate`, `chat` and `evaluate`, and keywords in Python. They default to the model's own generation\n"
-        "config, then to these."
+        "Flags of `generate`, `chat` and `evaluate`, and keywords in Python. They default to the model's own\n"
+        "generation config, then to these."
     )
     return "\n".join([*parts, table("Generation options", schema.options_of(GenerationOptions), note)])
 

@@ -17,7 +17,7 @@ from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.models import Model, Tokens
 from jaxlm.models.base import State
 from jaxlm.models.params import Blueprint, Params
-from jaxlm.ops import frozen_head, kernels
+from jaxlm.ops import bfloat16_cpu, frozen_head, kernels
 from jaxlm.ops.cross_entropy import TokenScores, score_tokens
 
 # name -> (sum, weight). "loss" is the cross-entropy alone, weighted by targets.
@@ -38,7 +38,7 @@ def score(
     """Runs the model on a batch of [rows, time], with its matrices cast to `dtype`. A key turns dropout on."""
     model = blueprint.build(blueprint.cast(params, dtype))
     source_key, key = (None, None) if key is None else jax.random.split(key)
-    with full_precision(dtype):
+    with full_precision(dtype), bfloat16_cpu.fast_backward():
         memory = None if batch.source is None else model.encode(Tokens(*batch.source), key=source_key)
         output = model(Tokens(batch.inputs, batch.segments, batch.positions), state, memory=memory, key=key)
         with jax.named_scope("head_and_loss"):

@@ -111,16 +111,14 @@ def token_scores(losses: Array, is_top: Array, vocab: int, weights: Array) -> To
 
 def _pulled_back(head: Head, hidden: Array, logits_grad: Array) -> tuple[Array, Head]:
     """The gradients of `head(hidden)`. Left in float32, `logits_grad` would slow both products to that type's rate."""
-
-    def product(hidden: Array, kernel: Array) -> Array:
-        rows = hidden.reshape(-1, hidden.shape[-1]).astype(kernel.dtype)
-        if bfloat16_cpu.applies_to(kernel):
-            return bfloat16_cpu.product(rows, kernel).astype(kernel.dtype)
-        return rows @ kernel
-
-    rows_grad = logits_grad.reshape(-1, logits_grad.shape[-1])
-    hidden_grad, kernel_grad = jax.vjp(product, hidden, head.kernel)[1](rows_grad.astype(head.kernel.dtype))
-    return hidden_grad, Head(kernel_grad, None if head.bias is None else rows_grad.sum(0))
+    rows, rows_grad = (x.reshape(-1, x.shape[-1]) for x in (hidden, logits_grad))
+    operands, rounded = (rows.astype(head.kernel.dtype), head.kernel), rows_grad.astype(head.kernel.dtype)
+    if bfloat16_cpu.applies_to(head.kernel):
+        hidden_grad, kernel_grad = bfloat16_cpu.gradients(operands, rounded)
+    else:
+        hidden_grad, kernel_grad = jax.vjp(jnp.matmul, *operands)[1](rounded)
+    bias_grad = None if head.bias is None else rows_grad.sum(0)
+    return hidden_grad.astype(hidden.dtype).reshape(hidden.shape), Head(kernel_grad, bias_grad)
 
 
 def _sweep(size: int, hidden: Array, head: Head, targets: Array, weights: Array, *, with_grads: bool) -> tuple:

@@ -1,5 +1,6 @@
 """Fetches a model from the Hub."""
 
+import fnmatch
 import glob
 import importlib.util
 import logging
@@ -70,7 +71,9 @@ def _fetch_small_files(name: str, revision: str | None) -> Path:
     try:
         patterns: dict[str, Any] = {"allow_patterns": _SMALL_FILES, "ignore_patterns": "*/*"}
         folder = Path(huggingface_hub.snapshot_download(name, revision=revision, **patterns))
-        _fetch(name, folder, [f"{_MORE_TEMPLATES}/*.jinja"])
+        templates = f"{_MORE_TEMPLATES}/*.jinja"
+        if fnmatch.filter(_listed_files(name, folder), templates):  # the Hub warns of a pattern that matches nothing
+            _fetch(name, folder, [templates])
     except huggingface_hub.errors.IncompleteSnapshotError as error:
         folder = Path(error.snapshot_path)
         cached = {path.name for path in folder.iterdir()}

@@ -43,6 +43,12 @@ def test_every_tokenizer_file_comes_and_one_format_of_weights(hub):
     assert fetched() == {*MODEL, *TOKENIZER}
 
 
+def test_a_model_with_no_more_templates_comes_without_a_warning(hub, caplog):
+    publish(hub, MODEL)
+    assert fetched() == set(MODEL)
+    assert [record.message for record in caplog.records if record.levelname == "WARNING"] == []
+
+
 def test_an_exported_model_opens_from_the_hub(hub, trained):
     publish(hub, {path.name: path.read_bytes() for path in (trained / "model").iterdir()})
     assert (jaxlm.load(NAME).logits([[1, 2]]) == jaxlm.load(trained).logits([[1, 2]])).all()

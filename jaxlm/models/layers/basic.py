@@ -74,8 +74,8 @@ class Linear(nnx.Module):
 def _product(rows: Array, kernel: Array | shards.Shard) -> Array:
     if isinstance(kernel, shards.Shard):
         return shards.product(rows, kernel)
-    if len(rows) > FEW_ROWS and bfloat16_cpu.applies_to(kernel):
-        return bfloat16_cpu.product(rows, kernel).astype(kernel.dtype)
+    if bfloat16_cpu.applies_to(kernel):
+        return bfloat16_cpu.product(rows, kernel)
     if len(rows) > FEW_ROWS or kernels.platform() != "cpu":
         return rows @ kernel
     if len(rows) == 1:
