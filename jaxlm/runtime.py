@@ -19,10 +19,9 @@ from jaxlm.files import cache_dir
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # parameters of glibc's mallopt
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-_LARGEST_KEPT = 2**27  # bytes. Keeping larger blocks fragments the heap, and can treble the peak memory.
-_MOST_SET = 2**31 - 1  # that mallopt takes
-_GAPS = 8
-_is_malloc_tuned = False
+# In bytes. Keeping larger blocks can treble the peak memory: aligning a block leaves a sliver behind it, and while
+# glibc's thread cache holds that, the freed block is too small for the next one of its size.
+_LARGEST_KEPT = 2**27
 
 
 def cache_compilations() -> None:
@@ -107,9 +106,7 @@ def reuse_freed_memory() -> None:
     XLA allocates each step's scratch memory anew. By default glibc hands such blocks back to the kernel, and every
     step then pays a page fault for each of their pages. Only the main arena can keep large blocks.
     """
-    global _is_malloc_tuned
     if _may_tune_malloc():
-        _is_malloc_tuned = True
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_ARENA_MAX, 1)
         mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT)
@@ -120,23 +117,6 @@ def release_freed_memory() -> None:
     """Hands back what compiling and loading have freed. A step's scratch memory is too large a block to reuse it."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
-
-
-def keep_scratch_memory(size: int) -> None:
-    """After `reuse_freed_memory`, lets a step's scratch memory stay at the heap's end, though it is a large block.
-
-    Any small block that came to lie behind it or in its place would make the heap grow by as much again. So gaps are
-    left for those, which glibc fills first. They take no memory until it does.
-    """
-    if not (_is_malloc_tuned and _LARGEST_KEPT < size < _MOST_SET - 2 * _LARGEST_KEPT):
-        return
-    libc = ctypes.CDLL(None)
-    libc.malloc.restype = ctypes.c_void_p
-    blocks = [libc.malloc(_LARGEST_KEPT - 2**20) for _ in range(2 * _GAPS)]
-    for block in blocks[::2]:  # the others stay, untouched, to keep the gaps apart
-        libc.free(ctypes.c_void_p(block))
-    libc.mallopt(_M_MMAP_THRESHOLD, size + 2**20)
-    libc.mallopt(_M_TRIM_THRESHOLD, size + 2 * _LARGEST_KEPT)
 
 
 def _may_tune_malloc() -> bool:

@@ -9,7 +9,6 @@ import itertools
 import json
 import sys
 from collections.abc import Callable
-from typing import Any
 
 import benchmarking
 import numpy as np
@@ -41,11 +40,10 @@ def ours(ids: np.ndarray) -> Step:
     blueprint = dataclasses.replace(stored.card.blueprint, lora_rank=RANK, lora_scale=ALPHA / RANK)
     stepper = Stepper(blueprint, OptimConfig(), mesh, "float32")
     shape = (1, len(ids)), Shape(ids.shape[1])
-    memory: Any = stepper.trace(collate([], *shape)).lower().compile().memory_analysis()
+    stepper.trace(collate([], *shape)).lower().compile()
     state = stepper.initial_state(np.uint32(0), stored.read(blueprint, stepper.place_weight))
     jax.block_until_ready(state)
     runtime.release_freed_memory()
-    runtime.keep_scratch_memory(memory.temp_size_in_bytes)
 
     def step(targets: np.ndarray) -> float:
         nonlocal state

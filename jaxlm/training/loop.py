@@ -59,7 +59,6 @@ class Trainer:
         self._notes = notes | program.notes()
         base = self._notes.pop("base", None)
         self._base = None if base is None or latest is None else BaseModel(**base)
-        self._scratch_bytes = program.scratch_bytes or 0
         self._spare_states = program.spare_states()
         self._trackers = Trackers()
         self._data_state: dict[str, Any] | None = None  # the iterator's, after the latest batch
@@ -86,8 +85,6 @@ class Trainer:
                     self._journal.write()
                     self._save_if_due()
                 runtime.release_freed_memory()
-                if self.plan.card.blueprint.lora_rank:  # a whole model's checkpoints would overflow the gaps
-                    runtime.keep_scratch_memory(self._scratch_bytes)
                 stop_signal = self._run(last, stop_requested) if goes_on else 0
                 self._save()
         devices.barrier()  # no host goes on until the first has written everything
