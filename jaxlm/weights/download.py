@@ -1,6 +1,5 @@
 """Fetches a model from the Hub."""
 
-import fnmatch
 import glob
 import importlib.util
 import logging
@@ -39,7 +38,7 @@ def download(name: str, check: Callable[[Path], None], revision: str | None = No
     """
     is_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and Path(name).suffix not in (".pt", ".pth", ".bin")
     require(is_hub_id and not (Path(name).parent.name and Path(name).parent.is_dir()), f"There is no model at {name}.")
-    import huggingface_hub.utils  # noqa: F401 (which sets its log level)
+    import huggingface_hub.utils.logging  # noqa: F401 (which sets its log level)
 
     borrowed.log_level("huggingface_hub", logging.ERROR)
     borrowed.no_bars_unless_terminal("huggingface_hub.utils")
@@ -71,9 +70,7 @@ def _fetch_small_files(name: str, revision: str | None) -> Path:
     try:
         patterns: dict[str, Any] = {"allow_patterns": _SMALL_FILES, "ignore_patterns": "*/*"}
         folder = Path(huggingface_hub.snapshot_download(name, revision=revision, **patterns))
-        templates = f"{_MORE_TEMPLATES}/*.jinja"
-        if fnmatch.filter(_listed_files(name, folder), templates):  # the Hub warns of a pattern that matches nothing
-            _fetch(name, folder, [templates])
+        _fetch(name, folder, [f"{_MORE_TEMPLATES}/*.jinja"])
     except huggingface_hub.errors.IncompleteSnapshotError as error:
         folder = Path(error.snapshot_path)
         cached = {path.name for path in folder.iterdir()}

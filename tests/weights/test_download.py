@@ -1,4 +1,6 @@
 import json
+import os
+import subprocess
 import sys
 
 import huggingface_hub
@@ -43,10 +45,17 @@ def test_every_tokenizer_file_comes_and_one_format_of_weights(hub):
     assert fetched() == {*MODEL, *TOKENIZER}
 
 
-def test_a_model_with_no_more_templates_comes_without_a_warning(hub, caplog):
-    publish(hub, MODEL)
-    assert fetched() == set(MODEL)
-    assert [record.message for record in caplog.records if record.levelname == "WARNING"] == []
+def test_the_hubs_warnings_stay_off_in_a_process_that_has_not_yet_imported_it(tmp_path):
+    code = f"""
+import contextlib, logging
+from jaxlm.errors import UserError
+from jaxlm.weights.download import download
+with contextlib.suppress(UserError):
+    download({NAME!r}, print)
+print(logging.getLevelName(logging.getLogger("huggingface_hub").level))
+"""
+    env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
+    assert subprocess.check_output([sys.executable, "-c", code], env=env, text=True) == "ERROR\n"
 
 
 def test_an_exported_model_opens_from_the_hub(hub, trained):
