@@ -70,4 +70,7 @@ def test_a_family_written_for_the_release_trains_and_decodes_as_it_did(name, tmp
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", record.RECIPES)
 def test_a_quick_recipe_keeps_its_loss_curve(recipe, tmp_path):
-    assert record.quick_curve(recipe, tmp_path) == pytest.approx(recorded("curves")[recipe], abs=1e-4)
+    # Routing is a hard choice that rounding can tip. On one core with AVX-512, the release itself takes a second curve.
+    records = recorded("curves"), recorded("curves-one-core")
+    curves = [pytest.approx(curves[recipe], abs=1e-4) for curves in records if recipe in curves]
+    assert record.quick_curve(recipe, tmp_path) in curves
