@@ -1,6 +1,6 @@
 """Programs written against a release keep working, and its recipes keep their results. record.py made the records."""
 
-import importlib
+import importlib.util
 import inspect
 import json
 import shutil
@@ -36,6 +36,8 @@ def test_every_released_name_is_there_and_takes_its_arguments():
     broken = []
     for path, parameters in [*recorded("names").items(), *recorded("names", RECORDS.with_name("version-2")).items()]:
         module, _, dotted = path.partition(":")
+        if module == "jaxlm.evaluation.harness" and not importlib.util.find_spec("lm_eval"):
+            continue  # the environment with the `eval` extra checks those
         value = importlib.import_module(module)
         for name in dotted.split("."):
             value = getattr(value, name, broken)
