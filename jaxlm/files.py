@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +46,18 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UserError(f"{path} should hold a JSON object.")
     return value
+
+
+def describes_run(config: Collection[str]) -> bool:
+    """Whether these keys are those of a workdir's config.json. Other programs use either name alone."""
+    return "format_version" in config and "resolved" in config
+
+
+def run_description(folder: Path) -> dict[str, Any]:
+    """A workdir's config.json. Empty for any other folder."""
+    path = folder / "config.json"
+    config = read_json(path) if path.is_file() else {}
+    return config if describes_run(config) else {}
 
 
 def finite(value: Any) -> Any:

@@ -54,3 +54,11 @@ def test_a_later_version_is_refused():
     path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 99'))
     with pytest.raises(UserError, match=r"format version 99.*Upgrade jaxlm"):
         jaxlm.load("mingru")
+
+
+def test_a_model_whose_config_has_a_format_version_of_its_own_is_not_taken_for_a_workdir():
+    expected = jaxlm.load("mingru").logits([[1, 2, 3]])
+    jaxlm.load("mingru").save("exported")
+    path = Path("exported/config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": "2.1"}))
+    np.testing.assert_array_equal(jaxlm.load("exported").logits([[1, 2, 3]]), expected)

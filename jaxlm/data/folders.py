@@ -9,7 +9,7 @@ from jaxlm import cache, notices
 from jaxlm.data import readers
 from jaxlm.data.options import RULES
 from jaxlm.errors import UserError, require
-from jaxlm.files import cache_dir, read_json
+from jaxlm.files import cache_dir, describes_run, read_json
 
 VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "test")  # in order of preference
 _HUB_ID = re.compile(r"[\w-][\w.-]*(/[\w.-]+)?")
@@ -157,7 +157,7 @@ def _is_ours(path: Path) -> bool:
     """Whether this is an export, a part of a workdir or a part of the cache."""
     if path.name in cache.KINDS and path.resolve() == cache_dir(path.name).resolve():
         return True
-    if path.name in _OF_A_RUN.split() and {"format_version", "resolved"} <= _config_keys(path.parent):
+    if path.name in _OF_A_RUN.split() and describes_run(_config_keys(path.parent)):
         return True
     return path.is_dir() and "jaxlm" in _config_keys(path)
 

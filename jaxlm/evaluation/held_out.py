@@ -12,7 +12,7 @@ from jaxlm.data.documents import Documents
 from jaxlm.data.options import DataConfig
 from jaxlm.data.texts import Texts
 from jaxlm.errors import UserError, require
-from jaxlm.files import digest, read_json
+from jaxlm.files import digest, run_description
 from jaxlm.weights.card import Card
 
 
@@ -73,9 +73,7 @@ def _description(model: Path) -> dict[str, Any]:
     folder = model.resolve()
     if folder.parent.name == "checkpoints" and folder.name.isdecimal():
         folder = folder.parent.parent
-    path = (folder.parent if folder.name in ("model", "adapter") else folder) / "config.json"
-    saved = read_json(path) if path.is_file() else {}
-    return saved if "resolved" in saved else {}
+    return run_description(folder.parent if folder.name in ("model", "adapter") else folder)
 
 
 def _same(first: str, second: str) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxlm import notices
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import UserError, require
-from jaxlm.files import read_json
+from jaxlm.files import run_description
 from jaxlm.training.workdir import Workdir
 from jaxlm.weights import load
 from jaxlm.weights.card import Card
@@ -34,8 +34,7 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def _is_checkpoints(folder: Path) -> bool:
-    description = folder.parent / "config.json"
-    return folder.name == "checkpoints" and description.is_file() and "resolved" in read_json(description)
+    return folder.name == "checkpoints" and bool(run_description(folder.parent))
 
 
 def _kept(checkpoints: Path) -> str:

@@ -14,7 +14,7 @@ import filelock
 from jaxlm import plugins
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import UserError, require
-from jaxlm.files import finite, read_json, remove_staged, staged_folder, write_json, write_text
+from jaxlm.files import describes_run, finite, read_json, remove_staged, staged_folder, write_json, write_text
 from jaxlm.weights.card import FIRST_FORMAT, FORMAT_VERSION, check_format
 
 _LIBRARIES = ("jaxlm", "jax", "flax", "optax", "orbax-checkpoint", "grain", "datasets", "tokenizers", "transformers")
@@ -45,7 +45,7 @@ class Workdir:
             require(not found, f"{self.path} has {found} but no config.json. Choose another workdir.")
             return None
         saved = read_json(self._config)
-        require("format_version" in saved, f"{self._config} is not that of a jaxlm run. Choose another workdir.")
+        require(describes_run(saved), f"{self._config} is not that of a jaxlm run. Choose another workdir.")
         check_format(saved["format_version"], self.path)
         return saved
 

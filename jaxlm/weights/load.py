@@ -14,7 +14,7 @@ from jaxlm import plugins
 from jaxlm.console import log
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import UserError, require
-from jaxlm.files import digest, read_json
+from jaxlm.files import digest, read_json, run_description
 from jaxlm.models.params import Blueprint, Params
 from jaxlm.weights import checksums, folders, gpt2, llama, pegasus, recursive, t5, ties
 from jaxlm.weights.adapter import PeftAdapter
@@ -123,15 +123,14 @@ def _locate(name: str) -> Path:
     folder = path.parent if path.is_file() else path
     if (workdir := checksums.owning_run(folder)) is not None:
         return _sound_model(workdir)
-    has_config = (folder / "config.json").is_file()
-    if has_config and "format_version" in read_json(folder / "config.json"):  # a workdir
+    if run_description(folder):
         has_saved = (folder / "model").is_dir() or (folder / checksums.EXPORTED).exists()
         require(has_saved, f"The run in {name} has not saved a model yet.")
         return _sound_model(folder)
     if not folders.has_adapter(folder):
         if not folders.has_weights(folder):
             folders.refuse_parent_of_checkpoints(folder, name)
-        if not has_config:
+        if not (folder / "config.json").is_file():
             folders.warn_of_adapters_inside(folder)
             raise UserError(f"{name} is not a model or a workdir: it has no config.json.")
     for weights in (checksums.WEIGHTS, ADAPTER_FILES[0]):
