@@ -4,7 +4,7 @@ import argparse
 import importlib
 import sys
 
-from jaxlm import runtime
+from jaxlm.util import process as runtime
 
 COMMANDS = {
     "train": "Train a model, or continue a run.",

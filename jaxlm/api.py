@@ -12,13 +12,12 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxlm import borrowed, notices, schema
-from jaxlm.console import log
-from jaxlm.data import chat_format, in_memory, probes, sources
-from jaxlm.data.chats import checked_text, read_chat
-from jaxlm.data.documents import Columns
-from jaxlm.data.encoding import check_ids
 from jaxlm.data.options import DataConfig
+from jaxlm.data.read import in_memory, probes, sources
+from jaxlm.data.read.chats import checked_text, read_chat
+from jaxlm.data.read.documents import Columns
+from jaxlm.data.text import chat_format
+from jaxlm.data.text.encoding import check_ids
 from jaxlm.decoding.chat import ChatGenerator, ChatMemory
 from jaxlm.decoding.generate import Generator
 from jaxlm.errors import require, suggest
@@ -29,13 +28,15 @@ from jaxlm.evaluation.logits import logits_of
 from jaxlm.evaluation.positions import stretched
 from jaxlm.evaluation.scoring import encode_pairs, score_ids
 from jaxlm.evaluation.tasks import run_tasks
-from jaxlm.files import local_path
-from jaxlm.memory import require_room
 from jaxlm.models import Model, family_name
 from jaxlm.models.hybrid import HybridConfig
 from jaxlm.models.params import Params, params_of
-from jaxlm.training.kept import open_model
-from jaxlm.training.mesh import compute_dtype
+from jaxlm.parallel.mesh import compute_dtype
+from jaxlm.store.open_model import open_model
+from jaxlm.util import borrowed, notices, schema
+from jaxlm.util.console import log
+from jaxlm.util.files import local_path
+from jaxlm.util.memory import require_room
 from jaxlm.weights.card import Card
 from jaxlm.weights.export import DTYPES, check_destination, export
 
@@ -328,9 +329,9 @@ def fit(
         stop_after: save and pause at this step.
     """
     from jaxlm.config import freeze, load_config
-    from jaxlm.training.given import Given
+    from jaxlm.store.workdir import Workdir
+    from jaxlm.training.hooks import Given
     from jaxlm.training.run import run
-    from jaxlm.training.workdir import Workdir
 
     require(text is None or isinstance(text, str), "text must be one string. Give rows as data=.")
     require(text is None or data is None, "Give text or data, not both.")

@@ -4,9 +4,10 @@ import io
 import sys
 from collections.abc import Iterator, Sequence
 
-from jaxlm import cli, runtime
-from jaxlm.console import log
+from jaxlm import cli
 from jaxlm.errors import UserError
+from jaxlm.util import process as runtime
+from jaxlm.util.console import log
 
 
 def _lines() -> Iterator[str]:

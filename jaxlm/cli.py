@@ -11,11 +11,11 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from jaxlm import borrowed, schema
-from jaxlm.console import Terminal, end_line, fitted, printable, unless_unread
 from jaxlm.decoding.options import GenerationOptions
 from jaxlm.errors import Interrupted, TrainingError, UserError, require, suggest
-from jaxlm.files import finite, local_path
+from jaxlm.util import borrowed, schema
+from jaxlm.util.console import Terminal, end_line, fitted, printable, unless_unread
+from jaxlm.util.files import finite, local_path
 
 MODEL_HELP = "A workdir or a checkpoint in it, an exported folder, a PEFT adapter, a Hugging Face id or a PyTorch file."
 

@@ -14,11 +14,11 @@ from typing import Any, ClassVar
 
 from ml_collections import ConfigDict
 
-from jaxlm import schema
-from jaxlm.console import log
 from jaxlm.data.options import DataConfig, TokenizerConfig
 from jaxlm.errors import UserError, require, suggest
 from jaxlm.training.options import ModelChoice, OptimConfig, ParallelConfig, RunConfig, TrackingConfig, TrainConfig
+from jaxlm.util import schema
+from jaxlm.util.console import log
 
 SECTIONS: dict[str, Any] = {
     "tokenizer": TokenizerConfig,

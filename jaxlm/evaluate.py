@@ -8,10 +8,12 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxlm import cli, notices, runtime
-from jaxlm.data import sources
+from jaxlm import cli
+from jaxlm.data.read import sources
 from jaxlm.errors import require
-from jaxlm.files import write_text
+from jaxlm.util import notices
+from jaxlm.util import process as runtime
+from jaxlm.util.files import write_text
 
 MOST_POSITIONS_SHOWN = 24
 _DATA_FLAGS = {

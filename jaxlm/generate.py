@@ -3,8 +3,9 @@
 import sys
 from collections.abc import Sequence
 
-from jaxlm import cli, runtime
+from jaxlm import cli
 from jaxlm.errors import require
+from jaxlm.util import process as runtime
 
 
 @cli.command
@@ -26,7 +27,7 @@ def main(argv: Sequence[str]) -> None:
     runtime.cache_compilations()
 
     from jaxlm.api import load
-    from jaxlm.data.prompts import read_prompts
+    from jaxlm.data.text.prompts import read_prompts
 
     prompts = args.prompt or read_prompts(args.input, args.input_column, args.encoding)
     lm = load(args.model, tokenizer=args.tokenizer, dtype=args.dtype, **model_options)

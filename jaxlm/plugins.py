@@ -16,11 +16,12 @@ from typing import Any, TypeVar
 
 from flax import nnx
 
-from jaxlm import models, schema
-from jaxlm.console import log
+from jaxlm import models
 from jaxlm.errors import UserError, first_line, require
 from jaxlm.models.mixers import MIXERS, MixerEntry, parameters_of
 from jaxlm.models.params import Blueprint
+from jaxlm.util import schema
+from jaxlm.util.console import log
 
 Code = TypeVar("Code")
 Records = dict[str, dict[str, str | None]]  # by name: "file" and "sha256", which a notebook's cell may lack

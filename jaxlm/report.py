@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxlm import cli
-from jaxlm.console import log
 from jaxlm.errors import require
+from jaxlm.util.console import log
 
 
 @cli.command
@@ -19,8 +19,8 @@ def main(argv: Sequence[str]) -> None:
     require(is_page, f"--output must name an .html file, not {args.output}.")
     require(args.output.parent.is_dir(), f"There is no folder {args.output.parent} to write in.")
 
-    from jaxlm.training.comparison import scoring_warning
-    from jaxlm.training.report import write_report
+    from jaxlm.reports.compare import scoring_warning
+    from jaxlm.reports.html import write_report
 
     runs = write_report(args.workdirs, args.output)
     if warning := scoring_warning(runs):

@@ -9,11 +9,12 @@ from pathlib import Path
 
 from jaxlm import cli
 from jaxlm.config import freeze, keys, load_config
-from jaxlm.console import AS_IT_IS, WIDTH, log
 from jaxlm.errors import Interrupted, TrainingError, UserError, require
+from jaxlm.reports import grid
+from jaxlm.reports.grid import Settings
 from jaxlm.train import CONFIG_HELP
-from jaxlm.training import grid, signals
-from jaxlm.training.grid import Settings
+from jaxlm.util import signals
+from jaxlm.util.console import AS_IT_IS, WIDTH, log
 
 
 @cli.command
@@ -35,7 +36,7 @@ def main(argv: Sequence[str]) -> None:
     require(not args.workdir.is_file(), f"The workdir {args.workdir} is a file, not a folder.")
     require(not (args.workdir / "config.json").exists(), f"{args.workdir} holds a run or a model. Give another folder.")
 
-    from jaxlm.training import targets
+    from jaxlm.training.compilation import gpus as targets
 
     targets.stay_on_the_cpu()  # the accelerator's memory is for the runs
     cli.run_plugins(args)
@@ -96,7 +97,8 @@ def _train(flags: Sequence[str]) -> int:
 
 
 def _compare(workdirs: Sequence[Path], output: Path, warnings: Sequence[str]) -> None:
-    from jaxlm.training import comparison, report
+    from jaxlm.reports import compare as comparison
+    from jaxlm.reports import html as report
 
     runs = report.write_report(workdirs, output, warnings=warnings)
     if warning := comparison.scoring_warning(runs):

@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlm import schema
-from jaxlm.data.tokenizer import EOS, PAD, Tokenizer
-from jaxlm.data.vocabulary import from_merges
+from jaxlm.data.text.tokenizer import EOS, PAD, Tokenizer
+from jaxlm.data.text.vocabulary import from_merges
 from jaxlm.errors import require, suggest
 from jaxlm.models import FAMILIES, Tokens
 from jaxlm.models.base import State
 from jaxlm.models.mixers import MIXERS
 from jaxlm.models.params import Blueprint, Params
+from jaxlm.util import schema
 from jaxlm.weights.card import Card
 from jaxlm.weights.export import export
 from jaxlm.weights.load import open_model

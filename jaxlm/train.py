@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from jaxlm import cli, runtime
+from jaxlm import cli
 from jaxlm.config import ConfigFile, config_path, freeze, keys, load_config, split_spec
-from jaxlm.console import AS_IT_IS, log, printable, sample_text, set_apart
 from jaxlm.errors import Diverged, Interrupted, TrainingError, UserError, require
+from jaxlm.util import process as runtime
+from jaxlm.util.console import AS_IT_IS, log, printable, sample_text, set_apart
 
 if TYPE_CHECKING:
     from jaxlm.training.run import Outcome
@@ -49,7 +50,8 @@ def train(argv: Sequence[str]) -> None:
     name = config_path(args.config).stem
     runtime.reuse_freed_memory()
     with runtime.importing():
-        from jaxlm.training import hosts, targets
+        from jaxlm.parallel import hosts
+        from jaxlm.training.compilation import gpus as targets
 
         target = None if args.target is None else targets.Target.parse(args.target)
         if target is not None:
@@ -59,7 +61,10 @@ def train(argv: Sequence[str]) -> None:
             runtime.cache_compilations()
         hosts.join(args.coordinator, args.num_processes, args.process_id)
         from jaxlm.api import new_workdir
-        from jaxlm.training import dry_run, mesh, plan, run, workdir
+        from jaxlm.parallel import mesh
+        from jaxlm.store import workdir
+        from jaxlm.training import plan, run
+        from jaxlm.training.compilation import dry_run
 
     cli.run_plugins(args)  # only now, since one may start JAX
     folder = None if args.workdir is None else workdir.Workdir(args.workdir)
@@ -143,7 +148,7 @@ def _program(command: str) -> list[str]:
 
 
 def _farewell(outcome: "Outcome", path: Path, again: str, plugins: Sequence[Path]) -> str:
-    from jaxlm.training.workdir import read_metrics
+    from jaxlm.store.workdir import read_metrics
 
     plan, history = outcome
     patience = plan.config.train.patience

@@ -23,11 +23,11 @@ from jaxlm.data.batch import Piece, collate
 from jaxlm.errors import first_line
 from jaxlm.models.layers import MinGRUCell
 from jaxlm.ops import kernels
-from jaxlm.training import tuning
-from jaxlm.training.mesh import Mesh, compute_dtype
+from jaxlm.parallel.mesh import Mesh, compute_dtype
+from jaxlm.training.compilation import autotune as tuning
+from jaxlm.training.compilation.program import Program
+from jaxlm.training.flops import peak_flops, step_flops
 from jaxlm.training.plan import make_plan
-from jaxlm.training.program import Program
-from jaxlm.training.speed import peak_flops, step_flops
 from jaxlm.training.step import step_scalars
 from jaxlm.weights.export import export
 

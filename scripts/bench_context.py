@@ -19,7 +19,7 @@ import torch
 from full_models import random_weights
 
 from jaxlm.data.batch import Piece, Shape, collate
-from jaxlm.evaluation.loss import score
+from jaxlm.evaluation.measure import score
 from jaxlm.models import Tokens
 from jaxlm.models.hybrid import Hybrid, HybridConfig
 from jaxlm.models.params import Blueprint, Params

@@ -6,13 +6,13 @@ import numpy as np
 from benchmarking import Comparison, in_turn
 from full_models import random_weights
 
-from jaxlm import runtime
 from jaxlm.config import freeze, load_config
 from jaxlm.data.batch import Piece, Shape, collate
 from jaxlm.models.params import Blueprint
 from jaxlm.models.recursive import Recursive, RecursiveConfig
-from jaxlm.training.mesh import Mesh
+from jaxlm.parallel.mesh import Mesh
 from jaxlm.training.step import Stepper, step_scalars
+from jaxlm.util import process as runtime
 
 # name: (config, vocabulary, what is changed)
 CASES: dict[str, tuple[str, int, dict[str, int]]] = {

@@ -10,7 +10,7 @@ from benchmarking import Comparison
 from jaxlm.data.batch import Shape, collate
 from jaxlm.models.params import Blueprint
 from jaxlm.models.transformer import Transformer, TransformerConfig
-from jaxlm.training.mesh import Mesh
+from jaxlm.parallel.mesh import Mesh
 from jaxlm.training.options import OptimConfig, ParallelConfig
 from jaxlm.training.step import Stepper
 

@@ -21,7 +21,7 @@ RANK, ALPHA, RATE = 8, 16, 1e-4
 
 
 def ours(ids: np.ndarray) -> Step:
-    from jaxlm import runtime
+    from jaxlm.util import process as runtime
 
     runtime.use_huge_pages()  # as the train command does
     runtime.reuse_freed_memory()
@@ -31,7 +31,7 @@ def ours(ids: np.ndarray) -> Step:
     import jax
 
     from jaxlm.data.batch import Piece, Shape, collate
-    from jaxlm.training.mesh import Mesh
+    from jaxlm.parallel.mesh import Mesh
     from jaxlm.training.options import OptimConfig, ParallelConfig
     from jaxlm.training.step import Stepper, step_scalars
     from jaxlm.weights.load import open_model

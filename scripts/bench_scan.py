@@ -22,8 +22,8 @@ import jax.numpy as jnp
 import numpy as np
 from benchmarking import Comparison, check, in_turn
 
-from jaxlm import runtime
 from jaxlm.ops import kernels, mingru_scan
+from jaxlm.util import process as runtime
 
 SHAPES = ["4,1024,768", "16,512,384", "1,12288,256", "8,4096,256"]
 TOLERANCE = {"float32": 2e-6, "bfloat16": 1e-2}  # relative L2 against float64

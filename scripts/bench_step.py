@@ -49,8 +49,8 @@ def recipe_model(recipe: str) -> tuple[Any, Any]:
 
 
 def save_random_model(recipe: str, folder: Path) -> None:
-    from jaxlm.data.tokenizer import EOS, PAD, Tokenizer
-    from jaxlm.data.vocabulary import from_merges
+    from jaxlm.data.text.tokenizer import EOS, PAD, Tokenizer
+    from jaxlm.data.text.vocabulary import from_merges
     from jaxlm.weights.card import Card
     from jaxlm.weights.export import export
 
@@ -70,7 +70,7 @@ def random_ids(recipe: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 def ours(recipe: str, folder: Path, dtype: str) -> tuple[dict[str, float], Step]:
-    from jaxlm import runtime
+    from jaxlm.util import process as runtime
 
     runtime.use_huge_pages()  # as the train command does
     runtime.reuse_freed_memory()
@@ -78,10 +78,10 @@ def ours(recipe: str, folder: Path, dtype: str) -> tuple[dict[str, float], Step]
     import jax
 
     from jaxlm.data.batch import Piece, Shape, collate
-    from jaxlm.evaluation.loss import measure
-    from jaxlm.training.mesh import Mesh
+    from jaxlm.evaluation.measure import measure
+    from jaxlm.parallel.mesh import Mesh
+    from jaxlm.training.flops import step_flops
     from jaxlm.training.options import ParallelConfig
-    from jaxlm.training.speed import step_flops
     from jaxlm.training.step import Stepper, step_scalars
     from jaxlm.weights.load import open_model
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from jaxlm import schema
 from jaxlm.config import SECTIONS, keys
 from jaxlm.data.options import Ingredient
 from jaxlm.decoding.options import GenerationOptions
 from jaxlm.models import FAMILIES
+from jaxlm.util import schema
 
 INTRODUCTION = """# Config reference
 

@@ -7,7 +7,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxlm import cli, runtime, train
+from jaxlm import cli, train
+from jaxlm.util import process as runtime
 
 # flag: (config key, default)
 FLAGS = {

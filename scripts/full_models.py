@@ -24,8 +24,8 @@ RECIPES: dict[str, tuple[int, dict[str, Any]]] = {
 
 def offline_settings(recipe: str, folder: Path, vocabulary: int | None = None) -> dict[str, Any]:
     """Writes the text and the tokenizer to `folder`, and returns the overrides that use them."""
-    from jaxlm.data.tokenizer import EOS, PAD, Tokenizer
-    from jaxlm.data.vocabulary import from_merges
+    from jaxlm.data.text.tokenizer import EOS, PAD, Tokenizer
+    from jaxlm.data.text.vocabulary import from_merges
 
     size, settings = RECIPES[recipe]
     tokens = [PAD, EOS, *LETTERS]

@@ -32,7 +32,7 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    from jaxlm.training.idle_gpu import installed_cuda
+    from jaxlm.parallel.idle_gpu import installed_cuda
 
     if item.get_closest_marker("gpu_compiler") and not installed_cuda():
         pytest.skip("needs the gpu extra, but no GPU")

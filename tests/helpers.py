@@ -12,16 +12,16 @@ import jax
 import numpy as np
 import safetensors.numpy
 
-from jaxlm import schema
 from jaxlm.api import LanguageModel
 from jaxlm.config import freeze, load_config
-from jaxlm.data.tokenizer import EOS, PAD, Tokenizer
-from jaxlm.data.vocabulary import from_merges
+from jaxlm.data.text.tokenizer import EOS, PAD, Tokenizer
+from jaxlm.data.text.vocabulary import from_merges
 from jaxlm.models import FAMILIES
 from jaxlm.models.params import Blueprint
+from jaxlm.store.workdir import read_metrics
 from jaxlm.training.plan import make_plan
 from jaxlm.training.run import run
-from jaxlm.training.workdir import read_metrics
+from jaxlm.util import schema
 from jaxlm.weights.card import Card
 
 WORDS = "the a cat dog bird sees hears likes runs sleeps big small old red under over near quietly".split()  # noqa: SIM905

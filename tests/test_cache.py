@@ -4,8 +4,8 @@ import os
 import filelock
 import pytest
 
-from jaxlm import cache
 from jaxlm.errors import UserError
+from jaxlm.util import cache
 from tests.helpers import finish, plan, start
 
 

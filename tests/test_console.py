@@ -1,7 +1,7 @@
 import sys
 
 from jaxlm import train
-from jaxlm.console import log
+from jaxlm.util.console import log
 from tests.helpers import train_flags
 
 

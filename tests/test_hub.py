@@ -7,7 +7,7 @@ import datasets
 import pytest
 
 from jaxlm.errors import UserError
-from jaxlm.hub import RETRIES, HubData, patiently
+from jaxlm.util.hub import RETRIES, HubData, patiently
 from tests.stand_in_hub import card, jsonl, parquet, set_offline
 
 NAME = "harbour/Boats"

@@ -12,10 +12,10 @@ import pytest
 
 import jaxlm
 from jaxlm.config import freeze
-from jaxlm.data import in_memory
+from jaxlm.data.read import in_memory
 from jaxlm.errors import UserError
 from jaxlm.models.params import params_of
-from jaxlm.training.given import Given
+from jaxlm.training.hooks import Given
 from jaxlm.training.plan import make_plan
 from tests.helpers import assert_same_run, curve, exported, plan, sentences, small_config, small_lm, train
 

@@ -8,7 +8,7 @@ import pytest
 SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 PROGRAM = """
 import os, sys
-from jaxlm import runtime
+from jaxlm.util import process as runtime
 print("started", flush=True)
 runtime.use_huge_pages()
 print(os.environ.get("GLIBC_TUNABLES"), *sys.argv[1:])

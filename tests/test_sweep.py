@@ -5,8 +5,8 @@ import time
 import pytest
 
 from jaxlm import sweep, train
-from jaxlm.training import grid
-from jaxlm.training.workdir import Workdir
+from jaxlm.reports import grid
+from jaxlm.store.workdir import Workdir
 from tests.helpers import assert_same_run, curve, finish, snapshot, start, train_flags
 
 

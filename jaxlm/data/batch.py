@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlm.arithmetic import round_up
-from jaxlm.data.encoding import IGNORED, Example
+from jaxlm.data.text.encoding import IGNORED, Example
+from jaxlm.util.arithmetic import round_up
 
 OPEN_ROWS = 32  # rows that whole pieces may still go into
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxlm.arithmetic import ceil_div
 from jaxlm.data.batch import Batch, Piece, Row, Shape, collate, first_fit
-from jaxlm.data.corpus import Corpus
+from jaxlm.data.text.corpus import Corpus
+from jaxlm.util.arithmetic import ceil_div
 
 MAX_POSITION = 2**30  # positions in a stream stop counting here, well inside int32
 

@@ -6,12 +6,12 @@ from typing import Any
 import grain
 import numpy as np
 
-from jaxlm.arithmetic import round_up
 from jaxlm.data.batch import Batch, Piece, Row, Shape, collate
-from jaxlm.data.corpus import Corpus
-from jaxlm.data.encoding import Example
 from jaxlm.data.layouts import MAX_POSITION, Cuts
 from jaxlm.data.options import RULES
+from jaxlm.data.text.corpus import Corpus
+from jaxlm.data.text.encoding import Example
+from jaxlm.util.arithmetic import round_up
 
 IN_ORDER = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)  # one thread, further on, does the prefetching
 LONGEST_PIECE = 2**15  # tokens. What is left of a piece is part of every batch's state, so it must stay small.

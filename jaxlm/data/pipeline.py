@@ -4,18 +4,18 @@ from typing import Any
 
 import grain
 
-from jaxlm.console import log
 from jaxlm.data import layouts, mixture, streaming
 from jaxlm.data.batch import Shape
-from jaxlm.data.corpus import Corpus
-from jaxlm.data.encoding import Encoder, Limits
+from jaxlm.data.text.corpus import Corpus
+from jaxlm.data.text.encoding import Encoder, Limits
+from jaxlm.data.text.tokenizer import Tokenizer
 from jaxlm.data.texts import STREAM_SAMPLE_ROWS as STREAM_SAMPLE_ROWS
 from jaxlm.data.texts import STREAM_VALIDATION_ROWS as STREAM_VALIDATION_ROWS
 from jaxlm.data.texts import Part as Part
 from jaxlm.data.texts import Texts as Texts
-from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import require
-from jaxlm.files import digest
+from jaxlm.util.console import log
+from jaxlm.util.files import digest
 
 PREFETCHED_BATCHES = 2
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxlm.console import log
-from jaxlm.data.corpus import Corpus
-from jaxlm.data.encoding import Example
 from jaxlm.data.pipeline import TrainingData
-from jaxlm.data.sources import TOKENIZER_NOTE, import_datasets
+from jaxlm.data.read.sources import TOKENIZER_NOTE, import_datasets
+from jaxlm.data.text.corpus import Corpus
+from jaxlm.data.text.encoding import Example
 from jaxlm.errors import UserError, require
-from jaxlm.files import staged_folder, write_json
+from jaxlm.util.console import log
+from jaxlm.util.files import staged_folder, write_json
 
 
 def save_prepared(data: TrainingData, folder: Path) -> None:

@@ -9,17 +9,17 @@ from typing import Any
 
 import grain
 
-from jaxlm import hub, notices
-from jaxlm.console import log
-from jaxlm.data import readers, sources
-from jaxlm.data.corpus import describe_counts
-from jaxlm.data.documents import Columns, Document, Documents
-from jaxlm.data.encoding import Encoder, Example
-from jaxlm.data.folders import file_splits
 from jaxlm.data.options import RULES, DataConfig
-from jaxlm.data.tokenizer import UnknownCharacter
+from jaxlm.data.read import readers, sources
+from jaxlm.data.read.documents import Columns, Document, Documents
+from jaxlm.data.read.folders import file_splits
+from jaxlm.data.text.corpus import describe_counts
+from jaxlm.data.text.encoding import Encoder, Example
+from jaxlm.data.text.tokenizer import UnknownCharacter
 from jaxlm.errors import TrainingError, UserError, require
-from jaxlm.files import digest
+from jaxlm.util import hub, notices
+from jaxlm.util.console import log
+from jaxlm.util.files import digest
 
 FIRST_PAUSE = 1.0  # seconds before a stream is reopened; doubled each time
 BLOCK_DOCUMENTS = 64  # tokenised in one call, which spreads them over the cores

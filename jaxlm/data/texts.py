@@ -4,14 +4,15 @@ import dataclasses
 import functools
 from collections.abc import Mapping
 
-from jaxlm import notices
-from jaxlm.console import log
-from jaxlm.data import probes, sources, streaming
-from jaxlm.data.documents import Columns, Document, Documents, HoldOut, excluding
+from jaxlm.data import streaming
 from jaxlm.data.options import DataConfig, Ingredient, TokenizerConfig
-from jaxlm.data.tokenizer import EOS, Tokenizer
-from jaxlm.data.vocabulary import TRAINED, make_tokenizer
+from jaxlm.data.read import probes, sources
+from jaxlm.data.read.documents import Columns, Document, Documents, HoldOut, excluding
+from jaxlm.data.text.tokenizer import EOS, Tokenizer
+from jaxlm.data.text.vocabulary import TRAINED, make_tokenizer
 from jaxlm.errors import require
+from jaxlm.util import notices
+from jaxlm.util.console import log
 
 STREAM_VALIDATION_ROWS = 1000
 STREAM_SAMPLE_ROWS = 10_000  # a trained tokenizer learns from this many rows of each stream

@@ -8,10 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlm.arithmetic import power_of_two_from
-from jaxlm.data.chat_format import ChatFormat
-from jaxlm.data.chats import Chat
-from jaxlm.data.encoding import Encoder, Limits
+from jaxlm.data.read.chats import Chat
+from jaxlm.data.text.chat_format import ChatFormat
+from jaxlm.data.text.encoding import Encoder, Limits
 from jaxlm.decoding import loop
 from jaxlm.decoding.generate import Generator
 from jaxlm.decoding.options import MAX_TOKENS
@@ -20,6 +19,7 @@ from jaxlm.errors import require
 from jaxlm.models import Tokens
 from jaxlm.models.base import State
 from jaxlm.models.params import Blueprint, Params
+from jaxlm.util.arithmetic import power_of_two_from
 from jaxlm.weights.card import Card
 
 REPLY_TOKENS = 512  # unless the user or the model gives another limit

@@ -10,11 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlm.arithmetic import bucket
-from jaxlm.console import Progress, log
 from jaxlm.data.batch import Piece, Shape, collate
-from jaxlm.data.documents import cell_text
-from jaxlm.data.encoding import Encoder, Limits, check_ids, framed, with_prefix, without_frame
+from jaxlm.data.read.documents import cell_text
+from jaxlm.data.text.encoding import Encoder, Limits, check_ids, framed, with_prefix, without_frame
 from jaxlm.decoding import loop, ngrams
 from jaxlm.decoding.lengths import generation_defaults
 from jaxlm.decoding.live_text import LiveText
@@ -26,6 +24,8 @@ from jaxlm.errors import UserError, require
 from jaxlm.models import Tokens
 from jaxlm.models.base import State
 from jaxlm.models.params import Params
+from jaxlm.util.arithmetic import bucket
+from jaxlm.util.console import Progress, log
 from jaxlm.weights.card import Card
 
 LINE_BREAK = "<n>"  # how Pegasus writes one

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxlm.data.encoding import Limits
+from jaxlm.data.text.encoding import Limits
 from jaxlm.weights.card import Card
 
 

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from jaxlm import schema
-from jaxlm.console import log
 from jaxlm.errors import require
+from jaxlm.util import schema
+from jaxlm.util.console import log
 
 DEFAULT_NEW_TOKENS = 20
 MAX_TOKENS = 10**7  # room for all of them is made at the start

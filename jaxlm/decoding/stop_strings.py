@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlm.arithmetic import round_up
-from jaxlm.data.tokenizer import Tokenizer
+from jaxlm.data.text.tokenizer import Tokenizer
+from jaxlm.util.arithmetic import round_up
 
 STATES_STEP = 16  # a table has a multiple of this many states, so that other stop strings seldom make another shape
 

@@ -8,14 +8,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlm.arithmetic import ceil_div
 from jaxlm.data.batch import Batch, Shape, collate
-from jaxlm.data.corpus import Corpus
 from jaxlm.data.layouts import Tape
-from jaxlm.data.tokenizer import Tokenizer
-from jaxlm.evaluation.loss import Sums, Totals, measure, score
+from jaxlm.data.text.corpus import Corpus
+from jaxlm.data.text.tokenizer import Tokenizer
+from jaxlm.evaluation.measure import Sums, Totals, measure, score
 from jaxlm.models.base import State
 from jaxlm.models.params import Blueprint, Params
+from jaxlm.util.arithmetic import ceil_div
 
 SHORTEST_STRETCH = 2048  # tokens of a subset that are read in one go, so that few are scored from a fresh state
 Stretch = tuple[int, int]  # (start, stop), in the corpus's targets end to end

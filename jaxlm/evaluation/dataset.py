@@ -4,21 +4,22 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxlm import notices
-from jaxlm.arithmetic import ceil_div
-from jaxlm.console import log
-from jaxlm.data import chat_format, sources
 from jaxlm.data.batch import Shape
-from jaxlm.data.corpus import Corpus
-from jaxlm.data.documents import Columns, Documents
-from jaxlm.data.folders import canonical_split
 from jaxlm.data.layouts import evaluation_batches
 from jaxlm.data.options import DataConfig
+from jaxlm.data.read import sources
+from jaxlm.data.read.documents import Columns, Documents
+from jaxlm.data.read.folders import canonical_split
+from jaxlm.data.text import chat_format
+from jaxlm.data.text.corpus import Corpus
 from jaxlm.evaluation import held_out, predictions, rouge
 from jaxlm.evaluation.carried import measure_carried
-from jaxlm.evaluation.loss import measure
+from jaxlm.evaluation.measure import measure
 from jaxlm.evaluation.positions import ByPosition
 from jaxlm.models.params import Params
+from jaxlm.util import notices
+from jaxlm.util.arithmetic import ceil_div
+from jaxlm.util.console import log
 from jaxlm.weights.card import Card
 
 DEFAULT_SEQ_LEN = 512  # for a model that has neither a limit nor a record of its training

@@ -5,14 +5,14 @@ import itertools
 from pathlib import Path
 from typing import Any
 
-from jaxlm import schema
-from jaxlm.data import sources
-from jaxlm.data.corpus import Corpus
-from jaxlm.data.documents import Documents
 from jaxlm.data.options import DataConfig
+from jaxlm.data.read import sources
+from jaxlm.data.read.documents import Documents
+from jaxlm.data.text.corpus import Corpus
 from jaxlm.data.texts import Texts
 from jaxlm.errors import UserError, require
-from jaxlm.files import digest, run_description
+from jaxlm.util import schema
+from jaxlm.util.files import digest, run_description
 from jaxlm.weights.card import Card
 
 

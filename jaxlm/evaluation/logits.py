@@ -5,9 +5,9 @@ import functools
 import jax
 import numpy as np
 
-from jaxlm.arithmetic import bucket
 from jaxlm.models import Tokens
 from jaxlm.models.params import Blueprint, Params
+from jaxlm.util.arithmetic import bucket
 
 
 def logits_of(blueprint: Blueprint, params: Params, ids: np.ndarray, source: np.ndarray | None) -> jax.Array:

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlm.console import log
 from jaxlm.data.batch import Batch
-from jaxlm.evaluation.loss import Sums, score
+from jaxlm.evaluation.measure import Sums, score
 from jaxlm.models.params import Blueprint, Params
+from jaxlm.util.console import log
 from jaxlm.weights.card import Card
 
 

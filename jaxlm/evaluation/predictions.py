@@ -9,9 +9,9 @@ import numpy as np
 from jax import lax
 
 from jaxlm.data.batch import Batch, Shape
-from jaxlm.data.corpus import Corpus
-from jaxlm.data.encoding import IGNORED
 from jaxlm.data.layouts import evaluation_batches
+from jaxlm.data.text.corpus import Corpus
+from jaxlm.data.text.encoding import IGNORED
 from jaxlm.decoding.chat import ends_of_turn
 from jaxlm.decoding.generate import Generator
 from jaxlm.errors import require

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxlm.console import log
-from jaxlm.data.documents import Documents
-from jaxlm.data.encoding import IGNORED, Encoder, Limits
+from jaxlm.data.read.documents import Documents
+from jaxlm.data.text.encoding import IGNORED, Encoder, Limits
 from jaxlm.decoding.generate import LINE_BREAK, Generator
 from jaxlm.decoding.lengths import trained_limits
 from jaxlm.errors import require
 from jaxlm.evaluation.words import Words
 from jaxlm.models.params import Params
+from jaxlm.util.console import log
 from jaxlm.weights.card import Card
 
 KINDS = ("rouge1", "rouge2", "rougeL", "rougeLsum")

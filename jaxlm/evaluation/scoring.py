@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlm import notices
-from jaxlm.arithmetic import power_of_two_from
-from jaxlm.console import Progress
 from jaxlm.data.batch import Batch, Piece, Shape, collate, first_fit
-from jaxlm.data.encoding import IGNORED, Encoder, Limits, check_ids, framed, with_prefix, without_frame
+from jaxlm.data.text.encoding import IGNORED, Encoder, Limits, check_ids, framed, with_prefix, without_frame
 from jaxlm.errors import require
 from jaxlm.models import Tokens
 from jaxlm.models.params import Blueprint, Params
+from jaxlm.util import notices
+from jaxlm.util.arithmetic import power_of_two_from
+from jaxlm.util.console import Progress
 from jaxlm.weights.card import Card
 
 BATCH_TOKENS = 2048

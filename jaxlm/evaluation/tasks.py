@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxlm import hub, notices
 from jaxlm.errors import UserError, first_line, require, suggest
 from jaxlm.models.params import Params
+from jaxlm.util import hub, notices
 from jaxlm.weights.card import Card
 
 
@@ -41,7 +41,7 @@ def run_tasks(
     hub.import_datasets()
     from lm_eval import simple_evaluate
 
-    from jaxlm.evaluation.harness import Harness
+    from jaxlm.evaluation.lm_eval import Harness
 
     manager = _manager(names, include_path)
     model = Harness(card, params, window, chat=chat, options=options)

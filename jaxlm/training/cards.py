@@ -4,16 +4,17 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from jaxlm import notices, plugins, schema
-from jaxlm.console import log
-from jaxlm.data import chat_format
-from jaxlm.data.tokenizer import Tokenizer
+from jaxlm import plugins
+from jaxlm.data.text import chat_format
+from jaxlm.data.text.tokenizer import Tokenizer
 from jaxlm.decoding.chat import ends_of_turn
 from jaxlm.errors import UserError, require
 from jaxlm.models import FAMILIES
 from jaxlm.models.params import Blueprint, UnfitModel
 from jaxlm.training.options import RunConfig
-from jaxlm.weights import lora
+from jaxlm.util import notices, schema
+from jaxlm.util.console import log
+from jaxlm.weights import peft as lora
 from jaxlm.weights.card import Card
 
 DEFAULT_NEW_TOKENS = 200  # what `generate` writes, unless told otherwise, from a model trained from scratch

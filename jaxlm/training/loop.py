@@ -9,28 +9,28 @@ from typing import Any
 
 import numpy as np
 
-from jaxlm import runtime
-from jaxlm.console import Progress, log
 from jaxlm.data.batch import Batch
 from jaxlm.errors import Diverged, Interrupted, TrainingError, first_line, require
 from jaxlm.models.params import Params
+from jaxlm.parallel import mesh as devices
+from jaxlm.store.base_model import BaseModel, frozen_names
+from jaxlm.store.checkpoints import Checkpoints
+from jaxlm.store.metrics import checked_metrics
+from jaxlm.store.open_model import open_model
+from jaxlm.store.workdir import Workdir, read_metrics
 from jaxlm.training import clock
-from jaxlm.training import mesh as devices
-from jaxlm.training.base_model import BaseModel, frozen_names
-from jaxlm.training.checkpoints import Checkpoints
-from jaxlm.training.journal import Journal
-from jaxlm.training.kept import open_model
-from jaxlm.training.metrics import checked_metrics
-from jaxlm.training.monitor import History, Monitor
+from jaxlm.training.compilation.program import Program
+from jaxlm.training.flops import Profiler
+from jaxlm.training.log import Journal
 from jaxlm.training.optimizers import learning_rate
 from jaxlm.training.plan import Plan
-from jaxlm.training.program import Program
-from jaxlm.training.saving import Saver
-from jaxlm.training.signals import stop_requests
-from jaxlm.training.speed import Profiler
+from jaxlm.training.saver import Saver
 from jaxlm.training.step import TrainState, step_scalars
 from jaxlm.training.trackers import Trackers
-from jaxlm.training.workdir import Workdir, read_metrics
+from jaxlm.training.validate import History, Monitor
+from jaxlm.util import process as runtime
+from jaxlm.util.console import Progress, log
+from jaxlm.util.signals import stop_requests
 
 
 class Trainer:

@@ -6,24 +6,24 @@ from typing import Any
 
 import jax
 
-from jaxlm.console import log
-from jaxlm.data import chat_format
 from jaxlm.data.batch import collate
 from jaxlm.data.pipeline import Texts, TrainingData
-from jaxlm.data.tokenizer import UnknownCharacter
+from jaxlm.data.text import chat_format
+from jaxlm.data.text.tokenizer import UnknownCharacter
 from jaxlm.errors import UserError, require
-from jaxlm.evaluation.loss import score
+from jaxlm.evaluation.measure import score
 from jaxlm.models import FAMILIES, family_name
 from jaxlm.models.params import Blueprint
 from jaxlm.ops.kernels import KernelUnavailable
+from jaxlm.parallel.mesh import Mesh, compute_dtype
+from jaxlm.store.open_model import open_model
+from jaxlm.store.workdir import Workdir
 from jaxlm.training import cards
 from jaxlm.training.cards import DEFAULT_NEW_TOKENS as DEFAULT_NEW_TOKENS
-from jaxlm.training.given import NOTHING, Given, optimizer_change
-from jaxlm.training.idle_keys import idle_keys
-from jaxlm.training.kept import open_model
-from jaxlm.training.mesh import Mesh, compute_dtype
+from jaxlm.training.hooks import NOTHING, Given, optimizer_change
 from jaxlm.training.options import ParallelConfig, RunConfig
-from jaxlm.training.workdir import Workdir
+from jaxlm.training.unused_keys import idle_keys
+from jaxlm.util.console import log
 from jaxlm.weights.card import Card
 from jaxlm.weights.load import Stored
 

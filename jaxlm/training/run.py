@@ -5,21 +5,21 @@ import secrets
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxlm.console import log
 from jaxlm.errors import Interrupted, TrainingError, UserError, require
 from jaxlm.models import family_name
-from jaxlm.training import hosts
-from jaxlm.training import mesh as devices
-from jaxlm.training.full_disk import explaining_full_disk, lack_of_room
-from jaxlm.training.given import NOTHING, Given
+from jaxlm.parallel import hosts
+from jaxlm.parallel import mesh as devices
+from jaxlm.reports.html import write_report
+from jaxlm.store.workdir import Workdir
+from jaxlm.training.compilation.program import explaining_lack_of_memory
+from jaxlm.training.hooks import NOTHING, Given
 from jaxlm.training.loop import Trainer
-from jaxlm.training.monitor import History
 from jaxlm.training.options import RunConfig
 from jaxlm.training.plan import Plan, make_plan
-from jaxlm.training.program import explaining_lack_of_memory
-from jaxlm.training.report import write_report
 from jaxlm.training.trackers import require_installed
-from jaxlm.training.workdir import Workdir
+from jaxlm.training.validate import History
+from jaxlm.util.console import log
+from jaxlm.util.full_disk import explaining_full_disk, lack_of_room
 
 
 class Outcome(NamedTuple):

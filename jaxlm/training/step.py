@@ -11,18 +11,18 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from jaxlm.console import log
 from jaxlm.data.batch import Batch
 from jaxlm.errors import first_line
-from jaxlm.evaluation.loss import Sums, full_precision, score
+from jaxlm.evaluation.measure import Sums, full_precision, score
 from jaxlm.models.base import State
 from jaxlm.models.params import Blueprint, Params
 from jaxlm.ops import kernels
+from jaxlm.parallel.fsdp import Device, Sharing
+from jaxlm.parallel.mesh import Mesh
 from jaxlm.training.bundles import Bundles
-from jaxlm.training.mesh import Mesh
 from jaxlm.training.optimizers import make_optimizer
 from jaxlm.training.options import OptimConfig
-from jaxlm.training.sharing import Device, Sharing
+from jaxlm.util.console import log
 
 ALONE = Device()
 MOST_DRAWN_UNCOMPILED = 2**24  # weights. Compiling their drawing would take seconds longer than the drawing.

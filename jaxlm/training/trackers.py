@@ -10,9 +10,9 @@ from html import escape
 from pathlib import Path
 from typing import Any, Self
 
-from jaxlm.console import log, sample_text
 from jaxlm.errors import first_line, require
 from jaxlm.training.options import TrackingConfig
+from jaxlm.util.console import log, sample_text
 
 FINISH_TIMEOUT = 60.0  # seconds that W&B may go on uploading after a run, unless WANDB_FINISH_TIMEOUT is set
 _KILLED = 255  # W&B's exit code for a run that was interrupted

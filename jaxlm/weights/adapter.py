@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxlm import schema
 from jaxlm.errors import UserError, require
-from jaxlm.files import read_json
+from jaxlm.util import schema
+from jaxlm.util.files import read_json
 from jaxlm.weights.layout import Json, Layout
 from jaxlm.weights.tensors import ADAPTER_CONFIG, ADAPTER_FILES, Tensor, open_file
 from jaxlm.weights.wrappers import without_wrappers

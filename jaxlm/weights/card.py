@@ -3,13 +3,14 @@
 import dataclasses
 from typing import Any, Self
 
-from jaxlm import plugins, schema
-from jaxlm.data.encoding import Limits
+from jaxlm import plugins
 from jaxlm.data.options import DataConfig
-from jaxlm.data.tokenizer import Tokenizer
+from jaxlm.data.text.encoding import Limits
+from jaxlm.data.text.tokenizer import Tokenizer
 from jaxlm.errors import require, suggest
 from jaxlm.models import FAMILIES, family_name
 from jaxlm.models.params import Blueprint
+from jaxlm.util import schema
 
 # Of workdirs and exports. A later version must still open every earlier one. Each is written in the first that can
 # hold it: only a workdir whose checkpoints leave out the base of a LoRA run needs version 2.

@@ -14,7 +14,7 @@ import numpy as np
 import safetensors.numpy
 
 from jaxlm.errors import UserError
-from jaxlm.files import read_json, write_json
+from jaxlm.util.files import read_json, write_json
 
 WEIGHTS, GENERATION, CARD, LIST = "model.safetensors", "generation_config.json", "README.md", "checksums.json"
 EXPORTED = "checkpoints/exported.json"  # in a workdir: the step in model/, which is null while that is being replaced

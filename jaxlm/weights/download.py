@@ -8,10 +8,10 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from jaxlm import borrowed
-from jaxlm.console import log
 from jaxlm.errors import first_line, require
-from jaxlm.hub import patiently
+from jaxlm.util import borrowed
+from jaxlm.util.console import log
+from jaxlm.util.hub import patiently
 from jaxlm.weights.tensors import ADAPTER_CONFIG, ADAPTER_FILES, WEIGHT_FILES, shard_names
 
 # Configs, and what transformers' tokenizers read. Other text files may be a run's large logs or predictions.

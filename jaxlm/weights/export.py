@@ -9,10 +9,11 @@ import numpy as np
 import safetensors
 
 from jaxlm.errors import require
-from jaxlm.files import read_json, staged_folder, write_json
 from jaxlm.models.params import Blueprint, Params
-from jaxlm.weights import checksums, folders, gpt2, model_card
+from jaxlm.util.files import read_json, staged_folder, write_json
+from jaxlm.weights import checksums, folders, model_card
 from jaxlm.weights.card import FIRST_FORMAT, Card
+from jaxlm.weights.families import gpt2
 from jaxlm.weights.layout import Json, Layout
 from jaxlm.weights.load import LAYOUTS, NATIVE, native_layout
 from jaxlm.weights.tensors import open_file

@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
-from jaxlm.console import log
-from jaxlm.data.tokenizer import Tokenizer
-from jaxlm.data.vocabulary import TRAINED
+from jaxlm.data.text.tokenizer import Tokenizer
+from jaxlm.data.text.vocabulary import TRAINED
 from jaxlm.errors import UserError, require
+from jaxlm.util.console import log
 from jaxlm.weights.tensors import ADAPTER_CONFIG, ADAPTER_FILES, WEIGHT_FILES
 
 ADAPTER_USAGE = "jaxlm_usage.json"  # beside our adapters, as PEFT warns of any key that it does not know

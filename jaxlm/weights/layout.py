@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxlm import schema
 from jaxlm.errors import UserError, require
 from jaxlm.models import Model
 from jaxlm.models.params import Blueprint
+from jaxlm.util import schema
 from jaxlm.weights.tensors import Tensor
 
 ACTIVATIONS = {  # transformers' names for ours; the first is the one exported

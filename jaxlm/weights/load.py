@@ -11,15 +11,16 @@ import jax
 import numpy as np
 
 from jaxlm import plugins
-from jaxlm.console import log
-from jaxlm.data.tokenizer import Tokenizer
+from jaxlm.data.text.tokenizer import Tokenizer
 from jaxlm.errors import UserError, require
-from jaxlm.files import digest, read_json, run_description
 from jaxlm.models.params import Blueprint, Params
-from jaxlm.weights import checksums, folders, gpt2, llama, pegasus, recursive, t5, ties
+from jaxlm.util.console import log
+from jaxlm.util.files import digest, read_json, run_description
+from jaxlm.weights import checksums, folders, ties
 from jaxlm.weights.adapter import PeftAdapter
 from jaxlm.weights.card import Card, blueprint_from_json, check_format
 from jaxlm.weights.download import download
+from jaxlm.weights.families import gpt2, llama, pegasus, recursive, t5
 from jaxlm.weights.layout import Json, Layout
 from jaxlm.weights.tensors import (
     ADAPTER_CONFIG,

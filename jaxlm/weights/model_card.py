@@ -6,8 +6,8 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from jaxlm.files import write_text
 from jaxlm.models import family_name
+from jaxlm.util.files import write_text
 from jaxlm.weights.card import Card
 
 _SEAL = "<!-- jaxlm keeps this card up to date until you edit it. {:08x} -->\n"

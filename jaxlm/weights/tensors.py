@@ -11,7 +11,7 @@ import numpy as np
 import safetensors
 
 from jaxlm.errors import UserError, first_line, require
-from jaxlm.files import read_json
+from jaxlm.util.files import read_json
 
 WEIGHT_FILES = (
     "model.safetensors",

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlm.console import log
+from jaxlm.util.console import log
 from jaxlm.weights.layout import Json, Layout
 from jaxlm.weights.tensors import Tensor
 

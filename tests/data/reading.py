@@ -1,8 +1,8 @@
-from jaxlm import notices
-from jaxlm.console import log
-from jaxlm.data import sources
-from jaxlm.data.documents import Columns, Documents
 from jaxlm.data.options import DataConfig
+from jaxlm.data.read import sources
+from jaxlm.data.read.documents import Columns, Documents
+from jaxlm.util import notices
+from jaxlm.util.console import log
 
 
 def read(path, **options):

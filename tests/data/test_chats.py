@@ -10,12 +10,12 @@ import transformers
 from tokenizers import decoders, pre_tokenizers
 
 from jaxlm import train as train_command
-from jaxlm.data import sources
-from jaxlm.data.corpus import Corpus
-from jaxlm.data.documents import Columns, Documents
-from jaxlm.data.encoding import IGNORED, Limits
 from jaxlm.data.options import DataConfig
-from jaxlm.data.tokenizer import Tokenizer
+from jaxlm.data.read import sources
+from jaxlm.data.read.documents import Columns, Documents
+from jaxlm.data.text.corpus import Corpus
+from jaxlm.data.text.encoding import IGNORED, Limits
+from jaxlm.data.text.tokenizer import Tokenizer
 from jaxlm.errors import UserError
 from tests.helpers import plan, sentences, train_flags, write_jsonl
 

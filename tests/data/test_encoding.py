@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from jaxlm.data import sources
 from jaxlm.data.batch import Piece, Shape, collate
-from jaxlm.data.corpus import Corpus
-from jaxlm.data.documents import Columns, Documents
-from jaxlm.data.encoding import Limits
 from jaxlm.data.options import DataConfig
+from jaxlm.data.read import sources
+from jaxlm.data.read.documents import Columns, Documents
+from jaxlm.data.text.corpus import Corpus
+from jaxlm.data.text.encoding import Limits
 from jaxlm.decoding.generate import Generator
 from jaxlm.errors import UserError
 from tests.helpers import char_tokenizer, small_card, write_jsonl

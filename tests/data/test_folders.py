@@ -1,7 +1,7 @@
 import datasets
 import pytest
 
-from jaxlm.data.folders import file_splits
+from jaxlm.data.read.folders import file_splits
 from jaxlm.errors import UserError
 from tests.data.reading import read
 from tests.helpers import assert_same_run, plan, sentences, train, write_jsonl

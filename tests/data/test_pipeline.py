@@ -11,9 +11,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxlm.data import readers, streaming
+from jaxlm.data import streaming
 from jaxlm.data.batch import Shape, first_fit
 from jaxlm.data.layouts import evaluation_batches
+from jaxlm.data.read import readers
 from jaxlm.errors import TrainingError, UserError
 from tests.helpers import plan, sentences, write_jsonl
 

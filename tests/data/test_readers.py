@@ -11,10 +11,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxlm.data import corpora, sources
-from jaxlm.data.documents import Columns, Documents
 from jaxlm.data.options import DataConfig
-from jaxlm.data.prompts import read_prompts
+from jaxlm.data.read import corpora, sources
+from jaxlm.data.read.documents import Columns, Documents
+from jaxlm.data.text.prompts import read_prompts
 from jaxlm.errors import UserError
 from tests.data.reading import read
 

@@ -7,12 +7,13 @@ import tokenizers
 import transformers
 from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
-from jaxlm.data import encoding, readers, sources
-from jaxlm.data.corpus import Corpus
-from jaxlm.data.documents import Columns, Documents
-from jaxlm.data.encoding import IGNORED, Limits
 from jaxlm.data.options import DataConfig
-from jaxlm.data.tokenizer import Tokenizer
+from jaxlm.data.read import readers, sources
+from jaxlm.data.read.documents import Columns, Documents
+from jaxlm.data.text import encoding
+from jaxlm.data.text.corpus import Corpus
+from jaxlm.data.text.encoding import IGNORED, Limits
+from jaxlm.data.text.tokenizer import Tokenizer
 from jaxlm.errors import UserError
 from tests.helpers import char_tokenizer, plan, sentences, write_jsonl
 

@@ -8,9 +8,9 @@ import datasets
 import pytest
 
 from jaxlm.data import mixture, streaming
-from jaxlm.data.documents import Columns
-from jaxlm.data.encoding import Encoder
 from jaxlm.data.options import DataConfig
+from jaxlm.data.read.documents import Columns
+from jaxlm.data.text.encoding import Encoder
 from jaxlm.errors import UserError
 from tests.helpers import plan, sentences, write_jsonl
 from tests.stand_in_hub import card, jsonl, parquet, set_offline

@@ -10,7 +10,7 @@ import pytest
 import xopen
 
 from jaxlm.data.options import DataConfig
-from jaxlm.data.prompts import read_prompts
+from jaxlm.data.text.prompts import read_prompts
 from jaxlm.errors import UserError
 from tests.data.reading import read
 from tests.helpers import sentences, train_flags

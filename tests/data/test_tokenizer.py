@@ -4,11 +4,12 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxlm.data import encoding, sources
-from jaxlm.data.documents import Columns, Documents
 from jaxlm.data.options import DataConfig, TokenizerConfig
-from jaxlm.data.tokenizer import Tokenizer
-from jaxlm.data.vocabulary import make_tokenizer
+from jaxlm.data.read import sources
+from jaxlm.data.read.documents import Columns, Documents
+from jaxlm.data.text import encoding
+from jaxlm.data.text.tokenizer import Tokenizer
+from jaxlm.data.text.vocabulary import make_tokenizer
 from tests.helpers import plan, sentences
 
 

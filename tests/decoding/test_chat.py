@@ -9,7 +9,7 @@ import pytest
 import jaxlm
 from jaxlm import chat as chat_command
 from jaxlm.api import LanguageModel
-from jaxlm.data.tokenizer import Tokenizer
+from jaxlm.data.text.tokenizer import Tokenizer
 from jaxlm.decoding import chat, loop
 from jaxlm.errors import UserError
 from tests.data.test_chats import CHATML, chat_tokenizer

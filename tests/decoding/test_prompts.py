@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxlm
-from jaxlm.data.tokenizer import Tokenizer
+from jaxlm.data.text.tokenizer import Tokenizer
 from jaxlm.decoding.generate import Generator
 from tests.data.test_special_tokens import sentencepiece
 from tests.helpers import random_weights, small_card, small_lm, train, write_jsonl

@@ -8,7 +8,7 @@ import pytest
 from scipy.special import log_softmax
 
 from jaxlm import evaluate
-from jaxlm.data.tokenizer import Tokenizer
+from jaxlm.data.text.tokenizer import Tokenizer
 from jaxlm.errors import UserError
 from jaxlm.evaluation import scoring
 from tests.data.test_chats import chat_tokenizer
@@ -85,7 +85,7 @@ def test_local_tasks_of_every_kind(tmp_path, capsys):
 
 def test_under_a_chat_template_a_tasks_answer_has_the_tokens_of_a_reply():
     pytest.importorskip("lm_eval")
-    from jaxlm.evaluation.harness import Harness
+    from jaxlm.evaluation.lm_eval import Harness
 
     tokenizer = Tokenizer.from_transformers(chat_tokenizer(None))
     card = dataclasses.replace(small_card("mingru", vocab_size=300), tokenizer=tokenizer)

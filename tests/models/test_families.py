@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxlm.data.batch import Piece, Shape, collate
-from jaxlm.evaluation.loss import score
+from jaxlm.evaluation.measure import score
 from jaxlm.testing import check_family
 from tests.helpers import DECODERS, ENCODER_DECODERS, random_weights, small_card
 

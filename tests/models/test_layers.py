@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 from jaxlm.data.batch import Piece, Shape, collate
-from jaxlm.evaluation.loss import score
+from jaxlm.evaluation.measure import score
 from jaxlm.models import Tokens
 from jaxlm.models.layers import (
     MLP,

@@ -7,13 +7,13 @@ import pytest
 
 from jaxlm.config import freeze, load_config
 from jaxlm.data.batch import Piece, Shape, collate
-from jaxlm.evaluation.loss import Totals, score
+from jaxlm.evaluation.measure import Totals, score
 from jaxlm.models import Tokens
 from jaxlm.models.layers import Context
 from jaxlm.models.params import Blueprint
 from jaxlm.models.recursive import Recursive, RecursiveConfig
 from jaxlm.testing import check_family
-from jaxlm.training.speed import step_flops
+from jaxlm.training.flops import step_flops
 from tests.helpers import random_weights, small_card, small_lm
 
 IDS = np.random.default_rng(0).integers(30, size=(2, 24))

@@ -8,7 +8,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedShar
 
 from jaxlm.ops.kernels import KernelUnavailable
 from jaxlm.ops.scan_kernels import fused_mingru, spans
-from jaxlm.training.targets import Target
+from jaxlm.training.compilation.gpus import Target
 from tests.helpers import relative_error
 
 CAN_INTERPRET = jax.__version_info__ >= (0, 12)

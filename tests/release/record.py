@@ -27,8 +27,8 @@ import jaxlm
 from jaxlm.__main__ import COMMANDS
 from jaxlm.config import freeze, keys, load_config
 from jaxlm.models import FAMILIES
+from jaxlm.store.workdir import read_metrics
 from jaxlm.training.run import run
-from jaxlm.training.workdir import read_metrics
 
 OWN_FAMILIES, OWN_PARTS = (
     runpy.run_path(str(Path(__file__).with_name(name)))["FAMILIES"] for name in ("own_family.py", "own_parts.py")

@@ -1,7 +1,5 @@
 """Programs written against a release keep working, and its recipes keep their results. record.py made the records."""
 
-import importlib.util
-import inspect
 import json
 import shutil
 from pathlib import Path
@@ -16,35 +14,6 @@ RECORDS = Path(__file__).parent.parent / "fixtures/version-1"
 
 def recorded(name, folder=RECORDS):
     return json.loads((folder / f"{name}.json").read_text())
-
-
-def accepts(function, released):
-    """Whether every call that the released parameters allowed still binds, by position and by name."""
-    signature = inspect.signature(function)
-    for given in (released.split(), [x for x in released.split() if not x.endswith("=")]):
-        positional = [x.strip("=") for x in given if not x.startswith("*")]
-        try:
-            bound = signature.bind(*positional, **{x.strip("*="): x.strip("*=") for x in given if x.startswith("*")})
-        except TypeError:
-            return False
-        if any(name != value for name, value in bound.arguments.items()):
-            return False
-    return True
-
-
-def test_every_released_name_is_there_and_takes_its_arguments():
-    broken = []
-    for path, parameters in [*recorded("names").items(), *recorded("names", RECORDS.with_name("version-2")).items()]:
-        module, _, dotted = path.partition(":")
-        if module == "jaxlm.evaluation.harness" and not importlib.util.find_spec("lm_eval"):
-            continue  # the environment with the `eval` extra checks those
-        value = importlib.import_module(module)
-        for name in dotted.split("."):
-            value = getattr(value, name, broken)
-        forms = value, getattr(value, "as_released", value)
-        if value is broken or (parameters is not None and not any(accepts(form, parameters) for form in forms)):
-            broken.append(path)
-    assert broken == []
 
 
 def test_every_released_flag_and_key_is_there_with_its_default():

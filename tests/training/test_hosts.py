@@ -4,10 +4,10 @@ import jax
 import pytest
 
 import jaxlm
-from jaxlm import runtime
 from jaxlm import train as train_command
 from jaxlm.errors import UserError
-from jaxlm.training import hosts, idle_gpu
+from jaxlm.parallel import hosts, idle_gpu
+from jaxlm.util import process as runtime
 from tests.helpers import train, train_flags
 
 
@@ -42,7 +42,7 @@ def test_a_pod_that_has_not_joined_is_refused(text_file, tmp_path, monkeypatch):
 def test_the_probe_of_a_shared_workdir_leaves_nothing(tmp_path, monkeypatch):
     seen = []
     monkeypatch.setattr(jax, "process_count", lambda: 2)
-    monkeypatch.setattr("jaxlm.training.mesh.highest", lambda value: seen.extend(tmp_path.rglob(".*")) or value)
+    monkeypatch.setattr("jaxlm.parallel.mesh.highest", lambda value: seen.extend(tmp_path.rglob(".*")) or value)
     hosts.require_shared(tmp_path / "a/run")
     assert seen and not any(tmp_path.iterdir())
 

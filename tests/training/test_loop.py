@@ -11,10 +11,11 @@ import pytest
 import jaxlm
 from jaxlm.data.layouts import Layout
 from jaxlm.errors import Interrupted, TrainingError, UserError
-from jaxlm.training import checkpoints, step
+from jaxlm.store import checkpoints
+from jaxlm.store.workdir import Workdir, read_metrics
+from jaxlm.training import step
 from jaxlm.training.loop import Trainer
-from jaxlm.training.monitor import Monitor
-from jaxlm.training.workdir import Workdir, read_metrics
+from jaxlm.training.validate import Monitor
 from tests.helpers import assert_same_run, curve, exported, sentences, snapshot, train, write_jsonl
 
 
@@ -280,7 +281,7 @@ def test_a_run_cannot_be_shortened_to_where_it_has_been(steps, paused, text_file
 def test_hosts_meet_before_the_data_is_prepared(text_file, tmp_path, monkeypatch):
     """On CPUs they must first meet within 30 s of each other, and one host's tokenising can take longer."""
     events = []
-    monkeypatch.setattr("jaxlm.training.mesh.highest", lambda value: events.append("met") or value)
+    monkeypatch.setattr("jaxlm.parallel.mesh.highest", lambda value: events.append("met") or value)
     monkeypatch.setattr("jaxlm.training.run.make_plan", lambda *args: events.append("planned") or 1 / 0)
     with pytest.raises(ZeroDivisionError):
         train("tiny", tmp_path, text_file)

@@ -9,7 +9,7 @@ import pytest
 
 import jaxlm
 from jaxlm.errors import UserError
-from jaxlm.training.workdir import read_metrics
+from jaxlm.store.workdir import read_metrics
 from tests import oracles
 from tests.helpers import assert_same_run, curve, exported, plan, snapshot, train
 

@@ -14,8 +14,9 @@ import pytest
 from jaxlm import generate, report
 from jaxlm import train as train_command
 from jaxlm.errors import TrainingError
-from jaxlm.training import checkpoints, clock, orbax_paths
-from jaxlm.training.workdir import Workdir
+from jaxlm.store import checkpoints, orbax_paths
+from jaxlm.store.workdir import Workdir
+from jaxlm.training import clock
 from tests.helpers import assert_same_run, curve, plan, sentences, train, train_flags, write_jsonl
 
 AWKWARD = ["Thesis [2026]", "a\\b"]

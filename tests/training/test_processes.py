@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jaxlm
-from jaxlm.training.workdir import read_metrics
+from jaxlm.store.workdir import read_metrics
 from tests.helpers import assert_same_run, curve, finish, sentences, start, train, train_flags, write_jsonl
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unoptimised_subprocesses")]
@@ -119,7 +119,7 @@ import jax, numpy as np, optax
 jax.config.update("jax_num_cpu_devices", 4)
 from jaxlm.data.batch import Piece, Shape, collate
 from jaxlm.models import Tokens
-from jaxlm.training.mesh import Mesh
+from jaxlm.parallel.mesh import Mesh
 from jaxlm.training.options import OptimConfig, ParallelConfig
 from jaxlm.training.step import Stepper
 from tests.helpers import random_weights, small_card
@@ -152,7 +152,7 @@ def test_the_scan_kernels_split_rows_over_a_mesh():
 import functools, jax, numpy as np
 jax.config.update("jax_num_cpu_devices", 4)
 from jaxlm.ops import mingru_scan
-from jaxlm.training.mesh import Mesh
+from jaxlm.parallel.mesh import Mesh
 from jaxlm.training.options import ParallelConfig
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -204,7 +204,7 @@ def test_an_interrupt_that_also_ends_the_reader_of_the_log_still_saves(documents
 def test_a_second_interrupt_exits_at_once():
     program = """
 import os, signal, time
-from jaxlm.training.signals import stop_requests
+from jaxlm.util.signals import stop_requests
 with stop_requests():
     for word in ("first", "second"):
         os.kill(os.getpid(), signal.SIGINT)

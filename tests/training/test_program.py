@@ -11,9 +11,10 @@ from jaxlm import train as train_command
 from jaxlm.data.batch import Shape, collate
 from jaxlm.errors import TrainingError, UserError
 from jaxlm.ops import kernels, scan
-from jaxlm.training import program, tuning
+from jaxlm.parallel.mesh import Mesh
+from jaxlm.training.compilation import autotune as tuning
+from jaxlm.training.compilation import program
 from jaxlm.training.loop import Trainer
-from jaxlm.training.mesh import Mesh
 from jaxlm.training.options import OptimConfig, ParallelConfig
 from jaxlm.training.step import Stepper
 from tests.helpers import assert_same_run, plan, small_card, train, train_flags
@@ -128,7 +129,7 @@ def test_running_out_of_memory_is_one_message_and_a_workdir_with_no_checkpoint_t
     ],
 )
 def test_a_bad_target_is_named(flags, message, capsys, monkeypatch):
-    monkeypatch.setattr("jaxlm.training.targets.installed_cuda", lambda: None)
+    monkeypatch.setattr("jaxlm.training.compilation.gpus.installed_cuda", lambda: None)
     assert train_command.main(["--config=tiny", *flags]) == 2
     assert message in capsys.readouterr().err
 

@@ -3,10 +3,10 @@ import threading
 import numpy as np
 import pytest
 
-from jaxlm.training import saving
+from jaxlm.store.workdir import Workdir
+from jaxlm.training import saver as saving
 from jaxlm.training.loop import Trainer
-from jaxlm.training.monitor import Monitor
-from jaxlm.training.workdir import Workdir
+from jaxlm.training.validate import Monitor
 from tests.helpers import exported, train
 
 
@@ -39,7 +39,7 @@ def test_a_stuck_disk_holds_up_no_step_and_changes_no_checkpoint(keep, text_file
 
 
 def test_an_ordinary_step_is_read_and_logged_only_once_the_next_has_started(text_file, tmp_path, monkeypatch):
-    events, place, log = [], "jaxlm.training.mesh.Mesh.place_batch", Workdir.log
+    events, place, log = [], "jaxlm.parallel.mesh.Mesh.place_batch", Workdir.log
     monkeypatch.setattr(place, lambda self, batch: events.append("step") or batch)
     monkeypatch.setattr(Monitor, "evaluate", lambda self, params: {})
     monkeypatch.setattr(Workdir, "log", lambda self, row: events.append(row["step"]) or log(self, row))
@@ -52,7 +52,7 @@ def test_a_waiting_save_is_written_after_an_error(text_file, tmp_path, monkeypat
         return {"eval/loss": [9, 8][self._history.step]}
 
     monkeypatch.setattr(Monitor, "evaluate", evaluate)
-    monkeypatch.setattr("jaxlm.training.checkpoints.Checkpoints.is_busy", True)
+    monkeypatch.setattr("jaxlm.store.checkpoints.Checkpoints.is_busy", True)
     with pytest.raises(IndexError):
         train("tiny", tmp_path, text_file, train__eval_every=1)
     assert (tmp_path / "checkpoints/1").is_dir() and (tmp_path / "model").is_dir()

@@ -8,10 +8,10 @@ import types
 import numpy as np
 import pytest
 
-from jaxlm.training.mesh import Mesh
+from jaxlm.parallel.fsdp import Division
+from jaxlm.parallel.mesh import Mesh
+from jaxlm.training.compilation.hlo import collective_bytes
 from jaxlm.training.options import ParallelConfig
-from jaxlm.training.sharing import Division
-from jaxlm.training.traffic import collective_bytes
 from tests.helpers import curve, finish, start, train, train_flags
 
 
@@ -31,7 +31,7 @@ def test_a_group_of_shards_stays_inside_a_host_where_it_fits(hosts, per_host, fs
         types.SimpleNamespace(id=i, process_index=i % hosts, slice_index=i % hosts) for i in range(hosts * per_host)
     ]
     monkeypatch.setattr("jax.sharding.Mesh", lambda grid, *rest: grid)
-    monkeypatch.setattr("jaxlm.training.mesh.NamedSharding", lambda *args: None)
+    monkeypatch.setattr("jaxlm.parallel.mesh.NamedSharding", lambda *args: None)
     grid = Mesh(ParallelConfig(fsdp=fsdp), devices).grid
     assert grid.shape == (hosts * per_host // fsdp, fsdp)
     assert {len({device.process_index for device in group}) for group in grid} == {max(fsdp // per_host, 1)}
@@ -110,11 +110,11 @@ jax.config.update("jax_num_cpu_devices", 8)
 from jaxlm.data.batch import Shape, collate
 from jaxlm.models.mingru import MinGRUConfig
 from jaxlm.models.params import Blueprint
-from jaxlm.training.mesh import Mesh
+from jaxlm.parallel.mesh import Mesh
 from jaxlm.training.options import OptimConfig, ParallelConfig
-from jaxlm.training.sharing import Sharing
+from jaxlm.parallel.fsdp import Sharing
 from jaxlm.training.step import Stepper
-from jaxlm.training.traffic import collective_bytes
+from jaxlm.training.compilation.hlo import collective_bytes
 from tests.helpers import small_card
 from tests.release.own_parts import Loud
 

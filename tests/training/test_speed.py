@@ -3,7 +3,7 @@ import types
 import pytest
 
 from jaxlm.data.batch import Shape, collate
-from jaxlm.training.speed import peak_flops, step_flops
+from jaxlm.training.flops import peak_flops, step_flops
 from tests.helpers import curve, small_card, train
 
 

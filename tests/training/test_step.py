@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from jaxlm.data.batch import Piece, Shape, collate
+from jaxlm.parallel.mesh import Mesh, compute_dtype
 from jaxlm.training import bundles
-from jaxlm.training.mesh import Mesh, compute_dtype
 from jaxlm.training.options import OptimConfig, ParallelConfig
 from jaxlm.training.step import Stepper, _updated, gradients
 from tests.helpers import random_weights, small_card

@@ -9,7 +9,7 @@ import safetensors.numpy
 
 import jaxlm
 from jaxlm.errors import UserError
-from jaxlm.training.monitor import Monitor
+from jaxlm.training.validate import Monitor
 from jaxlm.weights.load import open_model
 from tests.helpers import exported, train
 

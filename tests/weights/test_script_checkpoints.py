@@ -10,7 +10,7 @@ import transformers
 import jaxlm
 from jaxlm import convert
 from jaxlm.data.batch import Piece, Shape, collate
-from jaxlm.evaluation.loss import score
+from jaxlm.evaluation.measure import score
 from jaxlm.models.params import Blueprint, params_of
 from tests import oracles
 from tests.helpers import char_tokenizer

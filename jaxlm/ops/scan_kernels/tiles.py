@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlm.arithmetic import round_up as round_up
+from jaxlm.util.arithmetic import round_up as round_up
 
 Terms = Callable[..., tuple[Array, Array, Callable[[Array, Array], tuple[Array, ...]]]]
 Result = tuple[list[Array], Array]  # the outputs and the last state

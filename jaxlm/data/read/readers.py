@@ -1,0 +1,191 @@
+"""One reader for each file format. Each yields rows that know where they came from."""
+
+import itertools
+import json
+import re
+import tempfile
+from collections.abc import Callable, Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxlm.data.options import AS_USUAL, Reading
+from jaxlm.data.read.chats import is_chat
+from jaxlm.data.read.tables import TITLE_LINES as TITLE_LINES
+from jaxlm.data.read.tables import column_key as column_key
+from jaxlm.data.read.tables import table_rows
+from jaxlm.data.read.text_files import BLOCK, COMPRESSIONS, numbered_lines, open_bytes, open_text
+from jaxlm.errors import UserError, first_line, require
+from jaxlm.util import notices
+
+SEPARATOR = "<|endoftext|>"  # a line that reads this ends a document in a text file
+_SEPARATOR_LINE = re.compile(rf"^[ \t]*{re.escape(SEPARATOR)}[ \t]*$\n?", re.MULTILINE)
+TABLES = "A table is known by its extension, such as .jsonl or .csv."
+LONG = 2**22  # characters of one document that are held in memory
+
+
+class Opening:
+    """All but the end of a very long document. It waits in a temporary file, so that memory stays flat."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile("w+", encoding="utf-8", errors="surrogatepass", newline="")  # noqa: SIM115
+        self.lines = 0
+
+    def add(self, text: str) -> None:
+        self._file.write(text)
+        self.lines += text.count("\n")
+
+    def __iter__(self) -> Iterator[str]:
+        self._file.seek(0)
+        while block := self._file.read(BLOCK):
+            yield block
+
+
+class Row(NamedTuple):
+    where: str  # for messages: "a.csv, line 3"
+    cells: dict[str, Any] | str  # a text file's document has no columns
+    opening: Opening | None = None  # what comes before that text
+
+
+def format_of(path: Path) -> str:
+    """The file's extension, in lower case and without that of a compression."""
+    name = Path(path.name.lower())
+    return (name.with_suffix("") if name.suffix in COMPRESSIONS else name).suffix
+
+
+def is_text(path: Path) -> bool:
+    return READERS.get(format_of(path), read_text) is read_text
+
+
+def read_rows(path: Path, wanted: Collection[str], reading: Reading = AS_USUAL) -> Iterator[Row]:
+    """A file's rows. The `wanted` columns help to find a table's header."""
+    return READERS.get(format_of(path), read_text)(path, wanted, reading)
+
+
+def text_blocks(path: Path, reading: Reading = AS_USUAL) -> Iterator[str]:
+    """A text file in blocks that end, where they can, with a line."""
+    with open_text(path, reading) as file:
+        while block := file.read(BLOCK):
+            yield block + file.readline(BLOCK)
+
+
+def has_separator(blocks: Iterable[str]) -> bool:
+    return any(SEPARATOR in block and _SEPARATOR_LINE.search(block) for block in blocks)
+
+
+def split_documents(blocks: Iterable[str], name: str) -> Iterator[Row]:
+    """The documents of a text. The line break before a separator belongs to the separator."""
+    parts: list[str] = []
+    opening = None
+    line = 1
+    for block in blocks:
+        *ended, rest = _SEPARATOR_LINE.split(block)
+        for part in ended:
+            text = "".join([*parts, part])
+            yield Row(f"{name}, line {line}", text.removesuffix("\n"), opening)
+            line += text.count("\n") + 1 + (opening.lines if opening else 0)
+            parts, opening = [], None
+        if rest and sum(map(len, parts)) > LONG:
+            opening = opening or Opening()
+            opening.add("".join(parts))
+            parts = []
+        parts.append(rest)
+    if (text := "".join(parts)) or line == 1:
+        yield Row(f"{name}, line {line}", text if line == 1 else text.removesuffix("\n"), opening)
+
+
+def read_text(path: Path, wanted: Collection[str], reading: Reading = AS_USUAL) -> Iterator[Row]:
+    return split_documents(text_blocks(path, reading), str(path))
+
+
+def read_json_lines(path: Path, wanted: Collection[str], reading: Reading = AS_USUAL) -> Iterator[Row]:
+    """One row a line, or a list of rows that was saved under this extension."""
+    with open_text(path, reading) as file:
+        is_list = file.read(BLOCK).lstrip().startswith("[")
+    return read_json(path, wanted, reading) if is_list else _json_lines(path, reading)
+
+
+def _json_lines(path: Path, reading: Reading) -> Iterator[Row]:
+    for number, line in numbered_lines(path, reading):
+        if line := line.lstrip("\ufeff").strip():  # files that were joined keep their byte order marks
+            yield _json_row(_parse_json(line, path, number), f"{path}, line {number}")
+
+
+def read_json(path: Path, wanted: Collection[str], reading: Reading = AS_USUAL) -> Iterator[Row]:
+    """A list of rows, an object that holds one such list, or one row a line."""
+    with open_text(path, reading) as file:
+        lines = list(itertools.islice(filter(None, map(str.strip, file)), 2))
+    if not lines or (len(lines) == 2 and lines[0][-1] + lines[1][0] in ("}{", "][")):
+        yield from _json_lines(path, reading)
+        return
+    with open_text(path, reading) as file:
+        value = _parse_json(file.read(), path, 1)
+    if isinstance(value, dict) and not any(column_key(x) in wanted and not _is_rows(value[x]) for x in value):
+        lists = [key for key, item in value.items() if isinstance(item, list)]
+        if len(lists) == 1 and not (reading.rules > 1 and is_chat(value[lists[0]])):
+            if others := [repr(key) for key in value if key not in lists]:
+                notices.remark(f"Not read from {path}, beside its list {lists[0]!r}: {notices.some(others)}")
+            value = value[lists[0]]
+    for number, item in enumerate(value if isinstance(value, list) else [value], 1):
+        yield _json_row(item, f"{path}, row {number}")
+
+
+def _is_rows(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(item, dict) for item in value)
+
+
+def _parse_json(text: str, path: Path, first_line_number: int) -> Any:
+    try:
+        return json.loads(text, strict=False)
+    except json.JSONDecodeError as error:
+        line = first_line_number + error.lineno - 1
+        raise UserError(f"{path}, line {line}: not valid JSON ({error.msg}, column {error.colno}).") from error
+    except (RecursionError, ValueError) as error:
+        raise UserError(f"{path}, line {first_line_number}: JSON that is nested too deeply or too large.") from error
+
+
+def _json_row(value: Any, where: str) -> Row:
+    if is_chat(value):
+        return Row(where, {"messages": value})
+    require(isinstance(value, dict | str | None), f'{where}: expected an object such as {{"text": "..."}}.')
+    return Row(where, value or "")
+
+
+def read_table(path: Path, wanted: Collection[str], reading: Reading = AS_USUAL) -> Iterator[Row]:
+    return itertools.starmap(Row, table_rows(path, wanted, reading, is_tsv=format_of(path) == ".tsv"))
+
+
+def read_columnar(path: Path, wanted: Collection[str], reading: Reading = AS_USUAL) -> Iterator[Row]:
+    """Parquet or Arrow, a batch of rows at a time."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    with open_bytes(path) as file:
+        try:
+            magic = file.peek(6)
+            if format_of(path) == ".parquet":
+                batches = pq.ParquetFile(file).iter_batches(batch_size=256, use_threads=False)
+            elif magic.startswith(b"ARROW1"):
+                reader = pa.ipc.open_file(file)
+                batches = map(reader.get_batch, range(reader.num_record_batches))
+            else:
+                batches = pa.ipc.open_stream(file)
+            yield from numbered_rows((row for batch in batches for row in batch.to_pylist()), str(path))
+        except pa.ArrowException as error:
+            raise UserError(f"Cannot read {path}: {first_line(error)}") from error
+
+
+def numbered_rows(rows: Iterable[dict[str, Any]], name: str) -> Iterator[Row]:
+    return (Row(f"{name}, row {number}", cells) for number, cells in enumerate(rows, 1))
+
+
+READERS: dict[str, Callable[[Path, Collection[str], Reading], Iterator[Row]]] = {
+    ".txt": read_text,
+    ".md": read_text,
+    ".jsonl": read_json_lines,
+    ".ndjson": read_json_lines,
+    ".json": read_json,
+    ".csv": read_table,
+    ".tsv": read_table,
+    ".parquet": read_columnar,
+    ".arrow": read_columnar,
+}

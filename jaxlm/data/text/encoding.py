@@ -1,0 +1,298 @@
+"""Documents become examples of token ids: checked, given their BOS and EOS, cut to length and counted."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlm.data.options import IGNORED as IGNORED
+from jaxlm.data.options import RULES
+from jaxlm.data.read.documents import Document
+from jaxlm.data.text.chat_format import TRAINING_DAY, ChatFormat, reply_mask
+from jaxlm.data.text.tokenizer import Tokenizer
+from jaxlm.errors import UserError, require
+from jaxlm.util import notices
+
+CHUNK = 2**16  # characters given to the tokenizer as one text
+CHUNKS_AT_ONCE = 8  # enough for it to use several cores
+# Places to cut a text without changing its tokens, best first: before a space between words; around a line break.
+_CUTS = [re.compile(pattern, re.DOTALL) for pattern in (r".*\S(?= \S)", r".*\S\n(?=\S)", r".*\S(?=\s)")]
+
+
+class Example(NamedTuple):
+    """The model reads ids[:-1] and predicts labels[1:]. An encoder-decoder's ids begin with its start token."""
+
+    ids: np.ndarray
+    labels: np.ndarray | None = None  # None if they are the ids
+    source: np.ndarray | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """What the model and the config ask of an example."""
+
+    vocab_size: int
+    length: int  # of a row: the decoder's, for an encoder-decoder
+    source_length: int = 0  # above 0 for an encoder-decoder, which also has the next two
+    start_id: int = 0
+    pad_id: int = 0
+    prefix: str = ""
+    truncate: bool = False
+    min_tokens: int = 0
+    rules: int = RULES
+    bos: bool = True  # whether a decoder's text starts with BOS, if its tokenizer adds one
+    skip_unseen: bool = False  # leave out the characters that a trained tokenizer lacks, rather than refuse them
+
+
+def chunks(blocks: Iterable[str]) -> Iterator[str]:
+    """The same text in parts of at most CHUNK characters, which bounds the tokenizer's memory."""
+    rest = ""
+    for block in blocks:
+        text, start = rest + block, 0
+        while len(text) - start > CHUNK:
+            cut = next(filter(None, (pattern.match(text, start, start + CHUNK) for pattern in _CUTS)), None)
+            stop = cut.end() if cut else start + CHUNK
+            yield text[start:stop]
+            start = stop
+        rest = text[start:]
+    if rest:
+        yield rest
+
+
+def with_prefix(prompt: str, prefix: str) -> str:
+    return prompt if prompt.startswith(prefix) else prefix + prompt
+
+
+def framed(tokenizer: Tokenizer, ids: np.ndarray, limit: int | None) -> tuple[np.ndarray, bool]:
+    """An encoder-decoder's source or target with its special tokens, and whether it was cut to fit the limit."""
+    before, after = tokenizer.frame
+    room = len(ids) if limit is None else limit - len(before) - len(after)
+    require(limit is None or room > 0, f"A limit of {limit} tokens leaves no room beside the special tokens.")
+    return np.concatenate([before, ids[:room], after]).astype(np.int64), len(ids) > room
+
+
+def without_frame(tokenizer: Tokenizer, ids: np.ndarray) -> np.ndarray:
+    """The ids of a text in which the tokenizer's own start was typed."""
+    return tokenizer.with_bos(ids)[len(tokenizer.frame[0]) :]
+
+
+def check_ids(ids: np.ndarray, vocab_size: int, where: str, what: str = "token id") -> None:
+    """JAX would clamp an id outside the vocabulary, or turn it into NaN."""
+    if ids.size and not 0 <= ids.min() <= ids.max() < vocab_size:
+        bad = ids[(ids < 0) | (ids >= vocab_size)][0]
+        raise UserError(
+            f"{where}: {what} {bad} is outside the model's vocabulary of {vocab_size} (0 to {vocab_size - 1}). "
+            "Was it made by another tokenizer?"
+        )
+
+
+class Encoder:
+    """Encodes documents, and counts in `counts` those that it drops or cuts."""
+
+    def __init__(self, tokenizer: Tokenizer, limits: Limits) -> None:
+        self.tokenizer, self.limits = tokenizer, limits
+        self.counts: collections.Counter[str] = collections.Counter()
+        self.characters = 0
+        self.has_chats = False
+        self.unknown: collections.Counter[str] = collections.Counter()  # characters that became the unknown token
+        self.unseen: collections.Counter[str] = collections.Counter()  # and those that were skipped
+        self._eos = np.array([] if tokenizer.eos_id is None else [tokenizer.eos_id], np.int64)
+
+    def encode_texts(
+        self, texts: Sequence[str], places: Sequence[str], after: Sequence[str] | None = None
+    ) -> list[np.ndarray]:
+        """`after` gives the text that each goes on from, if any."""
+        after = after or [""] * len(texts)
+        is_short = [len(text) <= CHUNK for text in texts]
+        short = iter(self._encode(*(list(itertools.compress(x, is_short)) for x in (texts, places, after))))
+        return [
+            next(short) if fits else np.concatenate(list(self._in_parts([text], place, before)))
+            for fits, text, place, before in zip(is_short, texts, places, after)
+        ]
+
+    def continuous(self, blocks: Iterable[str], place: str) -> Iterator[np.ndarray]:
+        """The ids of one text of any length, in parts. It gets no EOS."""
+        for i, ids in enumerate(self._in_parts(blocks, place)):
+            yield ids if i else self._started(ids)
+
+    def long_document(self, document: Document) -> Iterator[np.ndarray]:
+        """What a call would give for a plain text, in parts."""
+        blocks = document._replace(text=self._unended(document.text)).blocks()
+        room = self.limits.length + 1 if self.limits.truncate else 2**62
+        for ids in itertools.chain(self.continuous(blocks, document.where), [self._eos]):
+            yield ids[:room]
+            room -= len(ids)
+            if room < 0:
+                self.counts["cut"] += 1
+                return
+
+    def __call__(self, documents: Sequence[Document]) -> list[Example | None]:
+        """One example for each document, or None if it is dropped."""
+        found = self.examples(documents)
+        for document, examples in zip(documents, found):
+            cure = "Such chats cannot be streamed: turn streaming off."
+            require(len(examples) < 2, f"{document.where}: the chat template rewrites earlier turns. {cure}")
+        return [examples[0] if examples else None for examples in found]
+
+    def examples(self, documents: Sequence[Document]) -> list[list[Example]]:
+        """Those of each document. Only a chat may have several."""
+        plain = iter(self._plain([document for document in documents if document.chat is None]))
+        found = ([next(plain)] if document.chat is None else self._of_chat(document) for document in documents)
+        return [[example for example in examples if example is not None] for examples in found]
+
+    @functools.cached_property
+    def _chat_format(self) -> ChatFormat:
+        return ChatFormat(self.tokenizer, TRAINING_DAY)
+
+    def _of_chat(self, document: Document) -> list[Example | None]:
+        self.has_chats = True
+        texts = self._chat_format.for_training(document.chat or (), document.where)
+        self.counts["empty" if document.is_empty else "no reply"] += not texts
+        self.counts["split"] += len(texts) > 1
+        examples = []
+        for rendered in texts:
+            (ids,) = self._encode([rendered.text], [document.where], [""])
+            masked = Document(document.where, ids=ids, loss_mask=reply_mask(self.tokenizer, rendered))
+            examples.append(self._example(masked, ids[:0], ids[:0]))
+        return examples
+
+    def _plain(self, documents: Sequence[Document]) -> list[Example | None]:
+        places = [document.where for document in documents]
+        # A prompt is encoded on its own, so that it has the ids that it will have when generating.
+        prompts = ["" if x.prompt is None else with_prefix(x.prompt, self.limits.prefix) for x in documents]
+        texts = [self._unended("".join(document.blocks())) for document in documents]
+        if self.limits.source_length:
+            prompts = list(map(self._unended, prompts))
+        text_ids = self.encode_texts(texts, places, None if self.limits.source_length else prompts)
+        return list(map(self._example, documents, self.encode_texts(prompts, places), text_ids))
+
+    def _unended(self, text: str) -> str:
+        return self.tokenizer.without_eos(text) if self.limits.rules > 1 else text
+
+    def _started(self, ids: np.ndarray) -> np.ndarray:
+        return self.tokenizer.with_bos(ids) if self.limits.rules > 1 and self.limits.bos else ids
+
+    def _in_parts(self, blocks: Iterable[str], place: str, before: str = "") -> Iterator[np.ndarray]:
+        parts = chunks(blocks)
+        while group := list(itertools.islice(parts, CHUNKS_AT_ONCE)):
+            yield from self._encode(group, [place] * len(group), [before, *group[:-1]])
+            before = group[-1]
+
+    def _encode(self, texts: list[str], places: list[str], after: list[str]) -> list[np.ndarray]:
+        tokenizer = self.tokenizer
+        if self.limits.skip_unseen:
+            seen = list(map(tokenizer.without_unseen, texts))
+            for text in (text for text, kept in zip(texts, seen) if text != kept):
+                self.unseen.update(tokenizer.unknown_in(text))
+            texts = seen
+        encoded = tokenizer.encode(texts, places, [text[-1:] for text in after] if self.limits.rules > 1 else None)
+        for text, place, ids in zip(texts, places, encoded):
+            check_ids(ids, self.limits.vocab_size, place)
+            if tokenizer.unknown_id is not None and tokenizer.unknown_id in ids:
+                self.unknown.update(tokenizer.unknown_in(text))
+            self.characters += len(text)
+        return encoded
+
+    def report_lost_characters(self, name: str) -> None:
+        for lost, fate in ((self.unknown, "become its unknown token"), (self.unseen, "are left out")):
+            if count := lost.total():
+                share = count / (self.characters + self.unseen.total())
+                examples = notices.some([repr(character) for character, _ in lost.most_common()], 8)
+                amount = f"{count:,} characters of {name} ({100 * share:.3g}%)"
+                notices.warn(f"The tokenizer lacks {amount}, which {fate}: {examples}.")
+
+    def _example(self, document: Document, prompt: np.ndarray, text: np.ndarray) -> Example | None:
+        outcome = "empty"
+        if not document.is_empty:
+            build = self._for_encoder_decoder if self.limits.source_length else self._for_decoder
+            example, length, was_cut = build(document, prompt, text)
+            if length < self.limits.min_tokens:
+                outcome = "too short"
+            elif len(example.ids) > 1 and (example.labels is None or (example.labels[1:] != IGNORED).any()):
+                self.counts["cut"] += was_cut
+                return example
+            else:
+                outcome = "no target within the length limit" if was_cut else "no target"
+        self.counts[outcome] += 1
+        return None
+
+    def _for_decoder(self, document: Document, prompt: np.ndarray, text: np.ndarray) -> tuple[Example, int, bool]:
+        """The example, the document's whole length and whether it was cut."""
+        if document.ids is None:
+            ids = self._started(np.concatenate([prompt, text, self._eos]))
+            is_prompt = np.arange(len(ids)) < len(ids) - len(text) - len(self._eos)
+            labels = None if document.prompt is None else np.where(is_prompt, IGNORED, ids)
+        else:
+            ids, labels = self._unpadded(document), _masked_labels(document)
+            if labels is not None:
+                require(len(labels) == len(document.ids), f"{document.where}: labels and input_ids differ in length.")
+                labels = labels if document.mask is None else labels[document.mask != 0]
+                if np.array_equal(labels, ids):
+                    labels = None
+                else:  # what follows the last target can affect no loss
+                    labels = _through_last(labels, labels != IGNORED)
+                    ids = ids[: len(labels)]
+        # Plain text can go on in another row. A pair cannot, since its target needs its prompt.
+        stop = self.limits.length + 1 if labels is not None or self.limits.truncate else len(ids)
+        return Example(ids[:stop], None if labels is None else labels[:stop]), len(ids), len(ids) > stop
+
+    def _for_encoder_decoder(
+        self, document: Document, prompt: np.ndarray, text: np.ndarray
+    ) -> tuple[Example, int, bool]:
+        limits, eos, length = self.limits, self.tokenizer.eos_id, len(prompt)
+        if document.ids is None:
+            if limits.rules > 1:
+                prompt, text = without_frame(self.tokenizer, prompt), without_frame(self.tokenizer, text)
+            source, source_cut = framed(self.tokenizer, prompt, limits.source_length)
+            target, target_cut = framed(self.tokenizer, text, limits.length)
+            scored = target
+        else:
+            masked = _masked_labels(document)
+            if document.labels is None or masked is None:
+                raise UserError(f"{document.where}: an encoder-decoder needs labels beside input_ids.")
+            source, target = self._unpadded(document), document.labels
+            source = _through_last(source, source != limits.pad_id) if limits.pad_id != eos else source
+            target = _through_last(target, (target != IGNORED) & ((target != limits.pad_id) | (target == eos)))
+            if eos is not None and eos not in source[-1:] and eos not in target[-1:]:
+                raise UserError(
+                    f"{document.where}: neither input_ids nor labels ends with the tokenizer's EOS id, {eos}. "
+                    "Were they made by another tokenizer?"
+                )
+            length = len(source)
+            scored, _ = _cut(masked[: len(target)], limits.length)
+            source, source_cut = _cut(source, limits.source_length)
+            target, target_cut = _cut(target, limits.length)
+        self.counts["source cut"] += source_cut
+        labels = np.concatenate([[IGNORED], scored])
+        ids = np.concatenate([[limits.start_id], np.where(target == IGNORED, limits.pad_id, target)])
+        return Example(ids, labels, source), length, target_cut
+
+    def _unpadded(self, document: Document) -> np.ndarray:
+        """A ready-made row's ids, checked along with its labels."""
+        ids, labels, mask, where = document.ids, document.labels, document.mask, document.where
+        assert ids is not None
+        check_ids(ids, self.limits.vocab_size, where)
+        if labels is not None:
+            check_ids(labels[labels != IGNORED], self.limits.vocab_size, where, "label")
+        require(mask is None or len(mask) == len(ids), f"{where}: attention_mask and input_ids differ in length.")
+        return ids if mask is None else ids[mask != 0]
+
+
+def _masked_labels(document: Document) -> np.ndarray | None:
+    if document.loss_mask is None or document.ids is None:
+        return document.labels
+    return np.where(document.loss_mask, document.ids if document.labels is None else document.labels, IGNORED)
+
+
+def _through_last(values: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    return values[: np.flatnonzero(wanted)[-1] + 1 if wanted.any() else 0]
+
+
+def _cut(ids: np.ndarray, limit: int) -> tuple[np.ndarray, bool]:
+    """Shortens a sequence and keeps its last token, the EOS."""
+    return (ids, False) if len(ids) <= limit else (np.append(ids[: limit - 1], ids[-1]), True)

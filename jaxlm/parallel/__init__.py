@@ -1,0 +1,1 @@
+"""Several devices and hosts: the mesh, data parallelism and FSDP."""

@@ -1,0 +1,1 @@
+"""Runs side by side: tables, charts and the HTML report."""

@@ -1,0 +1,205 @@
+"""Runs as they are compared: grouped over their seeds, and named by the keys that tell the groups apart."""
+
+import dataclasses
+import json
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxlm.errors import require
+from jaxlm.store.metrics import checked_metrics, is_number
+from jaxlm.store.workdir import Workdir
+
+MOST_LEADING_KEYS = 5  # beyond this many, a key is shown only if it tells more groups apart
+# Sections and keys of config.json that say nothing of what was trained.
+_INCIDENTAL = ("seed", "run_id", "format_version", "versions.", "kernels.", "recipe.", "base.", "tracking.")
+
+
+@dataclasses.dataclass
+class Run:
+    name: str
+    config: dict[str, Any]
+    rows: list[dict[str, Any]]
+
+    @classmethod
+    def read(cls, path: Path, name: str) -> "Run":
+        config = Workdir(path).saved()
+        require(config, f"{path} is not a workdir: it has no config.json.")
+        run = cls(name, config or {}, checked_metrics(path))
+        run.name += run.mark
+        return run
+
+    @property
+    def mark(self) -> str:
+        """What goes after the name of a model that reads ahead, and so has an unfairly low loss."""
+        return " (non-causal)" if any("non_causal" in row for row in self.rows) else ""
+
+    def points(self, key: str, x: str = "step") -> list[tuple[float, Any]]:
+        return [(row[x], row[key]) for row in self.rows if x in row and is_number(row.get(key))]
+
+    def histograms(self, key: str) -> list[tuple[float, list[float]]]:
+        return [(row["step"], row[key]) for row in self.rows if isinstance(row.get(key), list)]
+
+    def latest(self, key: str) -> float:
+        return next((row[key] for row in reversed(self.rows) if key in row), 0)
+
+    def best(self, key: str) -> str:  # kept for released programs
+        return f"{min(y for _, y in points):.4f}" if (points := self.points(key)) else "none"
+
+    def at_best(self, key: str) -> float | None:
+        """A metric at the step with the lowest validation loss."""
+        evaluated = [row for row in self.rows if is_number(row.get("eval/loss"))]
+        value = min(evaluated, key=lambda row: row["eval/loss"], default={}).get(key)
+        return value if is_number(value) else None
+
+    def typical(self, key: str) -> float | None:
+        return statistics.median(y for _, y in points) if (points := self.points(key)) else None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """config.json by dotted key, less what was worked out from it."""
+        values: dict[str, Any] = {}
+        for section, content in self.config.items():
+            if isinstance(content, dict) and section != "resolved":
+                values |= {f"{section}.{key}": value for key, value in content.items()}
+            elif section != "resolved":
+                values[section] = content
+        resolved = self.config["resolved"]
+        if "optimizer" in resolved:
+            values["optim.name"] = f"the user's own ({resolved['optimizer']['update'][:6]})"
+        for name, record in resolved["model"]["usage"].get("plugins", {}).items():
+            values[f"plugin.{name}"] = f"{record['file']} ({str(record['sha256'])[:6]})"
+        return values
+
+    @property
+    def scoring(self) -> dict[str, Any]:
+        """All that must agree for two validation losses to be comparable."""
+        data, train = self.config["data"], self.config["train"]
+        subset = train["eval_batches"] and [train["eval_batches"], train["batch_size"]]
+        carries = self.config["resolved"]["model"]["usage"].get("carry_state", False)  # only a recurrent model can
+        return {
+            "validation data or tokenizers": self.config["resolved"]["data"]["validation"],
+            "subsets of it (train.eval_batches and train.batch_size)": subset,
+            "context (data.seq_len or train.eval_carry_state)": [data["seq_len"], carries],
+        }
+
+
+class Measure(NamedTuple):
+    """A column of results."""
+
+    title: str
+    of: Callable[[Run], float | None]
+    format: str
+
+
+MEASURES = (  # the most telling first
+    Measure("validation loss", lambda run: run.at_best("eval/loss"), ".4f"),
+    Measure("accuracy", lambda run: run.at_best("eval/accuracy"), ".1%"),
+    Measure("mean depth", lambda run: run.at_best("eval/mean_depth"), ".2f"),
+    Measure("tokens/s", lambda run: run.typical("tokens_per_second"), ",.0f"),
+    Measure("bits per byte", lambda run: run.at_best("eval/bits_per_byte"), ".3f"),
+    Measure("parameters", lambda run: run.config["resolved"]["parameters"], ",.0f"),
+    Measure("steps", lambda run: run.latest("step"), ",.0f"),
+)
+
+
+class Cell(NamedTuple):
+    text: str
+    value: float | None = None  # to sort by
+
+
+@dataclasses.dataclass
+class Group:
+    """Runs that differ only in their seeds."""
+
+    runs: list[Run]
+    keys: dict[str, Cell]  # those that tell it from the others
+
+    @property
+    def label(self) -> str:
+        if len(self.runs) == 1 or not self.keys:
+            return ", ".join(run.name for run in self.runs[:3]) + (", ..." if self.runs[3:] else "")
+        return ", ".join(f"{key.rpartition('.')[2]}={cell.text}" for key, cell in self.keys.items()) + self.runs[0].mark
+
+    def result(self, measure: Measure) -> Cell:
+        """The mean, and the standard deviation if there is one."""
+        values = [value for run in self.runs if (value := measure.of(run)) is not None]
+        if not values:
+            return Cell("")
+        mean, deviation = mean_and_deviation(values)
+        spread = f" ± {deviation:{measure.format}}" if len(set(values)) > 1 else ""
+        mark = self.runs[0].mark if measure is MEASURES[0] else ""
+        return Cell(f"{mean:{measure.format}}{spread}{mark}", mean)
+
+
+def grouped(runs: Sequence[Run]) -> list[Group]:
+    """A run with a seed that its group already has is a repeat, not a sample, and starts another."""
+    groups: dict[str, list[Run]] = {}
+    for run in runs:
+        identity = json.dumps(_essentials(run), sort_keys=True)
+        while any(other.config["seed"] == run.config["seed"] for other in groups.get(identity, ())):
+            identity += " again"
+        groups.setdefault(identity, []).append(run)
+    settings = [_essentials(members[0]) for members in groups.values()]
+    keys = _leading_keys(settings)
+    return [
+        Group(members, {key: shown(values.get(key, "")) for key in keys})
+        for members, values in zip(groups.values(), settings)
+    ]
+
+
+def table(groups: Sequence[Group]) -> list[list[Cell]]:
+    """A header, and a row for each group. The keys that differ lead."""
+    measures = [measure for measure in MEASURES if any(group.result(measure).text for group in groups)]
+    rows = [[Cell(title) for title in (*groups[0].keys, "seeds", *(measure.title for measure in measures))]]
+    for group in groups:
+        rows.append([*group.keys.values(), shown(len(group.runs)), *map(group.result, measures)])
+    return rows
+
+
+def scoring_warning(runs: Sequence[Run]) -> str | None:
+    """Says so if the validation losses cannot be compared."""
+    scored = [run for run in runs if run.points("eval/loss")]
+    causes = [
+        x for run in scored[:1] for x in run.scoring if any(other.scoring[x] != run.scoring[x] for other in scored)
+    ]
+    if not causes:
+        return None
+    return (
+        f"These runs were scored on different {'; and on different '.join(causes)}. Their losses and accuracies cannot "
+        "be compared. Bits per byte can be, if only the tokenizers differ. If only the seeds do, set data.split_seed."
+    )
+
+
+def mean_and_deviation(values: Sequence[float]) -> tuple[float, float]:
+    """The deviation is the sample's, and 0 for one value."""
+    mean = sum(values) / len(values)
+    return mean, math.hypot(*(value - mean for value in values)) / math.sqrt(max(len(values) - 1, 1))
+
+
+def shown(value: Any) -> Cell:
+    if isinstance(value, list) and all(isinstance(item, str | int | float) for item in value):
+        return Cell("+".join(map(str, value)))
+    if isinstance(value, str):
+        return Cell(value)
+    return Cell(json.dumps(value, ensure_ascii=False), value if is_number(value) else None)
+
+
+def _essentials(run: Run) -> dict[str, Any]:
+    return {key: value for key, value in run.settings.items() if not key.startswith(_INCIDENTAL)}
+
+
+def _leading_keys(settings: Sequence[dict[str, Any]]) -> list[str]:
+    def kinds(keys: Sequence[str]) -> int:
+        return len({json.dumps([values.get(key) for key in keys]) for values in settings})
+
+    differing = [key for key in dict.fromkeys(key for values in settings for key in values) if kinds([key]) > 1]
+    if len(differing) <= MOST_LEADING_KEYS:
+        return differing
+    telling: list[str] = []
+    for key in differing:
+        if kinds([*telling, key]) > kinds(telling):
+            telling.append(key)
+    return telling

@@ -1,0 +1,1 @@
+"""What a run keeps on disk: its workdir, its checkpoints, and the migration of older formats."""

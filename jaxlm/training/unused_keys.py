@@ -1,0 +1,67 @@
+"""Config keys that have been given a value, and that do nothing in this run."""
+
+import dataclasses
+from typing import Any
+
+from jaxlm.data.pipeline import TrainingData
+from jaxlm.models import FAMILIES
+from jaxlm.training.options import OptimConfig, RunConfig
+from jaxlm.util import schema
+from jaxlm.weights.card import Card
+
+
+def idle_keys(config: RunConfig, card: Card, data: TrainingData, *, has_own_optimizer: bool = False) -> list[str]:
+    """A line of the plan for each reason."""
+    lines = []
+    if has_own_optimizer:
+        lines.append("Not used, since an optimizer is given: all of optim, with its schedule and clipping")
+        config = dataclasses.replace(config, optim=OptimConfig())
+    for reason, keys in _needless(config, card, data).items():
+        if given := [f"{key}={value}" for key in keys.split() if (value := _changed(config, key)) is not None]:
+            lines.append(f"Not used, {reason}: {', '.join(given)}")
+    if config.model.pretrained:
+        used = dataclasses.asdict(card.blueprint.config)
+        usual = schema.options_of(FAMILIES[config.model.family].Config)
+        asked = {key: value for key, value in config.model_options.items() if value != usual[key].default}
+        if given := [f"model.{key}={value}" for key, value in asked.items() if used.get(key) != value]:
+            lines.append(f"Not used, since model.pretrained decides: {', '.join(given)}")
+    return lines
+
+
+def _needless(config: RunConfig, card: Card, data: TrainingData) -> dict[str, str]:
+    """The keys that such a run never reads, by reason."""
+    optim, parts = config.optim, data.texts.parts
+    is_continuous = all(part.train and data.train[part.label].is_continuous for part in parts)
+    is_pretrained = bool(config.model.pretrained)
+    rules = [
+        (config.data.mixture, "since each source of data.mixture has its own", "data.subset data.split data.max_rows"),
+        (config.data.validation, "beside data.validation", "data.validation_fraction"),
+        (not config.data.validation, "without data.validation", "data.validation_subset"),
+        (is_continuous, "on a continuous text", "data.truncate data.min_tokens"),
+        (all(part.train for part in parts), "without a stream", "data.shuffle_window data.retries"),
+        (data.batching != "streams", "without data.batching=streams", "train.reset_state_every"),
+        (not card.blueprint.abstract.is_recurrent, "unless the model is recurrent", "train.eval_carry_state"),
+        (not card.blueprint.family.is_encoder_decoder, "by a decoder", "data.target_len"),
+        (is_pretrained or config.tokenizer.name != "bpe", "unless BPE is trained", "tokenizer.vocab_size"),
+        (data.is_generated, "by a task, which has its own tokens", "tokenizer.name tokenizer.special_tokens"),
+        (not config.train.eval_every, "without train.eval_every", "train.patience"),
+        (not config.model.lora_rank, "without model.lora_rank", "model.lora_alpha model.lora_targets"),
+        (config.train.steps, "beside train.steps", "train.epochs"),
+        (optim.name != "muon", f"by {optim.name}", "optim.muon_scale optim.muon_momentum"),
+        (optim.name == "adafactor", "by adafactor", "optim.beta1 optim.beta2 optim.eps"),
+        (optim.schedule != "trapezoid", "unless the schedule is a trapezoid", "optim.decay_fraction"),
+        (optim.schedule == "constant", "by a constant schedule", "optim.final_fraction"),
+    ]
+    needless: dict[str, str] = {}
+    for applies, reason, keys in rules:
+        if applies:
+            needless[reason] = f"{needless.get(reason, '')} {keys}"
+    return needless
+
+
+def _changed(config: RunConfig, key: str) -> Any:
+    """The key's value, or None if that is its default."""
+    name, _, field = key.partition(".")
+    section = getattr(config, name)
+    value = getattr(section, field)
+    return None if value == getattr(type(section), field) else value

@@ -1,0 +1,84 @@
+"""Our LoRA adapters in PEFT's terms: which layers its names stand for, and a folder that it opens."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jaxlm.errors import require
+from jaxlm.models.params import Params
+from jaxlm.util.files import staged_folder, write_json
+from jaxlm.weights import checksums, export, folders
+from jaxlm.weights.card import FIRST_FORMAT, Card
+from jaxlm.weights.load import NATIVE
+from jaxlm.weights.tensors import ADAPTER_CONFIG, ADAPTER_FILES
+
+_PREFIX = "base_model.model."
+_ALL = "all-linear"  # PEFT's word for our default
+
+
+def chosen_layers(card: Card, targets: Sequence[str]) -> tuple[str, ...] | None:
+    """The layers that `model.lora_targets` names, by whole parts of their names here or in transformers."""
+    if not targets or _ALL in targets:
+        return None
+    theirs = _foreign_modules(card)
+    chosen = set()
+    for target in targets:
+        found = {ours for ours in theirs if any(f".{target}." in f".{name}." for name in (ours, theirs[ours]))}
+        known = ", ".join(sorted({name.rpartition(".")[2] for pair in theirs.items() for name in pair}))
+        require(found, f"model.lora_targets has {target!r}, which names no layer. This model has {known}.")
+        chosen |= found
+    return tuple(ours for ours in theirs if ours in chosen)
+
+
+def has_peft_form(card: Card) -> bool:
+    return export.layout_of(card.blueprint, card)[0] != NATIVE
+
+
+def export_adapter(card: Card, params: Params, folder: Path, base: str, *, with_tables: bool = False) -> None:
+    """`base` is a Hub id or a folder. `with_tables` is for an embedding that has grown beyond the base's."""
+    blueprint, modules = card.blueprint, _foreign_modules(card)
+    plain = blueprint.without_adapters()
+    layout = export.layout_of(plain, card)[1]
+    table = layout.table(plain)
+    adapted = [layer for layer in modules if f"{layer}.adapter.down" in params]
+    tensors = {}
+    for layer in adapted:
+        tensors[f"{modules[layer]}.lora_A.weight"] = np.asarray(params[f"{layer}.adapter.down"]).T  # [rank, in]
+        tensors[f"{modules[layer]}.lora_B.weight"] = np.asarray(params[f"{layer}.adapter.up"]).T  # [out, rank]
+    if with_tables:
+        tables = layout.token_tables(blueprint.config)
+        tensors |= {name: value for name, value in layout.export(plain, params) if name in tables}
+    alpha = round(blueprint.lora_scale * blueprint.lora_rank, 9)
+    config = {
+        "peft_type": "LORA",
+        "task_type": "SEQ_2_SEQ_LM" if blueprint.family.is_encoder_decoder else "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": blueprint.lora_rank,
+        "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "target_modules": _target_modules([modules[layer] for layer in adapted], list(modules.values())),
+        "fan_in_fan_out": not table[f"{adapted[0]}.kernel"][1],
+        "inference_mode": True,
+    }
+    with staged_folder(folder) as staged:
+        write_json(staged / ADAPTER_CONFIG, config)
+        export.write_weights({_PREFIX + name: value for name, value in tensors.items()}, staged / ADAPTER_FILES[0])
+        write_json(staged / folders.ADAPTER_USAGE, {NATIVE: {"format_version": FIRST_FORMAT, "usage": card.usage}})
+        export.write_companions(dataclasses.replace(card, blueprint=plain), "peft", staged, folder)
+        checksums.list_files(staged)
+
+
+def _foreign_modules(card: Card) -> dict[str, str]:
+    """Each layer that can take an adapter, and its name in an export."""
+    plain = card.blueprint.without_adapters()
+    table = export.layout_of(plain, card)[1].table(plain)
+    return {layer: table[f"{layer}.kernel"][0].rpartition(".")[0] for layer in plain.adaptable_layers}
+
+
+def _target_modules(adapted: list[str], every: list[str]) -> list[str]:
+    """PEFT matches the ends of names. Their last parts will do, unless other layers share them."""
+    endings = sorted({name.rpartition(".")[2] for name in adapted})
+    return endings if [name for name in every if name.rpartition(".")[2] in endings] == adapted else adapted
