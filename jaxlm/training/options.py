@@ -5,11 +5,7 @@ from typing import Annotated, Any, Literal
 
 from jaxlm.data.options import DataConfig, TokenizerConfig
 from jaxlm.errors import require
-
-
-def _require_not_negative(section: str, options: Any) -> None:
-    for name, value in vars(options).items():
-        require(not isinstance(value, int | float) or value >= 0, f"{section}.{name} must not be negative.")
+from jaxlm.util.markers import COUNT, FRACTION, MAY_CHANGE, NOT_NEGATIVE, Range
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,94 +16,103 @@ class ModelChoice:
         "transformer"
     )
     pretrained: Annotated[str | None, "A model to start from. It decides the family, sizes and tokenizer."] = None
-    lora_rank: Annotated[int, "Above 0, freeze the weights and train LoRA adapters of this rank."] = 0
-    lora_alpha: Annotated[float, "Adapters are scaled by lora_alpha / lora_rank."] = 16.0
+    lora_rank: Annotated[int, "Above 0, freeze the weights and train LoRA adapters of this rank.", NOT_NEGATIVE] = 0
+    lora_alpha: Annotated[float, "Adapters are scaled by lora_alpha / lora_rank.", NOT_NEGATIVE] = 16.0
     lora_targets: Annotated[tuple[str, ...], "The layers to adapt, as in q_proj,v_proj or mlp. Empty means all."] = ()
-
-    def __post_init__(self) -> None:
-        _require_not_negative("model", self)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OptimConfig:
     name: Annotated[Literal["adamw", "adafactor", "muon"], "Muon is for the blocks' matrices, beside AdamW."] = "adamw"
-    learning_rate: Annotated[float, "The peak rate."] = 3e-4
+    learning_rate: Annotated[float, "The peak rate.", NOT_NEGATIVE] = 3e-4
     schedule: Annotated[
         Literal["constant", "linear", "cosine", "trapezoid"], "After the warm-up. A trapezoid is flat, then linear."
     ] = "constant"
-    warmup_steps: Annotated[int, "Steps over which the rate rises from 0."] = 0
-    decay_fraction: Annotated[float, "The part of a trapezoid that decays."] = 0.5
-    final_fraction: Annotated[float, "Where a decay ends, as a part of the peak rate."] = 0.0
-    weight_decay: Annotated[float, "Decoupled, and multiplied by the rate."] = 0.01
+    warmup_steps: Annotated[int, "Steps over which the rate rises from 0.", NOT_NEGATIVE] = 0
+    decay_fraction: Annotated[float, "The part of a trapezoid that decays.", Range(above=0, at_most=1)] = 0.5
+    final_fraction: Annotated[float, "Where a decay ends, as a part of the peak rate.", NOT_NEGATIVE] = 0.0
+    weight_decay: Annotated[float, "Decoupled, and multiplied by the rate.", NOT_NEGATIVE] = 0.01
     decay_all: Annotated[bool, "Decay biases and norms too."] = False
-    clip_norm: Annotated[float | None, "The largest global gradient norm. 0 or None turns clipping off."] = 1.0
-    beta1: Annotated[float, "AdamW's momentum."] = 0.9
-    beta2: Annotated[float, "AdamW's decay of squared gradients."] = 0.999
-    eps: Annotated[float, "AdamW's epsilon."] = 1e-8
-    muon_scale: Annotated[float, "Muon's rate as a multiple of learning_rate."] = 3.0
-    muon_momentum: Annotated[float, "Muon's momentum."] = 0.85
-
-    def __post_init__(self) -> None:
-        _require_not_negative("optim", self)
-        for name in ("beta1", "beta2", "muon_momentum"):
-            require(getattr(self, name) < 1, f"optim.{name} must be less than 1.")
-        require(0 < self.decay_fraction <= 1, "optim.decay_fraction must be above 0 and at most 1.")
+    clip_norm: Annotated[
+        float | None, "The largest global gradient norm. 0 or None turns clipping off.", NOT_NEGATIVE
+    ] = 1.0
+    beta1: Annotated[float, "AdamW's momentum.", FRACTION] = 0.9
+    beta2: Annotated[float, "AdamW's decay of squared gradients.", FRACTION] = 0.999
+    eps: Annotated[float, "AdamW's epsilon.", NOT_NEGATIVE] = 1e-8
+    muon_scale: Annotated[float, "Muon's rate as a multiple of learning_rate.", NOT_NEGATIVE] = 3.0
+    muon_momentum: Annotated[float, "Muon's momentum.", FRACTION] = 0.85
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainConfig:
-    steps: Annotated[int | None, "Optimiser steps. If set, it wins over epochs."] = None
-    epochs: Annotated[float | None, "Passes over the training data."] = 1.0
-    batch_size: Annotated[int, "Rows in a micro-batch, over all devices."] = 32
-    accumulation_steps: Annotated[int, "Micro-batches in a step."] = 1
+    steps: Annotated[int | None, "Optimiser steps. If set, it wins over epochs.", NOT_NEGATIVE, MAY_CHANGE] = None
+    epochs: Annotated[float | None, "Passes over the training data.", NOT_NEGATIVE, MAY_CHANGE] = 1.0
+    batch_size: Annotated[int, "Rows in a micro-batch, over all devices.", COUNT] = 32
+    accumulation_steps: Annotated[int, "Micro-batches in a step.", COUNT] = 1
     precision: Annotated[
         Literal["auto", "float32", "bfloat16", "bf16"], "Of matrix products. auto is bfloat16 where the device has it."
     ] = "auto"
-    deterministic: Annotated[bool, "Use only deterministic GPU kernels, which exact resuming needs there."] = False
-    log_every: Annotated[int, "Steps between lines of metrics. 0 turns an interval off."] = 10
-    eval_every: Annotated[int, "Steps between evaluations. The first and last step always have one."] = 100
-    save_every: Annotated[int, "Steps between checkpoints. The last step and each new best always have one."] = 500
-    sample_every: Annotated[int, "Steps between samples of text."] = 0
-    patience: Annotated[int, "Stop after this many evaluations in a row without a new best. 0 never stops."] = 0
-    eval_unit: Annotated[Literal["steps", "epochs"], "What eval_every counts."] = "steps"
-    eval_batches: Annotated[int, "Evaluate on a fixed subset of this many batches. 0 means all."] = 0
+    deterministic: Annotated[
+        bool, "Use only deterministic GPU kernels, which exact resuming needs there.", MAY_CHANGE
+    ] = False
+    log_every: Annotated[int, "Steps between lines of metrics. 0 turns an interval off.", NOT_NEGATIVE, MAY_CHANGE] = 10
+    eval_every: Annotated[
+        int, "Steps between evaluations. The first and last step always have one.", NOT_NEGATIVE, MAY_CHANGE
+    ] = 100
+    save_every: Annotated[
+        int, "Steps between checkpoints. The last step and each new best always have one.", NOT_NEGATIVE, MAY_CHANGE
+    ] = 500
+    sample_every: Annotated[int, "Steps between samples of text.", NOT_NEGATIVE, MAY_CHANGE] = 0
+    patience: Annotated[
+        int, "Stop after this many evaluations in a row without a new best. 0 never stops.", NOT_NEGATIVE, MAY_CHANGE
+    ] = 0
+    eval_unit: Annotated[Literal["steps", "epochs"], "What eval_every counts.", MAY_CHANGE] = "steps"
+    eval_batches: Annotated[int, "Evaluate on a fixed subset of this many batches. 0 means all.", NOT_NEGATIVE] = 0
     eval_carry_state: Annotated[
         bool, "Validate a recurrent model with its state carried through each document, not from zero in each row."
     ] = False
-    eval_train: Annotated[bool, "Also evaluate as many batches of the training data, with dropout off."] = False
-    rouge_rows: Annotated[int, "At each evaluation, score an encoder-decoder's output on this many rows."] = 0
-    sample_prompt_tokens: Annotated[int, "A sample goes on from this many tokens of a training row."] = 50
-    sample_tokens: Annotated[int, "The most tokens in a sample."] = 250
-    reset_state_every: Annotated[int, "With data.batching=streams, steps between resets of the carried state."] = 0
-    keep: Annotated[int, "Latest checkpoints to keep, beside the best. 0 keeps all."] = 2
-    export: Annotated[Literal["best", "last"], "Which weights go to model/."] = "best"
+    eval_train: Annotated[bool, "Also evaluate as many batches of the training data, with dropout off.", MAY_CHANGE] = (
+        False
+    )
+    rouge_rows: Annotated[
+        int, "At each evaluation, score an encoder-decoder's output on this many rows.", NOT_NEGATIVE, MAY_CHANGE
+    ] = 0
+    sample_prompt_tokens: Annotated[
+        int, "A sample goes on from this many tokens of a training row.", COUNT, MAY_CHANGE
+    ] = 50
+    sample_tokens: Annotated[int, "The most tokens in a sample.", NOT_NEGATIVE, MAY_CHANGE] = 250
+    reset_state_every: Annotated[
+        int, "With data.batching=streams, steps between resets of the carried state.", NOT_NEGATIVE
+    ] = 0
+    keep: Annotated[int, "Latest checkpoints to keep, beside the best. 0 keeps all.", NOT_NEGATIVE, MAY_CHANGE] = 2
+    export: Annotated[Literal["best", "last"], "Which weights go to model/.", MAY_CHANGE] = "best"
     export_dtype: Annotated[
         Literal["float32", "bfloat16", "float16", "source"], "Of model/. source is that of model.pretrained."
     ] = "float32"
-    max_skipped_steps: Annotated[int, "Stop after this many non-finite gradients in a row."] = 5
-    peak_tflops: Annotated[float, "One device's peak, for logging FLOPs utilisation. 0 looks it up."] = 0.0
-    profile_at: Annotated[int, "Write a profiler trace of five steps, from this one on, to profile/."] = 0
+    max_skipped_steps: Annotated[int, "Stop after this many non-finite gradients in a row.", COUNT, MAY_CHANGE] = 5
+    peak_tflops: Annotated[
+        float, "One device's peak, for logging FLOPs utilisation. 0 looks it up.", NOT_NEGATIVE, MAY_CHANGE
+    ] = 0.0
+    profile_at: Annotated[
+        int, "Write a profiler trace of five steps, from this one on, to profile/.", NOT_NEGATIVE, MAY_CHANGE
+    ] = 0
 
     def __post_init__(self) -> None:
-        _require_not_negative("train", self)
-        for name in ("batch_size", "accumulation_steps", "sample_prompt_tokens", "max_skipped_steps"):
-            require(getattr(self, name) > 0, f"train.{name} must be at least 1.")
         require(self.steps or self.epochs, "Set train.steps or train.epochs to more than 0.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ParallelConfig:
-    fsdp: Annotated[int | bool, "Devices to shard weights and optimiser state over. true means all."] = 1
-
-    def __post_init__(self) -> None:
-        _require_not_negative("parallel", self)
+    fsdp: Annotated[
+        int | bool, "Devices to shard weights and optimiser state over. true means all.", NOT_NEGATIVE, MAY_CHANGE
+    ] = 1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrackingConfig:
-    trackers: Annotated[tuple[Literal["tensorboard", "wandb"], ...], "Where else the metrics go."] = ()
-    project: Annotated[str, "The project that the run is listed under."] = "jaxlm"
-    run_name: Annotated[str, "The run's name there. By default, the workdir's."] = ""
+    trackers: Annotated[tuple[Literal["tensorboard", "wandb"], ...], "Where else the metrics go.", MAY_CHANGE] = ()
+    project: Annotated[str, "The project that the run is listed under.", MAY_CHANGE] = "jaxlm"
+    run_name: Annotated[str, "The run's name there. By default, the workdir's.", MAY_CHANGE] = ""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

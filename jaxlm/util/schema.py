@@ -10,6 +10,7 @@ import dataclasses
 import json
 import math
 import numbers
+import operator
 import os
 import types
 import typing
@@ -17,6 +18,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from jaxlm.errors import UserError, suggest
+from jaxlm.util.markers import Range, notes_of
 
 T = TypeVar("T")
 _WORDS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -57,10 +59,20 @@ def build(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
         if name not in options:
             raise UserError(f"Unknown option {prefix}{name}. {suggest(prefix + name, (prefix + x for x in options))}")
     checked = {name: convert(value, options[name].kind, prefix + name) for name, value in values.items()}
+    for name, value in checked.items():
+        _check_range(value, next((x for x in notes_of(cls)[name] if isinstance(x, Range)), Range()), prefix + name)
     try:
         return cls(**checked)
     except ValueError as error:  # models/ cannot import UserError
         raise UserError(str(error)) from None
+
+
+def _check_range(value: Any, allowed: Range, name: str) -> None:
+    if not isinstance(value, int | float):
+        return
+    tests = zip(dataclasses.astuple(allowed), (operator.ge, operator.gt, operator.le, operator.lt), strict=True)
+    if not all(test(value, bound) for bound, test in tests if bound is not None):
+        raise UserError(f"{name} must be {allowed}, not {value!r}.")
 
 
 def convert(value: Any, kind: Any, name: str) -> Any:
