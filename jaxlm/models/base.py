@@ -64,7 +64,7 @@ class ModelConfig:
     remat: Annotated[bool, "Recompute each block in the backward pass, to save memory."] = False
     scan_layers: Annotated[
         bool | None,
-        "Compile repeated blocks as one loop. None does so in training, for over 16 blocks, but not with LoRA.",
+        "Compile repeated blocks as one loop. None does so in training, for over 16 blocks.",
     ] = None
 
     def __post_init__(self) -> None:
@@ -128,6 +128,8 @@ class Model(nnx.Module):
 
     Config: ClassVar[type[ModelConfig]]
     is_encoder_decoder: ClassVar[bool] = False
+    # The paths of the lists of blocks that it gives to `run_stack`.
+    block_lists: ClassVar[tuple[str, ...]] = ()
     is_recurrent: bool = False  # its state has a fixed size, and can be carried from step to step
 
     config: Any

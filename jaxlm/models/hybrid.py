@@ -76,6 +76,7 @@ def _block(config: HybridConfig, number: int, rngs: nnx.Rngs) -> Block:
 
 class Hybrid(Model):
     Config = HybridConfig
+    block_lists = ("blocks",)
 
     def __init__(self, config: HybridConfig, *, rngs: nnx.Rngs) -> None:
         width, vocab = config.d_model, config.vocab_size

@@ -97,6 +97,7 @@ def _block(config: LlamaConfig, number: int, rngs: nnx.Rngs) -> Block:
 
 class Llama(Model):
     Config = LlamaConfig
+    block_lists = ("blocks",)
 
     def __init__(self, config: LlamaConfig, *, rngs: nnx.Rngs) -> None:
         width, vocab = config.d_model, config.vocab_size

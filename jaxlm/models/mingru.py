@@ -80,6 +80,7 @@ class Block(Recurrence):
 
 class MinGRU(Model):
     Config = MinGRUConfig
+    block_lists = ("blocks",)
     Cell = MinGRUCell
     is_recurrent = True
 

@@ -1,10 +1,12 @@
-"""A model as two halves: its structure, and a flat dict of weights with names such as `blocks.0.mlp.up.kernel`.
+"""A model as two halves: its structure, and a flat dict of weights by name.
 
-Optimisers, sharding rules, checkpoints and weight files all work on the dict, so none depends on NNX's internals.
+Optimisers, sharding rules, checkpoints and weight files all work on the dict, with names such as
+`blocks.0.mlp.up.kernel`. So none of them depends on NNX's internals.
 """
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -15,8 +17,13 @@ from flax import nnx
 from jaxlm.models.base import Model, ModelConfig
 from jaxlm.models.layers import Adapter, Linear, Role
 from jaxlm.models.layers.roles import Kind, kind_of
+from jaxlm.models.layers.stack import MOST_UNROLLED, Stacked, period_of
+from jaxlm.ops.shards import Shard
 
 Params = dict[str, Any]
+LAYER = "layer"  # the first axis of each of `Blueprint.stacks`
+
+_cached = functools.lru_cache(maxsize=64)  # by value: blueprints are copied all the time
 
 
 class UnfitModel(ValueError):
@@ -25,7 +32,7 @@ class UnfitModel(ValueError):
 
 @dataclasses.dataclass(frozen=True)
 class Blueprint:
-    """All that defines a model but the values of its weights. It is hashable, so it can be a static argument of jit."""
+    """All that defines a model but its weights' values. It can be a static argument of jit."""
 
     family: type[Model]
     config: ModelConfig
@@ -34,52 +41,114 @@ class Blueprint:
     lora_layers: tuple[str, ...] | None = None  # None means all the `adaptable_layers`
 
     @property
+    @_cached
     def abstract(self) -> Model:
         """The model with shapes in place of weights."""
-        return _abstract(self)
+        return nnx.eval_shape(lambda: self._construct(jax.random.key(0)))
 
     @property
     def shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
-        return dict(_shapes(self))
+        return {name: variable.get_value() for name, variable in self._variables.items()}
 
     @property
-    def kinds(self) -> dict[str, Kind]:
-        """Each weight's role and axes."""
-        return dict(_kinds(self))
+    @_cached
+    def kinds(self) -> Mapping[str, Kind]:
+        """The role and axes of each weight, and of each of the `stacks`."""
+        kinds = {name: kind_of(name, variable) for name, variable in self._variables.items()}
+        for stack, names in self.stacks.items():
+            role, axes = kinds[names[0]]
+            kinds[stack] = Kind(role, (LAYER, *axes))
+        return kinds
 
     @property
     def size(self) -> int:
-        """The number of parameters, as PyTorch counts them: fixed tables are left out."""
-        return sum(leaf.size for leaf in jax.tree.leaves(nnx.state(self.abstract, nnx.Param)))
+        """The number of parameters, as PyTorch counts them: `Fixed` tables are left out."""
+        return sum(self._variables[name].size for name in self._parameters)
 
     @property
     def trainable(self) -> list[str]:
         """The names of the weights that training changes: with LoRA, only the adapters."""
-        names = [_name(path) for path, _ in nnx.to_flat_state(nnx.state(self.abstract, nnx.Param))]
-        return [name for name in names if not self.lora_rank or _kinds(self)[name].role is Role.ADAPTER]
+        if not self.lora_rank:
+            return self._parameters
+        return [x for x in self._parameters if kind_of(x, self._variables[x]).role is Role.ADAPTER]
+
+    @property
+    def frozen(self) -> list[str]:
+        """The names of all the other weights, `Fixed` tables included."""
+        trainable = set(self.trainable)
+        return [name for name in self._variables if name not in trainable]
+
+    @property
+    def is_partly_frozen(self) -> bool:
+        """Whether training leaves alone a weight that it could train."""
+        return len(self.trainable) < len(self._parameters)
+
+    @property
+    def is_head_frozen(self) -> bool:
+        head = "embed." if self.abstract.lm_head is None else "lm_head."
+        return self.is_partly_frozen and not any(name.startswith(head) for name in self.trainable)
+
+    @property
+    @_cached
+    def stacks(self) -> Mapping[str, tuple[str, ...]]:
+        """The frozen weights that training holds as one array [layers, ...], by that array's name.
+
+        For example, `blocks.0-29.mlp.up.kernel` holds that kernel of 30 blocks. The blocks can then
+        be compiled as one loop, which would otherwise stack a copy of them in every step.
+        """
+        stacks: dict[str, tuple[str, ...]] = {}
+        frozen = self.frozen
+        for path in self.family.block_lists if self.is_partly_frozen else ():
+            for numbers in self._looped_blocks(path):
+                first = f"{path}.{numbers[0]}."
+                for weight in (name.removeprefix(first) for name in frozen if name.startswith(first)):
+                    names = tuple(f"{path}.{number}.{weight}" for number in numbers)
+                    if set(names) <= set(frozen):
+                        stacks[f"{path}.{numbers[0]}-{numbers[-1]}.{weight}"] = names
+        return stacks
 
     @property
     def hidden_kernels(self) -> set[str]:
-        """The names of the kernels of the `Linear` layers inside the model."""
-        matrices = {name for name, kind in _kinds(self).items() if kind.role is Role.MATRIX}
-        return matrices & {f"{name}.kernel" for name, _ in _linear_layers(self.abstract)}
+        """The names of the kernels of the `Linear` layers inside the model, and of their stacks."""
+        kernels = {f"{name}.kernel" for name in _linear_layers(self.abstract)}
+        kernels |= {stack for stack, names in self.stacks.items() if names[0] in kernels}
+        return {name for name, kind in self.kinds.items() if name in kernels and kind.role is Role.MATRIX}
 
     @property
     def adaptable_layers(self) -> list[str]:
-        return [name for name, _ in _adaptable_layers(self.abstract)]
+        return list(_adaptable_layers(self.abstract))
 
     @property
     def stock_layers(self) -> list[str]:
         """Flax's own `Linear` layers inside the model, which have no place for an adapter."""
-        layers = (_name(path) for path, layer in nnx.iter_modules(self.abstract) if isinstance(layer, nnx.Linear))
-        return [name for name in layers if _kinds(self)[f"{name}.kernel"].role.takes_adapter]
+        layers = _linear_layers(self.abstract, nnx.Linear)
+        return [name for name in layers if self.kinds[f"{name}.kernel"].role.takes_adapter]
 
     def held_shapes(self, dtype: str) -> dict[str, jax.ShapeDtypeStruct]:
-        """The weights of a model that is frozen but for any adapters, with its large ones held in `dtype`."""
-        kinds = _kinds(self)
+        """The `shapes` of a model that is frozen but for any adapters: large weights are `dtype`."""
         return {
-            name: x.update(dtype=dtype) if kinds[name].role.may_be_held_cast else x for name, x in self.shapes.items()
+            name: x.update(dtype=dtype) if self.kinds[name].role.may_be_held_cast else x
+            for name, x in self.shapes.items()
         }
+
+    def frozen_shapes(self, dtype: str) -> dict[str, jax.ShapeDtypeStruct]:
+        """The frozen weights as training holds them: in `stacks`, and the large ones in `dtype`."""
+        held = self.held_shapes(dtype)
+        shapes = {name: held[name] for name in self.frozen}
+        for stack, names in self.stacks.items():
+            layers = [shapes.pop(name) for name in names]
+            shapes[stack] = jax.ShapeDtypeStruct((len(names), *layers[0].shape), layers[0].dtype)
+        return shapes
+
+    def by_layer(self, params: Mapping[str, Any]) -> Params:
+        """The weights with any `stacks` taken apart. NumPy's arrays are not copied."""
+        params = dict(params)
+        for stack in self.stacks.keys() & params.keys():
+            layers = params.pop(stack)
+            if isinstance(layers, jax.ShapeDtypeStruct):
+                layers = [jax.ShapeDtypeStruct(layers.shape[1:], layers.dtype)] * len(layers)
+            params.update(zip(self.stacks[stack], layers, strict=True))
+        return params
 
     def without_adapters(self) -> Self:
         return dataclasses.replace(self, lora_rank=0, lora_scale=1.0, lora_layers=None)
@@ -98,96 +167,118 @@ class Blueprint:
         """Fresh adapters alone."""
         rngs = nnx.Rngs(key)
         params: Params = {}
-        for name, layer in _linear_layers(self.abstract):
+        for name, layer in _linear_layers(self.abstract).items():
             if layer.adapter is not None:
-                d_in, d_out = layer.kernel.shape
-                adapter = Adapter(d_in, d_out, self.lora_rank, self.lora_scale, rngs=rngs)
-                params |= {f"{name}.adapter.down": adapter.down[...], f"{name}.adapter.up": adapter.up[...]}
+                adapter = self._adapter_for(layer, rngs)
+                params[f"{name}.adapter.down"] = adapter.down[...]
+                params[f"{name}.adapter.up"] = adapter.up[...]
         return params
 
     def build(self, params: Mapping[str, Any]) -> Model:
-        """The model that has these weights."""
+        """The model that has these weights, which may be by layer or in `stacks`."""
+        weights = dict(params)
+        for stack in self.stacks.keys() & weights.keys():
+            layers = weights[stack]
+            if isinstance(layers, Shard):  # it is gathered only once a layer is sliced from it
+                layers = dataclasses.replace(layers, axis=layers.axis - 1)
+            for i, name in enumerate(self.stacks[stack]):
+                weights[name] = Stacked(layers, i, self._variables[name].shape)
         graph, state = nnx.split(self.abstract)
-        return nnx.merge(graph, nnx.map_state(lambda path, param: param.replace(params[_name(path)]), state))
+        state = nnx.map_state(lambda path, variable: variable.replace(weights[_name(path)]), state)
+        return nnx.merge(graph, state)
 
     def cast(self, params: Params, dtype: Any) -> Params:
         """The weights as a pass that computes in `dtype` reads them."""
-        kinds = _kinds(self)
-        return {name: value.astype(dtype) if kinds[name].role.is_cast else value for name, value in params.items()}
+        kinds = self.kinds
+        return {name: x.astype(dtype) if kinds[name].role.is_cast else x for name, x in params.items()}
 
     def merge_adapters(self, params: Params) -> tuple[Self, Params]:
         """The same model without LoRA: each adapter is added to its kernel, on the host."""
-        merged = dict(params)
-        for name, layer in _linear_layers(self.abstract):
+        stacks = {name: np.asarray(params[name]) for name in self.stacks if name in params}
+        merged = self.by_layer(params | stacks)
+        for name, layer in _linear_layers(self.abstract).items():
             if layer.adapter is not None:
                 down = np.asarray(merged.pop(f"{name}.adapter.down"))
                 up = np.asarray(merged.pop(f"{name}.adapter.up"))
-                kernel = np.asarray(params[f"{name}.kernel"], np.float32)
+                kernel = np.asarray(merged[f"{name}.kernel"], np.float32)
                 merged[f"{name}.kernel"] = kernel + np.float32(self.lora_scale) * down @ up
         return self.without_adapters(), merged
+
+    @property
+    @_cached
+    def _variables(self) -> Mapping[str, Any]:
+        return _variables_of(self.abstract)
+
+    @property
+    def _parameters(self) -> list[str]:
+        return [name for name, x in self._variables.items() if isinstance(x, nnx.Param)]
+
+    def _looped_blocks(self, path: str) -> list[range]:
+        """For each place in the pattern that a list of blocks repeats, the blocks in that place."""
+        blocks = list(operator.attrgetter(path)(self.abstract))
+        scan = self.config.scan_layers
+        if scan is None:
+            scan = len(blocks) > MOST_UNROLLED
+        period = period_of(blocks) if scan else None
+        if period is None:
+            return []
+        looped = len(blocks) // period * period
+        return [range(i, looped, period) for i in range(period)]
 
     def _construct(self, key: jax.Array) -> Model:
         rngs = nnx.Rngs(key)
         config = self.config
-        if self.lora_rank and config.scan_layers is None:  # a loop would hold a second copy of the frozen weights
+        if self.lora_rank and config.scan_layers is None:
+            # Frozen weights loop if they come in `stacks`. A loop over others would copy them.
             config = dataclasses.replace(config, scan_layers=False)
         model = self.family(config, rngs=rngs)
         _require_plain_weights(model)
         if self.lora_rank:
-            for name, layer in _adaptable_layers(model):
+            for name, layer in _adaptable_layers(model).items():
                 if self.lora_layers is None or name in self.lora_layers:
-                    d_in, d_out = layer.kernel.shape
-                    layer.adapter = Adapter(d_in, d_out, self.lora_rank, self.lora_scale, rngs=rngs)
+                    layer.adapter = self._adapter_for(layer, rngs)
         return model
+
+    def _adapter_for(self, layer: Linear, rngs: nnx.Rngs) -> Adapter:
+        d_in, d_out = layer.kernel.shape
+        return Adapter(d_in, d_out, self.lora_rank, self.lora_scale, rngs=rngs)
 
 
 def params_of(model: Model) -> Params:
-    return {_name(path): param.get_value() for path, param in nnx.to_flat_state(nnx.state(model))}
+    return {name: variable.get_value() for name, variable in _variables_of(model).items()}
 
 
-def is_adapter(name: str) -> bool:
-    """Kept for released programs. `Blueprint.kinds` has a weight's role."""
-    return ".adapter." in name
+def _variables_of(model: Model) -> dict[str, Any]:
+    return {_name(path): variable for path, variable in nnx.to_flat_state(nnx.state(model))}
 
 
 def _require_plain_weights(model: Model) -> None:
-    for path, value in nnx.to_flat_state(nnx.state(model)):
+    for name, value in _variables_of(model).items():
         if isinstance(value, nnx.RngState):
             raise UnfitModel(
-                f"{_name(path)} is random state, which would draw the same numbers in every step. Make that layer "
-                "without `rngs`, and call it with `rngs=context.key, deterministic=context.key is None`."
+                f"{name} is random state, which would draw the same numbers in every step. "
+                "Make that layer without `rngs`, and call it with "
+                "`rngs=context.key, deterministic=context.key is None`."
             )
         if not isinstance(value, nnx.Variable):
-            raise UnfitModel(
-                f"{_name(path)} is a bare array. Wrap it in `nnx.Param`, or `models.base.Fixed` to freeze it."
-            )
+            cure = "Wrap it in `nnx.Param`, or `models.base.Fixed` to freeze it."
+            raise UnfitModel(f"{name} is a bare array. {cure}")
         if np.iscomplexobj(value.get_value()):
-            raise UnfitModel(f"{_name(path)} is complex, which exports cannot hold. Keep its parts as real weights.")
+            cure = "Keep its parts as real weights."
+            raise UnfitModel(f"{name} is complex, which exports cannot hold. {cure}")
 
 
-def _linear_layers(model: Model) -> list[tuple[str, Linear]]:
-    return [(_name(path), layer) for path, layer in nnx.iter_modules(model) if isinstance(layer, Linear)]
+def _linear_layers(model: Model, cls: type = Linear) -> dict[str, Any]:
+    return {_name(path): x for path, x in nnx.iter_modules(model) if isinstance(x, cls)}
 
 
-def _adaptable_layers(model: Model) -> list[tuple[str, Linear]]:
-    return [(name, x) for name, x in _linear_layers(model) if kind_of(f"{name}.kernel", x.kernel).role.takes_adapter]
+def _adaptable_layers(model: Model) -> dict[str, Linear]:
+    return {
+        name: layer
+        for name, layer in _linear_layers(model).items()
+        if kind_of(f"{name}.kernel", layer.kernel).role.takes_adapter
+    }
 
 
 def _name(path: tuple) -> str:
     return ".".join(map(str, path))
-
-
-@functools.lru_cache(maxsize=64)
-def _abstract(blueprint: Blueprint) -> Model:
-    return nnx.eval_shape(lambda: blueprint._construct(jax.random.key(0)))
-
-
-@functools.lru_cache(maxsize=64)
-def _kinds(blueprint: Blueprint) -> dict[str, Kind]:
-    variables = {_name(path): variable for path, variable in nnx.to_flat_state(nnx.state(blueprint.abstract))}
-    return {name: kind_of(name, variable) for name, variable in variables.items()}
-
-
-@functools.lru_cache(maxsize=64)
-def _shapes(blueprint: Blueprint) -> Params:
-    return params_of(blueprint.abstract)

@@ -112,6 +112,7 @@ class Block(layers.Block):
 
 class Recursive(Model):
     Config = RecursiveConfig
+    block_lists = ("blocks",)
 
     def __init__(self, config: RecursiveConfig, *, rngs: nnx.Rngs) -> None:
         width, vocab = config.d_model, config.vocab_size

@@ -91,6 +91,7 @@ class Stack(nnx.Module):
 
 class EncoderDecoder(Model):
     is_encoder_decoder = True
+    block_lists = ("encoder.blocks", "decoder.blocks")
     encoder: Stack
     decoder: Stack
 

@@ -50,6 +50,7 @@ class Block(Attention):
 
 class Transformer(Model):
     Config = TransformerConfig
+    block_lists = ("blocks",)
 
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
         if config.max_positions is None:

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxlm import ops
 from jaxlm.models.layers.roles import Role, initial_std, normal, weight
+from jaxlm.models.layers.stack import Stacked
 from jaxlm.ops import bfloat16_cpu, kernels, shards
 
 FEW_ROWS = 16  # as in decoding
@@ -61,6 +62,8 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Array) -> Array:
         kernel = self.kernel.get_value()
+        if isinstance(kernel, Stacked):  # read outside `run_stack`
+            kernel = kernel.sliced()
         # With more than two axes, a CPU takes up to twice as long over the kernel's gradient.
         rows = x.reshape(-1, x.shape[-1]).astype(kernel.dtype)
         y = _product(rows, kernel)

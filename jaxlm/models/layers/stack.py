@@ -1,5 +1,6 @@
 """Runs a list of blocks: one after another or, where a deep stack repeats itself, as a loop."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,8 +13,30 @@ from jaxlm.models.layers.mixer import Context, Mixer, Source, nth_key
 from jaxlm.models.layers.released import call_block
 from jaxlm.ops.stacking import stack, unstack
 
-# A loop compiles once, but stacks a copy of its weights and of their gradients. Up to this depth, that does not pay.
+# A loop compiles once, but copies its weights and gradients. Up to this depth, that does not pay.
 MOST_UNROLLED = 16
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Stacked:
+    """Stands in for a frozen weight that is held in one array with the other blocks'.
+
+    A loop over the blocks reads that array as it is, so the weights are never copied into one.
+    """
+
+    layers: Any  # [layers, ...]: an array, or a tree of them such as a `Shard`
+    index: int
+    shape: tuple[int, ...]  # of this one weight
+
+    @property
+    def dtype(self) -> Any:
+        return self.layers.dtype
+
+    def sliced(self) -> Any:
+        return jax.tree.map(lambda x: x[self.index], self.layers)
+
+    def __getitem__(self, index: Any) -> Array:
+        return self.sliced()[index]
 
 
 class _Layer(NamedTuple):
@@ -35,54 +58,85 @@ def run_stack(
     sources: Sequence[Source] | None = None,
     first_key: int | Array = 0,
 ) -> tuple[Array, list[Any]]:
-    """Passes x [batch, time, width] through the blocks, and returns it with each block's new state.
+    """Passes x [batch, time, width] through the blocks, and returns it with their new states.
 
     Args:
         states, sources: one for each block, or None.
-        remat: keep only each block's input for the backward pass, and compute the rest again.
-        scan: loop over the repeats of the blocks' pattern. None does so in training, for a deep stack.
+        remat: activation checkpointing. The backward pass computes each block again from its input.
+        scan: loop over the repeats of the blocks' pattern. None does so in training, for a deep
+            stack. Blocks with `Stacked` weights always loop.
         first_key: block i draws its dropout from key number `first_key + i` of the context's.
     """
     nothing = [None] * len(blocks)
-    layers = [_Layer(*parts) for parts in zip(blocks, states or nothing, sources or nothing, strict=True)]
+    layers = [_Layer(*x) for x in zip(blocks, states or nothing, sources or nothing, strict=True)]
+    if any(isinstance(weight, Stacked) for weight in jax.tree.leaves(layers[:1])):
+        scan = True
+    elif scan is None:
+        scan = context.key is not None and len(layers) > MOST_UNROLLED
+    if x.shape[1] == 1:  # decoding would stack the states for each token
+        scan = False
     if watch.is_watched():
         scan = remat = False
         watch.show("input", blocks[0], lambda: x)
-    if scan is None:
-        scan = context.key is not None and len(layers) > MOST_UNROLLED
 
     def run(layer: _Layer, x: Array, number: int | Array) -> tuple[Array, Any]:
-        own = context._replace(key=nth_key(context.key, first_key + number), source=layer.source or context.source)
+        key = nth_key(context.key, first_key + number)
+        own = context._replace(key=key, source=layer.source or context.source)
         call = jax.checkpoint(call_block) if remat else call_block
-        y, state = call(layer.block, x, layer.state, own)
+        y, state = call(_with_slices(layer.block), x, layer.state, own)
         watch.show("output", layer.block, lambda: y)
         return y, state
 
-    period = _period(layers) if scan and x.shape[1] > 1 else None  # decoding would stack the weights for each token
-    looped = 0 if period is None else len(layers) - len(layers) % period
+    def run_pattern(x: Array, repeat: tuple[list[_Layer], Array]) -> tuple[Array, list[Any]]:
+        pattern, first = repeat
+        states = []
+        for i, layer in enumerate(pattern):
+            x, state = run(layer, x, first + i)
+            states.append(state)
+        return x, states
+
     new_states = []
-    if period is not None:
-
-        def repeat(x: Array, each: tuple[list[_Layer], Array]) -> tuple[Array, list[Any]]:
-            pattern, first = each
-            states = []
-            for i, layer in enumerate(pattern):
-                x, state = run(layer, x, first + i)
-                states.append(state)
-            return x, states
-
-        stacked = [stack(layers[i:looped:period]) for i in range(period)]
+    if scan and (period := period_of(layers)):
+        repeats = len(layers) // period
+        looped = repeats * period
+        pattern = [_as_one(layers[i:looped:period]) for i in range(period)]
         with jax.named_scope("blocks"):
-            x, ends = lax.scan(repeat, x, (stacked, jnp.arange(0, looped, period)))
-        new_states = [state for states in unstack(ends, looped // period) for state in states]
-    for i in range(looped, len(layers)):
+            x, ends = lax.scan(run_pattern, x, (pattern, jnp.arange(0, looped, period)))
+        new_states = [state for states in unstack(ends, repeats) for state in states]
+    for i in range(len(new_states), len(layers)):
         with jax.named_scope(f"block_{i}"):
             x, state = run(layers[i], x, i)
         new_states.append(state)
     return x, new_states
 
 
-def _period(layers: list[_Layer]) -> int | None:
-    """The length of the shortest pattern that the layers repeat at least twice: in class, options and shapes."""
-    forms = [(jax.tree.structure(layer), [jax.typeof(x) for x in jax.tree.leaves(layer)]) for layer in layers]
-    return next((n for n in range(1, len(layers) // 2 + 1) if forms[n:] == forms[:-n]), None)
+def period_of(layers: Sequence[Any]) -> int | None:
+    """The length of the shortest pattern of classes, options and shapes that comes at least twice."""
+    forms = [
+        (jax.tree.structure(layer), [(jnp.shape(x), jnp.result_type(x)) for x in jax.tree.leaves(layer)])
+        for layer in layers
+    ]
+    periods = range(1, len(layers) // 2 + 1)
+    return next((n for n in periods if forms[n:] == forms[:-n]), None)
+
+
+def _as_one(layers: list[_Layer]) -> _Layer:
+    """Like layers as one, whose arrays have a new first axis."""
+    columns = list(zip(*map(jax.tree.leaves, layers)))  # each array, in every layer
+    held = {i: column[0].layers for i, column in enumerate(columns) if _is_whole_stack(column)}
+    loose = {i: _with_slices(column) for i, column in enumerate(columns) if i not in held}
+    copied = stack([{i: column[n] for i, column in loose.items()} for n in range(len(layers))])
+    arrays = held | copied
+    return jax.tree.structure(layers[0]).unflatten(arrays[i] for i in range(len(columns)))
+
+
+def _is_whole_stack(weights: Sequence[Any]) -> bool:
+    if not all(isinstance(x, Stacked) and x.index == i for i, x in enumerate(weights)):
+        return False
+    return len(jax.tree.leaves(weights[0].layers)[0]) == len(weights)
+
+
+def _with_slices(tree: Any) -> Any:
+    if not any(isinstance(x, Stacked) for x in jax.tree.leaves(tree)):
+        return tree  # itself, since a watcher knows a layer by its identity
+    return jax.tree.map(lambda x: x.sliced() if isinstance(x, Stacked) else x, tree)

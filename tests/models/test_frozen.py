@@ -1,0 +1,72 @@
+"""Frozen weights, and the stacks in which a deep model holds them."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+from jaxlm.models import Tokens
+from tests.helpers import random_weights, small_card
+
+TOKENS = Tokens.whole(np.random.default_rng(0).integers(30, size=(2, 9)))
+
+
+def with_lora(family, **options):
+    return dataclasses.replace(small_card(family, **options).blueprint, lora_rank=2)
+
+
+def split(blueprint, params):
+    """The trainable weights, and the frozen ones as training holds them."""
+    frozen = {name: params[name] for name in blueprint.frozen}
+    for stack, names in blueprint.stacks.items():
+        frozen[stack] = np.stack([frozen.pop(name) for name in names])
+    return {name: params[name] for name in blueprint.trainable}, frozen
+
+
+def gradient(blueprint):
+    def loss(trainable, frozen):
+        model, key = blueprint.build(trainable | frozen), jax.random.key(0)
+        memory = model.encode(TOKENS, key=key) if model.is_encoder_decoder else None
+        return model.head()(model(TOKENS, memory=memory, key=key).hidden).var()
+
+    return jax.jit(jax.grad(loss))
+
+
+def test_only_lora_freezes_weights_that_could_be_trained():
+    plain, adapted = small_card("pegasus").blueprint, with_lora("pegasus")
+    assert plain.frozen == ["decoder.sinusoids", "encoder.sinusoids", "logits_bias"]
+    assert not (plain.is_partly_frozen or plain.is_head_frozen)
+    assert adapted.frozen == list(plain.shapes)
+    assert adapted.is_partly_frozen and adapted.is_head_frozen
+
+
+@pytest.mark.parametrize(
+    ("family", "options"), [("hybrid", {"mixers": ("mingru", "window"), "n_layers": 5}), ("t5", {})]
+)
+def test_stacked_weights_give_the_gradient_and_the_export_of_those_by_layer(family, options):
+    looped = with_lora(family, dropout=0.2, scan_layers=True, **options)
+    unrolled = looped.with_options(scan_layers=False)
+    params = random_weights(looped)
+    trainable, frozen = split(looped, params)
+    assert looped.stacks and not unrolled.stacks
+    assert {x: y.shape for x, y in frozen.items()} == {x: y.shape for x, y in looped.frozen_shapes("float32").items()}
+
+    got = gradient(looped)(trainable, frozen)
+    for name, expected in gradient(unrolled)(*split(unrolled, params)).items():
+        np.testing.assert_allclose(got[name], expected, atol=1e-4, rtol=1e-4, err_msg=name)
+    np.testing.assert_equal(looped.merge_adapters(trainable | frozen)[1], unrolled.merge_adapters(params)[1])
+
+
+def test_a_deep_stack_under_lora_is_one_loop_with_no_copy_of_its_frozen_weights():
+    def lowered(layers):
+        blueprint = with_lora("llama", n_layers=layers, d_model=256, d_ff=1024)
+        trainable = {name: blueprint.shapes[name] for name in blueprint.trainable}
+        return gradient(blueprint).lower(trainable, blueprint.frozen_shapes("float32"))
+
+    deep = lowered(20)
+    assert deep.as_text().count("dot_general") < lowered(2).as_text().count("dot_general")
+    compiled = deep.compile()
+    memory = compiled.memory_analysis()
+    assert memory.temp_size_in_bytes < memory.argument_size_in_bytes / 3
+    assert " conditional(" not in compiled.as_text()
