@@ -1,5 +1,6 @@
-"""The config as users hold it, a ConfigDict: its defaults, its files, its overrides, and its freezing for a run."""
+"""The config as users hold it, a ConfigDict: its defaults, files, overrides and freezing."""
 
+import collections
 import contextlib
 import dataclasses
 import importlib
@@ -14,26 +15,21 @@ from typing import Any, ClassVar
 
 from ml_collections import ConfigDict
 
-from jaxlm.data.options import DataConfig, TokenizerConfig
 from jaxlm.errors import UserError, require, suggest
-from jaxlm.training.options import ModelChoice, OptimConfig, ParallelConfig, RunConfig, TrackingConfig, TrainConfig
-from jaxlm.util import schema
+from jaxlm.training.options import ModelChoice, RunConfig
+from jaxlm.util import markers, schema
 from jaxlm.util.console import log
 
+# The options classes by section, but for `model`, whose keys depend on the family.
 SECTIONS: dict[str, Any] = {
-    "tokenizer": TokenizerConfig,
-    "data": DataConfig,
-    "optim": OptimConfig,
-    "train": TrainConfig,
-    "parallel": ParallelConfig,
-    "tracking": TrackingConfig,
+    name: cls
+    for name, cls in typing.get_type_hints(RunConfig).items()
+    if name not in ("seed", "model", "model_options")
 }
-SEED = schema.Option(int, 0, "Decides the initial weights, the order of the data, dropout and, by default, the split.")
-_RECIPE_SOURCES = tuple(
-    f"data.{key}"
-    for key in ("train", "validation", "mixture", "subset", "split", "validation_subset", "validation_split")
-)
-_FROM_TOKENIZER = ("vocab_size", "start_id", "pad_id")  # model options that are no keys of the config
+_SEED_HELP = "Decides the initial weights, the order of the data, dropout and, by default, the split."
+SEED = schema.Option(int, 0, _SEED_HELP, markers.SEED)
+_PARTS = ("subset", "split", "validation_subset", "validation_split")
+_FROM_TOKENIZER = ("vocab_size", "start_id", "pad_id")  # model options that are not keys
 
 
 class _DataSection(ConfigDict):
@@ -52,23 +48,24 @@ def default_config(family: str = "transformer") -> ConfigDict:
     config = ConfigDict({"seed": SEED.default}, type_safe=False)
     for section, options in _sections(family).items():
         values = {name: option.default for name, option in options.items()}
-        config[section] = (_DataSection if section == "data" else ConfigDict)(values, type_safe=False)
+        kind = _DataSection if section == "data" else ConfigDict
+        config[section] = kind(values, type_safe=False)
     config.model.family = family
     return config.lock()
 
 
 def keys(family: str | None) -> dict[str, schema.Option]:
-    """Every key by its dotted name. Without a family, its keys are left out, and JAX is not imported."""
-    sections = _sections(family).items()
-    return {"seed": SEED} | {
-        f"{section}.{name}": option for section, options in sections for name, option in options.items()
-    }
+    """Every key by its dotted name. Without a family, JAX is not imported."""
+    known = {"seed": SEED}
+    for section, options in _sections(family).items():
+        known |= {f"{section}.{name}": option for name, option in options.items()}
+    return known
 
 
 def load_config(spec: str, variant: str | None = None) -> ConfigDict:
-    """Runs a config file: `path.py` or a shipped config's name, with `:variant` in place of the given one.
+    """Runs a config file: `path.py` or a shipped config's name.
 
-    With neither, the variant is the file's own default, or else "quick".
+    A `:variant` after it wins over `variant`. With neither, it is the file's default, or "quick".
     """
     return ConfigFile(spec).config(variant)
 
@@ -85,12 +82,13 @@ class ConfigFile:
         with self._running():
             names = runpy.run_path(str(self._path))
         self._get_config = names.get("get_config", "")
-        require(callable(self._get_config), f"{self._path} should define get_config(), as the shipped configs do.")
+        if not callable(self._get_config):
+            raise UserError(f"{self._path} should define get_config(), as the shipped configs do.")
         self._parameter = next(iter(inspect.signature(self._get_config).parameters.values()), None)
 
     @property
     def own_variant(self) -> str | None:
-        """Its default, or "" if that has no name. None if it leaves the choice to the device, as "quick" does."""
+        """Its default variant: "" if that has no name, None if it is left to the device."""
         if self._parameter is None:
             return ""
         default = self._parameter.default
@@ -124,10 +122,12 @@ class ConfigFile:
         except UserError:
             raise
         except Exception as error:  # the file is the user's own code
-            raise UserError(f"{self._path} failed: {type(error).__name__}: {' '.join(str(error).split())}") from error
+            reason = " ".join(str(error).split())
+            raise UserError(f"{self._path} failed: {type(error).__name__}: {reason}") from error
         finally:
             if not was_importable:
-                self._neighbours.update(name for name in set(sys.modules) - before if _is_from(folder, name))
+                imported = set(sys.modules) - before
+                self._neighbours.update(name for name in imported if _is_from(folder, name))
             sys.path.remove(str(folder))
 
 
@@ -156,8 +156,9 @@ def config_path(spec: str) -> Path:
     name = split_spec(spec)[0]
     if (path := Path(name).expanduser()).is_file():
         return path
-    package = Path(__file__).parent  # an installed package holds the configs; a checkout has them beside it
-    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    folder = Path(__file__).parent / "configs"
+    if not folder.is_dir():  # a checkout has them beside the package, not in it
+        folder = Path(__file__).parent.parent / "configs"
     shipped = {x.stem: x for x in sorted(folder.glob("*.py"))}
     is_shipped = path.stem in shipped and path.parent in (Path(), Path("configs"))
     require(is_shipped, f"There is no config file {name}. {suggest(path.stem, shipped)}")
@@ -165,41 +166,52 @@ def config_path(spec: str) -> Path:
 
 
 def freeze(config: Any, overrides: Mapping[str, Any] | None = None) -> RunConfig:
-    """Checks a ConfigDict or a dict of sections, with overrides by dotted name. Keys left out get their defaults."""
-    values, overrides = _flatten(config), dict(overrides or {})
+    """Checks a ConfigDict or a dict of sections, with overrides by dotted name."""
+    values = _overridden(_flatten(config), overrides or {})
+    known = keys(str(values.get("model.family", ModelChoice.family)))
+    given: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+    for key, value in values.items():
+        if key not in known:
+            raise UserError(f"Unknown config key {key}. {_suggest_key(key, known)}")
+        section, _, name = key.partition(".")
+        given[section][name] = value
+    choice, options = _model_section(given["model"], known)
+    return RunConfig(
+        seed=schema.convert(values.get("seed", SEED.default), int, "seed", SEED.range),
+        model=choice,
+        model_options=options,
+        **{name: schema.build(cls, given[name], f"{name}.") for name, cls in SECTIONS.items()},
+    )
+
+
+def _overridden(recipe: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Some overrides also remove keys of the recipe, which would hide or contradict them."""
+    dropped = []
     if overrides.get("data.train") or overrides.get("data.mixture"):
-        values = {key: value for key, value in values.items() if key not in _RECIPE_SOURCES}
-    if "train.epochs" in overrides and "train.steps" not in overrides:  # the recipe's steps would hide it
-        values.pop("train.steps", None)
-    family = str((values | overrides).get("model.family", ModelChoice.family))
-    known = keys(family)
-    if "model.family" in overrides:  # keys that only the recipe's family has fall away
-        values = {key: value for key, value in values.items() if key in known or not key.startswith("model.")}
-    values |= overrides
-    for key in values:
-        require(key in known, f"Unknown config key {key}. {_suggest_key(key, known)}")
+        dropped += [f"data.{name}" for name in ("train", "validation", "mixture", *_PARTS)]
+    if "train.epochs" in overrides:
+        dropped.append("train.steps")
+    if "model.family" in overrides:
+        known = keys(str(overrides["model.family"]))
+        dropped += [key for key in recipe if key.startswith("model.") and key not in known]
+    return {key: value for key, value in recipe.items() if key not in dropped} | dict(overrides)
 
-    def section(name: str) -> dict[str, Any]:
-        return {key.removeprefix(f"{name}."): value for key, value in values.items() if key.startswith(f"{name}.")}
 
-    model, shared = section("model"), schema.options_of(ModelChoice)
-    choice = schema.build(ModelChoice, {name: value for name, value in model.items() if name in shared}, "model.")
+def _model_section(given: dict[str, Any], known: dict[str, Any]) -> tuple[ModelChoice, dict]:
+    """The keys that belong to no family, and the family's own."""
+    shared = {name: given[name] for name in schema.options_of(ModelChoice) if name in given}
+    choice = schema.build(ModelChoice, shared, "model.")
     options = {}
-    for name in (name for name in model if name not in shared):
+    for name in (name for name in given if name not in shared):
         option = known[f"model.{name}"]
-        value = _model_option(model[name], option.kind, f"model.{name}")
-        # None leaves an option to the pretrained checkpoint or to its default, unless it is a value of its own.
+        value = _model_option(given[name], option.kind, f"model.{name}")
+        # None leaves an option to the checkpoint or the default, unless it is a value of its own.
         is_chosen = types.NoneType in typing.get_args(option.kind) and option.default is not None
         if value is not None or (is_chosen and not choice.pretrained):
             options[name] = value
     if not choice.pretrained:
-        schema.build(_family(family).Config, options, "model.")
-    return RunConfig(
-        seed=schema.convert(values.get("seed", SEED.default), int, "seed"),
-        model=dataclasses.replace(choice, pretrained=choice.pretrained or None),
-        model_options=options,
-        **{name: schema.build(cls, section(name), f"{name}.") for name, cls in SECTIONS.items()},
-    )
+        schema.build(_family(choice.family).Config, options, "model.")
+    return dataclasses.replace(choice, pretrained=choice.pretrained or None), options
 
 
 def _model_option(value: Any, kind: Any, name: str) -> Any:
@@ -215,7 +227,8 @@ def _family(name: str) -> Any:
     from jaxlm.models.mixers import MIXERS
 
     if name not in FAMILIES:
-        require(name not in MIXERS, f"{name} is a mixer. Use model.family=hybrid with model.mixers={name}.")
+        if name in MIXERS:
+            raise UserError(f"{name} is a mixer. Use model.family=hybrid with model.mixers={name}.")
         own = "For one of your own, give the file that registers it with --plugin."
         raise UserError(f"Unknown model.family {name!r}. {suggest(name, FAMILIES)} {own}")
     return FAMILIES[name]
@@ -223,14 +236,18 @@ def _family(name: str) -> Any:
 
 def _sections(family: str | None) -> dict[str, dict[str, schema.Option]]:
     own = schema.options_of(_family(family).Config) if family is not None else {}
-    model = schema.options_of(ModelChoice) | {x: option for x, option in own.items() if x not in _FROM_TOKENIZER}
+    model = schema.options_of(ModelChoice)
+    model |= {name: option for name, option in own.items() if name not in _FROM_TOKENIZER}
     return {"model": model} | {name: schema.options_of(cls) for name, cls in SECTIONS.items()}
 
 
 def _flatten(config: Any) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in config.items():
-        flat |= {f"{name}.{key}": item for key, item in value.items()} if hasattr(value, "items") else {name: value}
+        if hasattr(value, "items"):
+            flat |= {f"{name}.{key}": item for key, item in value.items()}
+        else:
+            flat[name] = value
     return flat
 
 

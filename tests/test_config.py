@@ -1,4 +1,6 @@
+import dataclasses
 import json
+from typing import Annotated
 
 import pytest
 
@@ -6,6 +8,8 @@ from jaxlm.config import default_config, freeze, keys, load_config
 from jaxlm.errors import UserError
 from jaxlm.train import choose_variant
 from jaxlm.training.plan import make_plan
+from jaxlm.util import schema
+from jaxlm.util.markers import ADJUSTABLE, COUNT, KERNEL, MAY_CHANGE, NOT_NEGATIVE, marked
 from tests.helpers import ALPHABET
 
 SHIPPED = [
@@ -58,6 +62,10 @@ def test_overrides_take_their_keys_type(key, text, expected):
         ("model.dropout", "1", "model.dropout must be at least 0 and less than 1"),
         ("train.steps", "1.5", "train.steps must be a whole number"),
         ("train.batch_size", "0", "train.batch_size must be at least 1"),
+        ("optim.decay_fraction", "0", "optim.decay_fraction must be above 0 and at most 1, not 0"),
+        ("parallel.fsdp", "-1", "parallel.fsdp must be at least 0"),
+        ("train.batch_size", True, "train.batch_size must be a whole number"),
+        ("seed", "4294967296", "seed must be at least 0 and at most 4,294,967,295"),
         ("optim.learning_rate", "nan", "must be a number"),
         ("optim.schedule", "step", "must be 'constant' or 'linear'"),
         ("data.mixture", '[{"source": "a", "wieght": 1}]', "Did you mean data.mixture.weight"),
@@ -66,6 +74,28 @@ def test_overrides_take_their_keys_type(key, text, expected):
 def test_a_bad_override_is_named(key, text, message):
     with pytest.raises(UserError, match=message):
         freeze(load_config("tiny"), {key: text})
+
+
+def test_a_key_that_is_declared_again_keeps_its_marks_and_its_range_unless_it_has_its_own():
+    @dataclasses.dataclass(frozen=True)
+    class Base:
+        width: Annotated[int, "Help.", COUNT, ADJUSTABLE] = 1
+        taps: Annotated[int, "Help.", COUNT, MAY_CHANGE] = 1
+        scan: Annotated[str, "Help.", KERNEL] = "auto"
+
+    @dataclasses.dataclass(frozen=True)
+    class Own(Base):
+        width: int = 2
+        taps: Annotated[int, "Other help.", NOT_NEGATIVE] = 2
+
+    assert [marked(Own, x) for x in (ADJUSTABLE, MAY_CHANGE, KERNEL)] == [
+        ("width", "scan"),
+        ("taps", "scan"),
+        ("scan",),
+    ]
+    assert schema.build(Own, {"taps": "0"}).taps == 0
+    with pytest.raises(UserError, match="width must be at least 1"):
+        schema.build(Own, {"width": "0"})
 
 
 def test_giving_data_replaces_the_recipes_own():

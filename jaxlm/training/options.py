@@ -1,4 +1,4 @@
-"""The `optim`, `train`, `parallel` and `tracking` sections of a config, and the whole config as frozen dataclasses."""
+"""The config's sections that belong to training, and the whole config as frozen dataclasses."""
 
 import dataclasses
 from typing import Annotated, Any, Literal
@@ -119,16 +119,13 @@ class TrackingConfig:
 class RunConfig:
     seed: int
     model: ModelChoice
-    model_options: dict[str, Any]  # the family's own keys; those left to a default or a checkpoint are left out
+    model_options: dict[str, Any]  # the family's own keys, but for those left to their defaults
     tokenizer: TokenizerConfig
     data: DataConfig
     optim: OptimConfig
     train: TrainConfig
     parallel: ParallelConfig
     tracking: TrackingConfig
-
-    def __post_init__(self) -> None:
-        require(0 <= self.seed < 2**32, f"seed must be from 0 to 4294967295, not {self.seed}.")
 
     def to_json(self) -> dict[str, Any]:
         values = dataclasses.asdict(self)

@@ -37,8 +37,9 @@ class Range:
     below: float | None = None
 
     def __str__(self) -> str:
-        bounds = {name: x for name, x in vars(self).items() if x is not None}
-        return " and ".join(f"{name.replace('_', ' ')} {x:,}" for name, x in bounds.items())
+        words = ("at least", "above", "at most", "less than")
+        bounds = zip(words, dataclasses.astuple(self))
+        return " and ".join(f"{word} {bound:,}" for word, bound in bounds if bound is not None)
 
 
 COUNT = Range(at_least=1)
@@ -50,14 +51,13 @@ SEED = Range(at_least=0, at_most=2**32 - 1)
 
 def marked(cls: type, mark: Mark) -> tuple[str, ...]:
     """The names of an options class's fields that have `mark`."""
-    return tuple(
-        name for name, notes in notes_of(cls).items() if any(isinstance(note, Mark) and mark in note for note in notes)
-    )
+    notes = notes_of(cls)
+    return tuple(x for x in notes if any(mark in y for y in notes[x] if isinstance(y, Mark)))
 
 
 @functools.cache
 def notes_of(cls: type) -> dict[str, tuple[Any, ...]]:
-    """For each field, what follows the type in `Annotated[...]`, then what base classes wrote there.
+    """For each field, what follows the type in `Annotated[...]`: its own, then its bases'.
 
     So a family that declares `dropout: float = 0.1` again keeps that option's range and marks.
     """

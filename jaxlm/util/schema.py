@@ -1,156 +1,162 @@
-"""Options are frozen dataclasses whose fields read `name: Annotated[type, "help"] = default`.
+"""Options are frozen dataclasses whose fields read `name: Annotated[type, "help", ...] = default`.
 
-A user's may leave out `Annotated` and the help.
-
-This module lists such fields, and turns typed text, JSON or Python values into them.
+A user's may leave out `Annotated` and the help. This module lists such fields, and has pydantic
+check and convert the values that come from flags, JSON or Python.
 """
 
 import ast
+import contextlib
 import dataclasses
 import json
-import math
-import numbers
-import operator
 import os
 import types
 import typing
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from jaxlm.errors import UserError, suggest
+from jaxlm.errors import UserError, require, suggest
 from jaxlm.util.markers import Range, notes_of
 
 T = TypeVar("T")
-_WORDS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", types.NoneType: "None"}
+_ANY_NUMBER = Range()
+_UNIONS = (typing.Union, types.UnionType)
+_TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_NAMES = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    types.NoneType: "None",
+}
 
 
 class Option(NamedTuple):
     kind: Any
     default: Any
     help: str
+    range: Range = _ANY_NUMBER
 
 
 def options_of(cls: Any) -> dict[str, Option]:
-    hints = typing.get_type_hints(cls, include_extras=True)
+    kinds = typing.get_type_hints(cls)
     options = {}
     for field in dataclasses.fields(cls):
-        hint = hints[field.name]
-        kind, help, *_ = typing.get_args(hint) if typing.get_origin(hint) is typing.Annotated else (hint, "")
-        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-        options[field.name] = Option(kind, default, help)
+        has_factory = field.default_factory is not dataclasses.MISSING
+        default = field.default_factory() if has_factory else field.default  # type: ignore[misc]
+        notes = notes_of(cls)[field.name]
+        help = next((note for note in notes if isinstance(note, str)), "")
+        allowed = next((note for note in notes if isinstance(note, Range)), _ANY_NUMBER)
+        options[field.name] = Option(kinds[field.name], default, help, allowed)
     return options
 
 
 def is_supported(kind: Any) -> bool:
-    """Whether a model's option can have that type: it must be hashable, and pass through flags and JSON."""
+    """Whether a model's option can have that type: it must be hashable, and survive JSON."""
     origin, args = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (typing.Union, types.UnionType):
+    if origin in _UNIONS:
         return all(map(is_supported, args))
     if origin is tuple:
         return len(set(args) - {...}) == 1 and is_supported(args[0])
     return origin is Literal or kind in _NAMES
 
 
-def build(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
-    """An instance of an options class. Messages put `prefix` before each name."""
-    options = options_of(cls)
-    for name in values:
-        if name not in options:
-            raise UserError(f"Unknown option {prefix}{name}. {suggest(prefix + name, (prefix + x for x in options))}")
-    checked = {name: convert(value, options[name].kind, prefix + name) for name, value in values.items()}
-    for name, value in checked.items():
-        _check_range(value, next((x for x in notes_of(cls)[name] if isinstance(x, Range)), Range()), prefix + name)
-    try:
-        return cls(**checked)
-    except ValueError as error:  # models/ cannot import UserError
-        raise UserError(str(error)) from None
-
-
-def _check_range(value: Any, allowed: Range, name: str) -> None:
-    if not isinstance(value, int | float):
-        return
-    tests = zip(dataclasses.astuple(allowed), (operator.ge, operator.gt, operator.le, operator.lt), strict=True)
-    if not all(test(value, bound) for bound, test in tests if bound is not None):
-        raise UserError(f"{name} must be {allowed}, not {value!r}.")
-
-
-def convert(value: Any, kind: Any, name: str) -> Any:
-    """`value` as the type `kind`. Text is parsed unless text is wanted."""
-    try:
-        return _convert(value, kind, name)
-    except _Mismatch:
-        raise UserError(f"{name} must be {describe(kind)}, not {value!r}.") from None
-
-
 def describe(kind: Any) -> str:
     origin, args = typing.get_origin(kind), typing.get_args(kind)
     if origin is Literal:
         return " or ".join(map(repr, args))
-    if origin in (typing.Union, types.UnionType):
+    if origin in _UNIONS:
         return " or ".join(map(describe, args))
     if origin is tuple:
         return f"a list, each item {describe(args[0])}"
     return _NAMES.get(kind, "a dict")
 
 
-class _Mismatch(Exception):
-    """A value is not of the type tried."""
-
-
-def _convert(value: Any, kind: Any, name: str) -> Any:
-    origin, args = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (typing.Union, types.UnionType):
-        for alternative in sorted(args, key=lambda x: x is not types.NoneType):
-            try:
-                return _convert(value, alternative, name)
-            except _Mismatch:
-                continue
-    elif origin is Literal:
-        for choice in args:
-            if value in (choice, str(choice)):
-                return choice
-    elif origin is tuple:
-        return tuple(_convert(item, args[0], name) for item in _items(value, args[0]))
-    elif isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        if isinstance(value, kind):
-            return value
-        if hasattr(value, "items"):
-            return build(kind, dict(value.items()), f"{name}.")
-    elif kind is types.NoneType:
-        if value is None or (isinstance(value, str) and value.lower() in ("none", "null")):
-            return None
-    elif kind is str:
-        if isinstance(value, str | os.PathLike):
-            return os.fspath(value)
-    elif kind is bool:
-        if str(value).lower() in _WORDS:
-            return _WORDS[str(value).lower()]
-    elif isinstance(value, str | numbers.Real) and not isinstance(value, bool):
-        return _number(value, kind)
-    raise _Mismatch
-
-
-def _number(value: Any, kind: type) -> int | float:
-    if kind is int and str(value).isdecimal():
-        return int(value)  # exactly, however large
+def build(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
+    """An instance of an options class. Messages put `prefix` before each name."""
+    options = {prefix + name: option for name, option in options_of(cls).items()}
+    checked = {}
+    for name, value in values.items():
+        key = prefix + name
+        if key not in options:
+            raise UserError(f"Unknown option {key}. {suggest(key, options)}")
+        checked[name] = convert(value, options[key].kind, key, options[key].range)
     try:
-        number = float(value)
-    except ValueError:
-        raise _Mismatch from None
-    if not math.isfinite(number) or (kind is int and not number.is_integer()):
-        raise _Mismatch
-    return kind(number)
+        return cls(**checked)
+    except ValueError as error:  # a model's config raises no error of ours
+        raise UserError(str(error)) from None
 
 
-def _items(value: Any, item_kind: Any) -> list[Any]:
+def convert(value: Any, kind: Any, name: str, allowed: Range = _ANY_NUMBER) -> Any:
+    """`value` as the type `kind`. Text is parsed unless text is wanted."""
+    # pydantic's engine alone starts in a seventh of the time that its `TypeAdapter` takes.
+    from pydantic_core import SchemaValidator, ValidationError
+
+    try:
+        return SchemaValidator(_schema(kind, name, allowed)).validate_python(value)
+    except ValidationError as error:
+        faults = error.errors()
+    for fault in faults:
+        cause = fault.get("ctx", {}).get("error")
+        if isinstance(cause, UserError):  # from an options class inside this one
+            raise cause
+        is_out_of_range = fault["type"].startswith(("greater_than", "less_than"))
+        require(not is_out_of_range, f"{name} must be {allowed}, not {value}.")
+    raise UserError(f"{name} must be {describe(kind)}, not {value!r}.")
+
+
+def _schema(kind: Any, name: str, allowed: Range) -> Any:
+    """pydantic's schema for a type, each behind a function that reads the text of a flag."""
+    from pydantic_core import core_schema as core
+
+    parsed = core.no_info_before_validator_function
+    origin, args = typing.get_origin(kind), typing.get_args(kind)
+    if origin in _UNIONS:
+        none_first = sorted(args, key=lambda x: x is not types.NoneType)  # "none" is text too
+        choices = [_schema(choice, name, allowed) for choice in none_first]
+        return core.union_schema(choices, mode="left_to_right")
+    if origin is Literal:
+        by_text = {str(choice): choice for choice in args}
+        return parsed(lambda x: by_text.get(str(x), x), core.literal_schema(list(args)))
+    if origin is tuple:
+        item = _schema(args[0], name, allowed)
+        return parsed(_items, core.tuple_schema([item], variadic_item_index=0))
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        return parsed(lambda x: _nested(x, kind, name), core.is_instance_schema(kind))
+    if kind is types.NoneType:
+        return parsed(lambda x: None if str(x).lower() in ("none", "null") else x, core.none_schema())
+    if kind is bool:
+        return parsed(lambda x: _TRUTHS.get(str(x).lower()), core.bool_schema())
+    if kind is str:  # not `str_schema`, which would turn a subclass into plain text
+        return parsed(_path_as_text, core.is_instance_schema(str))
+    bounds: Any = dict(zip(("ge", "gt", "le", "lt"), dataclasses.astuple(allowed)))
+    if kind is int:
+        return parsed(_number, core.int_schema(**bounds))
+    return parsed(_number, core.float_schema(allow_inf_nan=False, **bounds))
+
+
+def _nested(value: Any, cls: type, name: str) -> Any:
+    return build(cls, dict(value.items()), f"{name}.") if hasattr(value, "items") else value
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _number(value: Any) -> Any:
+    """pydantic would take True for 1, and would refuse "1e6" as a whole number."""
+    if str(value) in ("True", "False"):  # NumPy's too
+        raise ValueError("not a number")
+    return float(value) if isinstance(value, str) and not value.isdecimal() else value
+
+
+def _items(value: Any) -> list[Any]:
     """A list's items, from a list, one item, JSON, a Python literal or `a,b,c`."""
+    if isinstance(value, list | tuple):
+        return list(value)
     if not isinstance(value, str):
-        return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+        return [] if value is None else [value]
     if value.startswith(("[", "(", "{")):
         for parse in (json.loads, ast.literal_eval):
-            try:
-                return _items(parse(value), item_kind)
-            except (ValueError, SyntaxError):
-                continue  # "[CLS],[SEP]" is neither
+            with contextlib.suppress(ValueError, SyntaxError):  # "[CLS],[SEP]" is neither
+                return _items(parse(value))
     return value.split(",") if value else []
