@@ -4,7 +4,7 @@ import argparse
 import importlib
 import sys
 
-from jaxlm.util import process as runtime
+from jaxlm.util import process
 
 COMMANDS = {
     "train": "Train a model, or continue a run.",
@@ -25,7 +25,7 @@ def main() -> int:
         commands.add_parser(name, help=summary, add_help=False)
     command = parser.parse_args(sys.argv[1:2]).command
     if command == "train":
-        runtime.use_huge_pages()
+        process.use_huge_pages()
     return importlib.import_module(f"jaxlm.{command}").main(sys.argv[2:])
 
 

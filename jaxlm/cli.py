@@ -6,34 +6,33 @@ import functools
 import io
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 from jaxlm.decoding.options import GenerationOptions
-from jaxlm.errors import Interrupted, TrainingError, UserError, require, suggest
-from jaxlm.util import borrowed, schema
+from jaxlm.errors import Interrupted, TrainingError, UserError, suggest
+from jaxlm.util import process, schema
 from jaxlm.util.console import Terminal, end_line, fitted, printable, unless_unread
 from jaxlm.util.files import finite, local_path
 
-MODEL_HELP = "A workdir or a checkpoint in it, an exported folder, a PEFT adapter, a Hugging Face id or a PyTorch file."
+MODEL_HELP = "A workdir or a checkpoint in it, an export, a PEFT adapter, a Hub id or a PyTorch file."
+_WRONG_PATH = (FileNotFoundError, NotADirectoryError, IsADirectoryError, FileExistsError)
 
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, command: str, description: str | None, **more: Any) -> None:
-        formatter = argparse.RawDescriptionHelpFormatter
-        super().__init__(
-            f"jaxlm {command}", description=description, allow_abbrev=False, formatter_class=formatter, **more
-        )
-        self.color = False  # Python 3.14 would colour the help, with codes that a `Terminal` spells out
+        super().__init__(f"jaxlm {command}", description=description, allow_abbrev=False, **more)
+        self.color = False  # Python 3.14 would colour the help, with codes that `Terminal` escapes
         self.add_argument(
             "--plugin",
             action="append",
             default=[],
             type=path,
             metavar="FILE.py",
-            help="Run a file that registers your own families or mixers. Repeat the flag for several.",
+            help="Run a file that registers your own families or mixers. It can be repeated.",
         )
 
     def error(self, message: str) -> NoReturn:
@@ -41,24 +40,15 @@ class Parser(argparse.ArgumentParser):
 
     def add_switch(self, flag: str, help: str) -> None:
         """A flag that may stand alone or take true or false."""
-        self.add_argument(
-            flag,
-            nargs="?",
-            const=True,
-            default=False,
-            type=lambda x: schema.convert(x, bool, flag),
-            metavar="BOOL",
-            help=help,
-        )
+        parse = functools.partial(schema.convert, kind=bool, name=flag)
+        self.add_argument(flag, nargs="?", const=True, default=False, type=parse, metavar="BOOL", help=help)
 
     def add_model(self) -> None:
         self.add_argument("--model", required=True, help=MODEL_HELP)
-        self.epilog = "--model.KEY=VALUE changes a model option that is no weight, such as --model.halt_threshold=0.8."
+        self.epilog = "--model.KEY=VALUE sets an adjustable option, as in --model.halt_threshold=0.8."
 
     def add_loading_options(self) -> None:
-        self.add_argument(
-            "--tokenizer", metavar="NAME", help="A Hub id or a folder, for a model that has no tokenizer."
-        )
+        self.add_argument("--tokenizer", metavar="NAME", help="A Hub id or a folder, if the model has none.")
         self.add_argument(
             "--dtype",
             default="auto",
@@ -69,28 +59,32 @@ class Parser(argparse.ArgumentParser):
     def add_generation_options(self, without: Collection[str] = ()) -> None:
         group = self.add_argument_group("generation options (by default, the model's own)")
         for name, option in schema.options_of(GenerationOptions).items():
-            style: dict[str, Any] = {"nargs": "?", "const": True} if isinstance(option.default, bool) else {}
-            style |= {"nargs": "+", "action": "extend"} if name == "stop_strings" else {}
-            if name not in without:
-                group.add_argument(f"--{name}", default=argparse.SUPPRESS, metavar="X", help=option.help, **style)
+            if name in without:
+                continue
+            style: dict[str, Any] = {"default": argparse.SUPPRESS, "metavar": "X"}
+            if isinstance(option.default, bool):
+                style |= {"nargs": "?", "const": True}
+            elif name == "stop_strings":
+                style |= {"nargs": "+", "action": "extend"}
+            group.add_argument(f"--{name}", help=option.help, **style)
 
     def parse(
         self, argv: Sequence[str], dotted: str = "", *, with_plugins: bool = True
     ) -> tuple[argparse.Namespace, dict[str, str]]:
-        """The flags, and those of the form `--DOTTED.KEY=VALUE` as a dict by key. It also runs the plugins."""
+        """The flags, and those like `--DOTTED.KEY=VALUE` by key. It also runs the plugins."""
+        known = ["--help", *re.findall(r"--\w+", self.format_usage())]
         plain, overrides, rest = [], {}, list(argv)
         while rest:
             flag = rest.pop(0)
-            if not (dotted and flag.startswith(f"--{dotted}.")):
+            name, equals, value = flag.partition("=")
+            if dotted and name.startswith(f"--{dotted}."):
+                if not equals:
+                    value = rest.pop(0) if rest and not rest[0].startswith("--") else "true"
+                overrides[name.removeprefix(f"--{dotted}.")] = value
+            elif name.startswith("--") and " " not in flag and name not in known:
+                raise UserError(f"Unknown flag {name}. {suggest(name, known)}")
+            else:
                 plain.append(flag)
-                continue
-            key, equals, value = flag.removeprefix(f"--{dotted}.").partition("=")
-            overrides[key] = value if equals else rest.pop(0) if rest and not rest[0].startswith("--") else "true"
-        for name in (flag.partition("=")[0] for flag in plain if flag.startswith("--") and " " not in flag):
-            require(
-                name in self._option_string_actions,
-                f"Unknown flag {name}. {suggest(name, self._option_string_actions)}",
-            )
         args = self.parse_args(plain)
         if with_plugins:
             run_plugins(args)
@@ -114,12 +108,12 @@ def path(text: str) -> Path:
 
 def generation_options(args: argparse.Namespace) -> dict[str, Any]:
     """Those that the user gave, as typed values."""
-    known, given = schema.options_of(GenerationOptions), dict(vars(args))
-    if len(stops := given.get("stop_strings", ())) == 1 and stops[0].startswith(('["', "['")):
+    known = schema.options_of(GenerationOptions)
+    given = {name: value for name, value in vars(args).items() if name in known}
+    stops = given.get("stop_strings", ())
+    if len(stops) == 1 and stops[0].startswith(('["', "['")):
         given["stop_strings"] = stops[0]  # a whole list in one flag
-    return {
-        name: schema.convert(value, known[name].kind, f"--{name}") for name, value in given.items() if name in known
-    }
+    return {name: schema.convert(x, known[name].kind, f"--{name}") for name, x in given.items()}
 
 
 def print_json(values: Mapping[str, Any]) -> None:
@@ -144,11 +138,11 @@ def command(body: Callable[[Sequence[str]], None]) -> Callable[..., int]:
 
     @functools.wraps(body)
     def main(argv: Sequence[str] | None = None) -> int:
-        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # or it says that it misses PyTorch
-        if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may not have every character that a model writes
+        process.set_library_defaults()
+        if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a model's characters
             sys.stdout.reconfigure(errors="backslashreplace")
         try:
-            with _guarding_terminal(), borrowed.returning():
+            with _guarding_terminal():
                 body(sys.argv[1:] if argv is None else argv)
         except BrokenPipeError:  # as in `jaxlm generate ... | head`
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -156,8 +150,7 @@ def command(body: Callable[[Sequence[str]], None]) -> Callable[..., int]:
         except (UserError, TrainingError, OSError) as error:
             with unless_unread():
                 print(fitted(printable(f"Error: {error}")), file=sys.stderr)
-            wrong_path = isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError | FileExistsError)
-            return 2 if wrong_path or isinstance(error, UserError | PermissionError) else 1
+            return 2 if isinstance(error, (UserError, PermissionError, *_WRONG_PATH)) else 1
         except KeyboardInterrupt as interrupt:
             with unless_unread():
                 print(str(interrupt) or "Interrupted.", file=sys.stderr)

@@ -1,12 +1,14 @@
 import errno
 import os
+import subprocess
+import sys
 
 import filelock
 import pytest
 
 from jaxlm.errors import UserError
 from jaxlm.util import cache
-from tests.helpers import finish, plan, start
+from tests.helpers import plan
 
 
 @pytest.fixture(autouse=True)
@@ -78,15 +80,56 @@ def test_what_was_used_longest_ago_makes_room(root, monkeypatch):
     assert sorted(path.name.lstrip("0") for path in root.glob("tokens/*")) == ["1", "3", "4", "mine"]
 
 
-@pytest.mark.slow
-def test_damaged_programs_are_compiled_once_more_and_not_for_ever(root, trained, monkeypatch):
-    def generate():
-        return finish(start("generate", [f"--model={trained}", "--prompt=the", "--max_new_tokens=4"]))
+# A command that compiles, and prints its result and where XLA would keep its autotuning results.
+COMPILING = """
+import sys
+from jaxlm import cli
+from jaxlm.util import process
 
-    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
-    expected = generate()
-    for path in root.glob("compiled/*"):
+def body(argv):
+    import jax
+    from jax.extend.backend import get_compile_options
+
+    getattr(process, argv[0])()
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    print([int(jax.jit(lambda x: x * i)(7)) for i in range(int(argv[1]))])
+    options = get_compile_options(1, 1)  # its parts do not keep it alive
+    print(options.executable_build_options.debug_options.xla_gpu_per_fusion_autotune_cache_dir or "nowhere")
+
+(cli.command(body) if sys.argv[1] == "cache_compilations" else body)(sys.argv[1:])
+"""
+
+
+def compiling(setup="cache_compilations", programs=3, **settings):
+    """XLA's folder and standard error, from a process whose results were right."""
+    env = {name: value for name, value in os.environ.items() if "CACHE" not in name or name == "JAXLM_CACHE"}
+    command = [sys.executable, "-c", COMPILING, setup, str(programs)]
+    done = subprocess.run(command, env=env | settings, capture_output=True, text=True, check=True)
+    results, folder = done.stdout.splitlines()
+    assert results == str(list(range(0, 7 * programs, 7)))
+    return folder, done.stderr
+
+
+def test_compiled_programs_keep_to_their_limit_and_damaged_ones_are_not_used(root):
+    compiling(programs=20, JAXLM_CACHE_GB="2e-4")
+    programs = list(root.glob("programs/*-cache"))
+    assert 0 < len(programs) < 20 and sum(path.stat().st_size for path in programs) <= 20_000
+    for path in programs:
         DAMAGE["cut"](path)
-    out, said = generate()
-    assert out == expected[0] and "JAXLM_CACHE" in said and "UserWarning" not in said
-    assert generate() == expected
+    assert "Error reading" in compiling(programs=20)[1]
+
+
+def test_programs_that_cannot_be_kept_cost_one_warning(root):
+    root.write_text("a file in its place")
+    folder, said = compiling()
+    assert folder == "nowhere" and said.count("Warning") == said.count("JAXLM_CACHE") == 1
+
+
+@pytest.mark.parametrize("setup", ["cache_compilations", "avoid_unwritable_xla_caches"])
+def test_xla_is_not_given_a_users_cache_that_it_cannot_write(setup, root):
+    root.write_text("a file in its place")
+    assert compiling(setup, JAX_COMPILATION_CACHE_DIR=str(root / "own"))[0] == "nowhere"
+
+
+def test_the_python_interface_leaves_xla_a_cache_that_it_can_write(root):
+    assert compiling("avoid_unwritable_xla_caches", JAX_COMPILATION_CACHE_DIR=str(root))[0].startswith(str(root))

@@ -8,9 +8,9 @@ import pytest
 SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 PROGRAM = """
 import os, sys
-from jaxlm.util import process as runtime
+from jaxlm.util import process
 print("started", flush=True)
-runtime.use_huge_pages()
+process.use_huge_pages()
 print(os.environ.get("GLIBC_TUNABLES"), *sys.argv[1:])
 """
 

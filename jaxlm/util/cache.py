@@ -1,4 +1,4 @@
-"""Things that can be made again. Each is checked before use and rebuilt if damaged, and no command needs the cache."""
+"""Things that can be made again. Each is checked before use, and no command needs the cache."""
 
 import contextlib
 import functools
@@ -17,12 +17,13 @@ from jaxlm.errors import UserError, first_line
 from jaxlm.util import notices, schema
 from jaxlm.util.console import log
 from jaxlm.util.files import STAGING_PREFIX, cache_dir, digest, read_json, write_json
+from jaxlm.util.markers import NOT_NEGATIVE
 
-KINDS = ("tokens", "tokenizers", "corpora", "compiled")  # the cache's folders
+KINDS = ("tokens", "tokenizers", "corpora", "programs")  # its folders; JAX manages the last
 DEFAULT_GB = 20.0
 _SEAL = ".seal.json"
-# Only such names are ever deleted, in case JAXLM_CACHE names a folder that holds other things too.
-_ENTRY = re.compile(r"[0-9a-f]{20}|.+-[0-9a-f]{64}-cache")
+# Only such names are deleted, in case JAXLM_CACHE names a folder that holds other things too.
+_ENTRY = re.compile(r"[0-9a-f]{20}")
 _in_use: set[Path] = set()
 
 
@@ -37,25 +38,32 @@ def cached(kind: str, key: str, build: Callable[[Path], None]) -> Path:
     except OSError as error:
         warn_unwritable(first_line(error))
         return _without_cache(kind, key, build)
-    trim()
+    _trim()
     return folder
 
 
 def warn_unwritable(reason: str) -> None:
     notices.warn(
-        f"The cache in {cache_dir('')} cannot be written ({reason}), so this work will be done again next time. "
-        "Set JAXLM_CACHE to a folder with room."
+        f"The cache in {cache_dir('')} cannot be written ({reason}), so this work will be done "
+        "again next time. Set JAXLM_CACHE to a folder with room."
     )
 
 
-def trim() -> None:
-    """Deletes what was used longest ago, until the cache is within its size. This process's own entries stay."""
-    limit = 1e9 * schema.convert(os.environ.get("JAXLM_CACHE_GB") or DEFAULT_GB, float, "JAXLM_CACHE_GB")
+def size_limit() -> int:
+    """In bytes."""
+    gigabytes = os.environ.get("JAXLM_CACHE_GB") or DEFAULT_GB
+    return int(1e9 * schema.convert(gigabytes, float, "JAXLM_CACHE_GB", NOT_NEGATIVE))
+
+
+def _trim() -> None:
+    """Deletes what was used longest ago, until the cache fits. This process's own entries stay."""
+    limit = size_limit()
     entries = []
-    for path in (path for kind in KINDS for path in cache_dir(kind).glob("*") if _ENTRY.fullmatch(path.name)):
+    for path in (path for kind in KINDS for path in cache_dir(kind).glob("*")):
         with contextlib.suppress(FileNotFoundError):  # another process is trimming too
-            files = list(path.rglob("*")) if path.is_dir() else [path]
-            entries.append((path.stat().st_mtime, sum(file.stat().st_size for file in files), path))
+            if _ENTRY.fullmatch(path.name):
+                size = sum(file.stat().st_size for file in path.rglob("*"))
+                entries.append((path.stat().st_mtime, size, path))
     total = sum(size for _, size, _ in entries)
     for _, size, path in sorted(entries):
         if total > limit and path not in _in_use and os.access(path.parent, os.W_OK):
@@ -72,7 +80,7 @@ def _reuse(folder: Path) -> bool:
     except (UserError, OSError):
         is_whole = False
     if not is_whole:
-        log.warning(f"{folder} was damaged, and is made again. It is part of the cache, which JAXLM_CACHE places.")
+        log.warning(f"{folder} was damaged, and is made again. JAXLM_CACHE places this cache.")
         return False
     with contextlib.suppress(OSError):  # a read-only cache serves all the same
         os.utime(folder)
@@ -129,7 +137,7 @@ def _sweep(parent: Path) -> None:
     """Clears what killed writers left. A live one holds its lock."""
     for staged in {path.with_suffix("") for path in parent.glob(f"{STAGING_PREFIX}*")}:
         lock = staged.with_suffix(".lock")
-        with contextlib.suppress(filelock.Timeout, PermissionError):  # the latter if it is another user's
+        with contextlib.suppress(filelock.Timeout, PermissionError):  # or another user's
             with filelock.FileLock(lock, blocking=False):
                 _remove(staged)
             _remove(lock)
