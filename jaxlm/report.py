@@ -1,30 +1,25 @@
-"""Writes one HTML file about a run, or about several side by side. It also works while they train."""
+"""Writes one HTML file about a run, or about several side by side, even while they train."""
 
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from jaxlm import cli
 from jaxlm.errors import require
-from jaxlm.util.console import log
 
 
 @cli.command
 def main(argv: Sequence[str]) -> None:
     parser = cli.Parser("report", __doc__)
     parser.add_argument("workdirs", nargs="+", type=cli.path, metavar="WORKDIR")
-    parser.add_argument("--output", type=cli.path, default=Path("report.html"), metavar="FILE", help="[report.html]")
+    parser.add_argument("--output", type=cli.path, default="report.html", help="[report.html]")
     args, _ = parser.parse(argv)
     is_page = args.output.suffix.lower() in (".html", ".htm") and not args.output.is_dir()
     require(is_page, f"--output must name an .html file, not {args.output}.")
     require(args.output.parent.is_dir(), f"There is no folder {args.output.parent} to write in.")
 
-    from jaxlm.reports.compare import scoring_warning
-    from jaxlm.reports.html import write_report
+    from jaxlm.reports import html
 
-    runs = write_report(args.workdirs, args.output)
-    if warning := scoring_warning(runs):
-        log.warning(warning)
+    html.write_report(args.workdirs, args.output)
     print(args.output)
 
 

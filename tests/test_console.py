@@ -1,7 +1,7 @@
 import sys
 
 from jaxlm import train
-from jaxlm.util.console import log
+from jaxlm.util.console import log, set_apart, table
 from tests.helpers import train_flags
 
 
@@ -23,3 +23,10 @@ def test_messages_are_wrapped_only_on_a_terminal(capsys, monkeypatch):
     whole, *wrapped = capsys.readouterr().err.splitlines()
     assert whole == message == " ".join(map(str.strip, wrapped))
     assert [len(line) for line in wrapped] == [79, 71, 101]
+
+
+def test_tables_and_samples_show_markup_and_escape_codes_as_text():
+    rows = [["[bold]:smile:", "1"], ["漢字\x1b[2J", "100"]]
+    assert table(rows, right=[1]) == "[bold]:smile:    1\n漢字\\x1b[2J    100"
+    assert table([["a b " * 99 + "c"]]) == "a b " * 99 + "c"
+    assert set_apart("[/red]\x07\n" + "漢" * 39) == "  | [/red]\\x07\n  | " + "漢" * 38 + "\n  | 漢"

@@ -5,7 +5,6 @@ import time
 import pytest
 
 from jaxlm import sweep, train
-from jaxlm.reports import grid
 from jaxlm.store.workdir import Workdir
 from tests.helpers import assert_same_run, curve, finish, snapshot, start, train_flags
 
@@ -29,9 +28,11 @@ def test_a_sweep_goes_on_past_a_failure_and_compares_seeds_on_one_split(document
 
 
 def test_lists_and_odd_values_get_names_of_their_own():
-    axes = grid.parse(["model.mixers=delta+window,[mingru, attention],['a'],mingru", "data.train=a/b,a_b", "seed=0"])
-    assert list(map(grid.as_list, axes["model.mixers"])) == ["delta,window", "mingru,attention", "['a']", "mingru"]
-    names = list(grid.combinations(axes))
+    axes = sweep.parse_axes(
+        ["model.mixers=delta+window,[mingru, attention],['a'],mingru", "data.train=a/b,a_b", "seed=0"]
+    )
+    assert list(map(sweep.as_list, axes["model.mixers"])) == ["delta,window", "mingru,attention", "['a']", "mingru"]
+    names = list(sweep.combinations(axes))
     assert len(names) == 8 and names[1] == "mixers=delta+window,seed=0,train=a_b" and "/" not in "".join(names)
 
 

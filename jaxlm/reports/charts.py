@@ -1,4 +1,4 @@
-"""A report's charts, as traces for Plotly. Each point has its step, tokens and time, so the page can switch axes."""
+"""A report's charts, as Plotly traces. A point has a value on each of the page's axes."""
 
 from collections.abc import Iterator, Sequence
 from html import escape
@@ -9,7 +9,8 @@ from jaxlm.store.metrics import is_number
 from jaxlm.util.arithmetic import ceil_div
 from jaxlm.util.console import printable
 
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")  # safe for colour blindness
+# Safe for colour blindness.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
 DASHES = ("solid", "dash", "dot", "dashdot")  # for each round of the colours
 MOST_POINTS = 1000  # in one line; a longer one is thinned
 AXES = {"step": "step", "tokens": "tokens trained on", "time": "seconds"}
@@ -49,13 +50,14 @@ def of_run(run: Run) -> Iterator[Chart]:
     groups: dict[str, dict[str, str]] = {}
     for key in dict.fromkeys(key for row in run.rows for key in row if "/" in key):
         split, name, *source = key.split("/", 2)
-        title, label = name.replace("_", " ").capitalize(), "training" if split == "train" else "validation"
-        if histograms := run.histograms(key):  # each of 1, 2, ...
-            bins = range(min(len(shares) for _, shares in histograms))
-            yield _chart(f"{title} ({label})", [(str(i + 1), _points(run, key, i)) for i in bins])
+        title = name.replace("_", " ").capitalize()
+        label = "training" if split == "train" else "validation"
+        if bins := [len(row[key]) for row in run.rows if isinstance(row.get(key), list)]:
+            lines = [(str(i + 1), _points(run, key, i)) for i in range(min(bins))]
+            yield _chart(f"{title} ({label})", lines)
         elif source:
             groups.setdefault(f"{title} by source ({label})", {})[source[0]] = key
-        elif name not in _NOT_THE_MODELS and any(y for _, y in run.points(key)):
+        elif name not in _NOT_THE_MODELS and any(run.values(key)):
             groups.setdefault(title, {})[label] = key
     # Sorted, so that training and validation have the same colours in every chart.
     yield from (chart(title, dict(sorted(lines.items()))) for title, lines in groups.items())
@@ -63,15 +65,15 @@ def of_run(run: Run) -> Iterator[Chart]:
 
 def of_groups(groups: Sequence[Group]) -> Iterator[Chart]:
     for key, title in _COMPARED.items():
-        yield Chart(title, [trace for number, group in enumerate(groups) for trace in _group(group, key, number)])
+        yield Chart(title, [x for i, group in enumerate(groups) for x in _group(group, key, i)])
 
 
 def _chart(title: str, lines: Sequence[tuple[str, list[Point]]]) -> Chart:
-    return Chart(title, [_trace(label, points, number) for number, (label, points) in enumerate(lines) if points])
+    return Chart(title, [_trace(label, line, i) for i, (label, line) in enumerate(lines) if line])
 
 
 def _group(group: Group, key: str, number: int) -> Iterator[Trace]:
-    """The mean where every seed has a value, in a band of one standard deviation, over each seed's own faint line."""
+    """The seeds' mean, in a band of one standard deviation, over each seed's own faint line."""
     seeds = [points for run in group.runs if (points := _points(run, key))]
     if len(seeds) == 1:
         yield _trace(group.label, seeds[0], number)
@@ -81,12 +83,14 @@ def _group(group: Group, key: str, number: int) -> Iterator[Trace]:
     for points in seeds:
         yield _trace(group.label, points, number, width=0.7) | behind | {"opacity": 0.35}
     if means := _thinned(_means(seeds)):
-        upper, lower = ([x | {"y": x["y"] + sign * x["deviation"]} for x in means] for sign in (1, -1))
+        upper = [x | {"y": x["y"] + x["deviation"]} for x in means]
+        lower = [x | {"y": x["y"] - x["deviation"]} for x in means]
         band = {"fill": "tonexty", "fillcolor": f"{COLOURS[number % len(COLOURS)]}26"}
         yield _trace(group.label, lower, number, width=0) | behind
         yield _trace(group.label, upper, number, width=0) | behind | band
-        spread = {"customdata": [x["deviation"] for x in means], "hovertemplate": "%{y:.5~g} ± %{customdata:.2~g}"}
-        yield _trace(group.label, means, number) | spread
+        hover = {"hovertemplate": "%{y:.5~g} ± %{customdata:.2~g}"}
+        deviations = {"customdata": [x["deviation"] for x in means]}
+        yield _trace(group.label, means, number) | hover | deviations
 
 
 def _trace(label: str, points: list[Point], number: int, width: float = 2) -> Trace:
@@ -116,6 +120,7 @@ def _points(run: Run, key: str, index: int | None = None) -> list[Point]:
 
 
 def _means(seeds: list[list[Point]]) -> list[Point]:
+    """At the steps where every seed has a value."""
     by_step = [{point["step"]: point for point in points} for points in seeds]
     means = []
     for step in (step for step in by_step[0] if all(step in points for points in by_step)):

@@ -1,4 +1,4 @@
-"""Runs as they are compared: grouped over their seeds, and named by the keys that tell the groups apart."""
+"""Groups runs over their seeds, and names each group by the keys that tell it from the others."""
 
 import dataclasses
 import json
@@ -36,17 +36,11 @@ class Run:
         """What goes after the name of a model that reads ahead, and so has an unfairly low loss."""
         return " (non-causal)" if any("non_causal" in row for row in self.rows) else ""
 
-    def points(self, key: str, x: str = "step") -> list[tuple[float, Any]]:
-        return [(row[x], row[key]) for row in self.rows if x in row and is_number(row.get(key))]
-
-    def histograms(self, key: str) -> list[tuple[float, list[float]]]:
-        return [(row["step"], row[key]) for row in self.rows if isinstance(row.get(key), list)]
+    def values(self, key: str) -> list[float]:
+        return [row[key] for row in self.rows if is_number(row.get(key))]
 
     def latest(self, key: str) -> float:
         return next((row[key] for row in reversed(self.rows) if key in row), 0)
-
-    def best(self, key: str) -> str:  # kept for released programs
-        return f"{min(y for _, y in points):.4f}" if (points := self.points(key)) else "none"
 
     def at_best(self, key: str) -> float | None:
         """A metric at the step with the lowest validation loss."""
@@ -55,7 +49,7 @@ class Run:
         return value if is_number(value) else None
 
     def typical(self, key: str) -> float | None:
-        return statistics.median(y for _, y in points) if (points := self.points(key)) else None
+        return statistics.median(values) if (values := self.values(key)) else None
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -121,7 +115,8 @@ class Group:
     def label(self) -> str:
         if len(self.runs) == 1 or not self.keys:
             return ", ".join(run.name for run in self.runs[:3]) + (", ..." if self.runs[3:] else "")
-        return ", ".join(f"{key.rpartition('.')[2]}={cell.text}" for key, cell in self.keys.items()) + self.runs[0].mark
+        settings = (f"{key.rpartition('.')[2]}={cell.text}" for key, cell in self.keys.items())
+        return ", ".join(settings) + self.runs[0].mark
 
     def result(self, measure: Measure) -> Cell:
         """The mean, and the standard deviation if there is one."""
@@ -135,7 +130,7 @@ class Group:
 
 
 def grouped(runs: Sequence[Run]) -> list[Group]:
-    """A run with a seed that its group already has is a repeat, not a sample, and starts another."""
+    """A run whose seed its group already has is a repeat, not a sample, and starts another."""
     groups: dict[str, list[Run]] = {}
     for run in runs:
         identity = json.dumps(_essentials(run), sort_keys=True)
@@ -152,31 +147,30 @@ def grouped(runs: Sequence[Run]) -> list[Group]:
 
 def table(groups: Sequence[Group]) -> list[list[Cell]]:
     """A header, and a row for each group. The keys that differ lead."""
-    measures = [measure for measure in MEASURES if any(group.result(measure).text for group in groups)]
-    rows = [[Cell(title) for title in (*groups[0].keys, "seeds", *(measure.title for measure in measures))]]
-    for group in groups:
-        rows.append([*group.keys.values(), shown(len(group.runs)), *map(group.result, measures)])
-    return rows
+    measures = [x for x in MEASURES if any(group.result(x).text for group in groups)]
+    titles = [*groups[0].keys, "seeds", *(measure.title for measure in measures)]
+    rows = [[*x.keys.values(), shown(len(x.runs)), *map(x.result, measures)] for x in groups]
+    return [list(map(Cell, titles)), *rows]
 
 
 def scoring_warning(runs: Sequence[Run]) -> str | None:
     """Says so if the validation losses cannot be compared."""
-    scored = [run for run in runs if run.points("eval/loss")]
-    causes = [
-        x for run in scored[:1] for x in run.scoring if any(other.scoring[x] != run.scoring[x] for other in scored)
-    ]
+    scorings = [run.scoring for run in runs if run.values("eval/loss")]
+    causes = [x for x in runs[0].scoring if any(other[x] != scorings[0][x] for other in scorings)]
     if not causes:
         return None
     return (
-        f"These runs were scored on different {'; and on different '.join(causes)}. Their losses and accuracies cannot "
-        "be compared. Bits per byte can be, if only the tokenizers differ. If only the seeds do, set data.split_seed."
+        f"These runs were scored on different {'; and on different '.join(causes)}. "
+        "Their losses and accuracies cannot be compared. Bits per byte can be, if only the "
+        "tokenizers differ. If only the seeds do, set data.split_seed."
     )
 
 
 def mean_and_deviation(values: Sequence[float]) -> tuple[float, float]:
     """The deviation is the sample's, and 0 for one value."""
     mean = sum(values) / len(values)
-    return mean, math.hypot(*(value - mean for value in values)) / math.sqrt(max(len(values) - 1, 1))
+    distance = math.hypot(*(value - mean for value in values))
+    return mean, distance / math.sqrt(max(len(values) - 1, 1))
 
 
 def shown(value: Any) -> Cell:
@@ -195,7 +189,8 @@ def _leading_keys(settings: Sequence[dict[str, Any]]) -> list[str]:
     def kinds(keys: Sequence[str]) -> int:
         return len({json.dumps([values.get(key) for key in keys]) for values in settings})
 
-    differing = [key for key in dict.fromkeys(key for values in settings for key in values) if kinds([key]) > 1]
+    every = dict.fromkeys(key for values in settings for key in values)
+    differing = [key for key in every if kinds([key]) > 1]
     if len(differing) <= MOST_LEADING_KEYS:
         return differing
     telling: list[str] = []
