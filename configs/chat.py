@@ -1,4 +1,7 @@
-"""Fine-tunes a chat model with LoRA. `:quick` teaches SmolLM2 to summarise docstrings, in a few minutes on a laptop."""
+"""Fine-tunes a chat model with LoRA.
+
+`:quick` teaches SmolLM2 to summarise docstrings, in a few minutes on a laptop.
+"""
 
 from ml_collections import ConfigDict
 

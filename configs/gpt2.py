@@ -1,4 +1,7 @@
-"""Fine-tunes GPT-2 on prompts and completions. `:quick` is distilgpt2 on docstrings, in a few minutes on a laptop."""
+"""Fine-tunes GPT-2 on prompts and completions.
+
+`:quick` is distilgpt2 on docstrings, in a few minutes on a laptop.
+"""
 
 from ml_collections import ConfigDict
 
@@ -9,7 +12,7 @@ def get_config(variant: str = "quick") -> ConfigDict:
     check_variant(variant, "quick", "full")
     config = default_config("transformer")
     config.seed = 42
-    # With model.pretrained the checkpoint decides the sizes. These apply if you clear it, to train from scratch.
+    # These sizes apply only if you clear model.pretrained, to train from scratch.
     config.model.update(d_model=768, n_layers=12, n_heads=12, activation="gelu_tanh", tie_head=True, dropout=0.1)
     config.tokenizer.name = "gpt2"
     config.optim.schedule = "cosine"

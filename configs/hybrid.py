@@ -1,4 +1,7 @@
-"""A pattern of mixers, set by `model.mixers`. `:quick` learns `task:recall` on a laptop; `:full` reads stories."""
+"""A pattern of mixers, set by `model.mixers`.
+
+`:quick` learns `task:recall` on a laptop; `:full` reads stories.
+"""
 
 from ml_collections import ConfigDict
 

@@ -1,4 +1,7 @@
-"""minGRU. `:full` is 6 layers on TinyStories with carried state; `:quick` takes about a minute on a laptop."""
+"""minGRU.
+
+`:full` is 6 layers on TinyStories with carried state; `:quick` takes about a minute on a laptop.
+"""
 
 from ml_collections import ConfigDict
 

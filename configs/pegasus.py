@@ -1,4 +1,7 @@
-"""Summarisation. `:full` is Pegasus on SAMSum, `:dev` t5-small on a part of it, `:quick` a small Pegasus, offline."""
+"""Summarisation.
+
+`:full` is Pegasus on SAMSum, `:dev` t5-small on a part of it, `:quick` a small Pegasus, offline.
+"""
 
 from ml_collections import ConfigDict
 

@@ -1,4 +1,7 @@
-"""The recursive model. `:full` has 48M parameters and streams three web corpora; `:quick` runs offline in a minute."""
+"""The recursive model.
+
+`:full` has 48M parameters and streams three web corpora; `:quick` runs offline in a minute.
+"""
 
 from typing import Any
 

@@ -1,6 +1,6 @@
-"""The quickest way that we know to learn a megabyte of characters on a CPU. Give the text as `data.train`.
+"""The quickest way that we know to learn a megabyte of characters on a CPU.
 
-`:paper` is the minGRU paper's run on Tiny Shakespeare instead.
+Give the text as `data.train`. `:paper` is the minGRU paper's run on Tiny Shakespeare instead.
 """
 
 from ml_collections import ConfigDict

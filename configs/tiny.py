@@ -1,4 +1,7 @@
-"""A character transformer. `:full` has 0.8M parameters; `:quick` takes about a minute on a laptop."""
+"""A character transformer.
+
+`:full` has 0.8M parameters; `:quick` takes about a minute on a laptop.
+"""
 
 from ml_collections import ConfigDict
 

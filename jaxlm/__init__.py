@@ -7,9 +7,9 @@ if TYPE_CHECKING:
     from jaxlm.config import default_config, load_config
     from jaxlm.plugins import register
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["LanguageModel", "default_config", "fit", "load", "load_config", "register"]
-_HOMES = {"default_config": "config", "load_config": "config", "register": "plugins"}  # the rest are in api
+_HOMES = {"default_config": "config", "load_config": "config", "register": "plugins"}
 
 
 def __getattr__(name: str) -> Any:

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 
 
 class UserError(ValueError):
-    """A mistake in the user's input. The message names the cause and the cure. Commands exit with status 2."""
+    """A mistake in the user's input. The message names the cause and the cure. Exit status 2."""
 
 
 class TrainingError(RuntimeError):
-    """A run cannot go on, and can be resumed from its last checkpoint. Commands exit with status 1."""
+    """A run cannot go on, and can be resumed from its last checkpoint. Exit status 1."""
 
 
 class Diverged(TrainingError):
@@ -17,7 +17,7 @@ class Diverged(TrainingError):
 
 
 class Interrupted(KeyboardInterrupt):
-    """A signal stopped a run after it was saved. Commands exit with status 128 + the signal's number."""
+    """A signal stopped a run after it was saved. Exit status 128 + the signal's number."""
 
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)

@@ -1,4 +1,4 @@
-"""Copies of the metrics for TensorBoard and Weights & Biases. A tracker that fails is dropped, with a warning."""
+"""Copies the metrics to TensorBoard and Weights & Biases. A tracker that fails is dropped."""
 
 import contextlib
 import dataclasses
@@ -10,11 +10,11 @@ from html import escape
 from pathlib import Path
 from typing import Any, Self
 
-from jaxlm.errors import first_line, require
+from jaxlm.errors import UserError, first_line
 from jaxlm.training.options import TrackingConfig
 from jaxlm.util.console import log, sample_text
 
-FINISH_TIMEOUT = 60.0  # seconds that W&B may go on uploading after a run, unless WANDB_FINISH_TIMEOUT is set
+FINISH_TIMEOUT = 60.0  # seconds that W&B may go on uploading, unless WANDB_FINISH_TIMEOUT is set
 _KILLED = 255  # W&B's exit code for a run that was interrupted
 
 
@@ -36,7 +36,7 @@ class TensorBoard:
         from tensorboardX import SummaryWriter
 
         folder = run.workdir / "tensorboard" / run.project / run.name
-        # A file's name is otherwise just the second and the host, which a quick restart would share.
+        # A file is otherwise named by the second and the host, which a quick restart would share.
         suffix = f".{len(list(folder.glob('*'))):05}"
         self._writer = SummaryWriter(str(folder), purge_step=run.first_step, filename_suffix=suffix)
 
@@ -47,7 +47,7 @@ class TensorBoard:
             self._writer.add_text("sample", textwrap.indent(sample, "    "), step)
         self._writer.flush()
 
-    def close(self, exit_code: int = 0) -> None:
+    def close(self, exit_code: int) -> None:
         self._writer.close()
 
 
@@ -57,14 +57,14 @@ class WeightsAndBiases:
     def __init__(self, run: Identity) -> None:
         import wandb
 
-        chosen = wandb.setup().settings  # by the environment, or by commands such as `wandb offline`
+        chosen = wandb.setup().settings  # by the environment, or by `wandb offline`
         mode: Any = chosen.mode
         self._folder = shlex.quote(str(run.workdir / "wandb"))
         # Beside a run of the caller's own, `login` does not answer.
         if mode == "online" and wandb.run is None and not wandb.login(prompt=False, verify=False):
             log.warning(
-                "Weights & Biases logs offline, as you have neither run `wandb login` nor set WANDB_API_KEY. "
-                f"Upload later with `wandb sync {self._folder}`."
+                "Weights & Biases logs offline, as you have neither run `wandb login` nor set "
+                f"WANDB_API_KEY. Upload later with `wandb sync {self._folder}`."
             )
             mode = "offline"
         self._html = wandb.Html
@@ -73,7 +73,7 @@ class WeightsAndBiases:
             project=run.project,
             name=run.name,
             id=run.config["run_id"],
-            resume="allow",  # offline too, or `wandb sync` starts each part from the beginning again
+            resume="allow",  # offline too, or `wandb sync` starts each part from step 0
             config=dict(run.config),
             allow_val_change=True,
             mode=mode,
@@ -92,7 +92,7 @@ class WeightsAndBiases:
         text = {"sample": self._html(f"<pre>{escape(sample)}</pre>", inject=False)} if sample else {}
         self._run.log({"step": step, **scalars, **text})
 
-    def close(self, exit_code: int = 0) -> None:
+    def close(self, exit_code: int) -> None:
         try:
             self._run.finish(exit_code)
         except TimeoutError:
@@ -108,12 +108,13 @@ TRACKERS: dict[str, Any] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiase
 def require_installed(config: TrackingConfig) -> None:
     for name in config.trackers:
         found = importlib.util.find_spec(TRACKERS[name].library)
-        # A folder named wandb, where an earlier script logged, looks like a package with no origin.
-        require(found and found.origin, f"tracking.trackers={name} needs jaxlm's `{name}` extra. Install it.")
+        # A folder named wandb, where a script once logged, looks like a package with no origin.
+        if not (found and found.origin):
+            raise UserError(f"tracking.trackers={name} needs jaxlm's `{name}` extra. Install it.")
 
 
 class Trackers:
-    """All of a run's trackers. Until `open`, there are none. Leaving its `with` block tells them how the run ended."""
+    """A run's trackers, none until `open`. Leaving the `with` block tells them how it ended."""
 
     def __init__(self) -> None:
         self._open: dict[str, Any] = {}
@@ -122,35 +123,36 @@ class Trackers:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is None:
-            self.close()
-        else:
-            self.close(_KILLED if isinstance(error, KeyboardInterrupt) else 1)
+        exit_code = 0 if error is None else 1
+        if isinstance(error, KeyboardInterrupt):
+            exit_code = _KILLED
+        for name in list(self._open):
+            with self._guarded(name):
+                self._open.pop(name).close(exit_code)
 
     def open(self, config: TrackingConfig, workdir: Path, saved: Mapping[str, Any], first_step: int) -> None:
-        run = Identity(workdir, config.project, config.run_name or workdir.resolve().name, saved, first_step)
+        run_name = config.run_name or workdir.resolve().name
+        run = Identity(workdir, config.project, run_name, saved, first_step)
         for name in dict.fromkeys(config.trackers):
             with self._guarded(name):
                 self._open[name] = TRACKERS[name](run)
 
     def log(self, row: Mapping[str, Any]) -> None:
-        scalars = {key: value for key, value in row.items() if isinstance(value, int | float) and key != "step"}
-        for key, values in row.items():
-            scalars |= {f"{key}/{i}": x for i, x in enumerate(values, 1)} if isinstance(values, list) else {}
+        scalars = {}
+        for key, value in row.items():
+            if isinstance(value, list):
+                scalars |= {f"{key}/{i}": x for i, x in enumerate(value, 1)}
+            elif isinstance(value, int | float) and key != "step":
+                scalars[key] = value
         sample = sample_text(row) if "sample" in row else ""
         for name, tracker in list(self._open.items()):
             with self._guarded(name):
                 tracker.log(row["step"], scalars, sample)
 
-    def close(self, exit_code: int = 0) -> None:
-        for name in list(self._open):
-            with self._guarded(name):
-                self._open.pop(name).close(exit_code)
-
     @contextlib.contextmanager
     def _guarded(self, name: str) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # whatever it is, the run is worth more, and metrics.jsonl has everything
+        except Exception as error:  # the run is worth more, and metrics.jsonl has everything
             self._open.pop(name, None)
             log.warning(f"The {name} tracker failed, and training goes on without it: {first_line(error)}")

@@ -1,1 +1,1 @@
-"""Files, the cache, the console, options and the process. Nothing here knows of models or data."""
+"""Files, the cache, the console, options and the process. It imports only `errors`."""

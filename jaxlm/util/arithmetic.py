@@ -18,5 +18,5 @@ def power_of_two_from(size: int) -> int:
 
 
 def bucket(size: int, step: int) -> int:
-    """With a step of 16, the next of 16, 32, 48, 64, 96, 128, 192, ..., so that few shapes are compiled."""
+    """With a step of 16, the next of 16, 32, 48, 64, 96, 128, 192, ...: few shapes to compile."""
     return round_up(max(size, 1), max(power_of_two_from(size) // 4, step))

@@ -1,4 +1,4 @@
-"""Writing files so that a kill at any moment leaves the old version or the new one, and the cache's place."""
+"""Writing files so that a kill at any moment leaves the old version or the new one."""
 
 import contextlib
 import hashlib
@@ -24,12 +24,11 @@ def cache_dir(name: str) -> Path:
 
 
 def local_path(name: str | os.PathLike[str]) -> Path:
-    """A place to write to. A shell does not expand the ~ of `--flag=~/name`, and Path would take a URL for a folder."""
+    """A place to write to. A shell leaves the ~ of `--flag=~/name`, and Path accepts any URL."""
     text = os.fspath(name)
     if re.match(r"[A-Za-z][\w+.-]+:/", text):
-        raise UserError(
-            f"{text} is not a local path. Mount that storage, as gcsfuse does, and give the mounted folder."
-        )
+        cure = "Mount that storage, as gcsfuse does, and give the mounted folder."
+        raise UserError(f"{text} is not a local path. {cure}")
     return Path(os.path.expanduser(text))
 
 
@@ -49,7 +48,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def describes_run(config: Collection[str]) -> bool:
-    """Whether these keys are those of a workdir's config.json. Other programs use either name alone."""
+    """Whether these are the keys of a workdir's config.json. Other programs use each alone."""
     return "format_version" in config and "resolved" in config
 
 
@@ -81,7 +80,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def sync(path: Path) -> None:
-    """Waits until a file is on the disk, so that a rename cannot outlive its content in a power cut."""
+    """Waits until a file is on the disk, so that no power cut keeps its rename and loses it."""
     with path.open("r+b") as file:
         os.fsync(file.fileno())
 
@@ -90,10 +89,10 @@ def sync(path: Path) -> None:
 def staged_folder(folder: Path) -> Iterator[Path]:
     """Yields a scratch folder whose content becomes `folder`'s if all goes well.
 
-    A new folder appears whole. In an existing one each file is replaced whole, and other files stay.
+    A new folder appears whole. In an existing one each file is replaced whole, and others stay.
     """
     folder = folder.absolute()
-    home = folder if folder.is_dir() else folder.parent  # on the same file system, so that renaming works
+    home = folder if folder.is_dir() else folder.parent  # renaming needs the same file system
     staged = home / f"{STAGING_PREFIX}{uuid.uuid4().hex[:12]}"
     staged.mkdir(parents=True)
     try:

@@ -11,7 +11,7 @@ from jaxlm.util.console import unless_unread
 
 @contextlib.contextmanager
 def stop_requests() -> Iterator[Callable[[], int]]:
-    """Yields a function that gives the number of the signal received, or 0. A second SIGINT exits at once."""
+    """Yields a function that gives the signal received, or 0. A second SIGINT exits at once."""
     received: list[int] = []
 
     def handle(number: int, frame: object) -> None:
@@ -29,8 +29,9 @@ def stop_requests() -> Iterator[Callable[[], int]]:
 @contextlib.contextmanager
 def handled_by(handle: Callable[[int, object], None]) -> Iterator[None]:
     """SIGINT and SIGTERM go to `handle` for this long."""
-    in_main_thread = threading.current_thread() is threading.main_thread()  # no other may set handlers
-    previous = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM) if in_main_thread}
+    previous = {}
+    if threading.current_thread() is threading.main_thread():  # no other may set handlers
+        previous = {x: signal.signal(x, handle) for x in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield
     finally:
