@@ -40,8 +40,8 @@ class Parser(argparse.ArgumentParser):
 
     def add_switch(self, flag: str, help: str) -> None:
         """A flag that may stand alone or take true or false."""
-        parse = functools.partial(schema.convert, kind=bool, name=flag)
-        self.add_argument(flag, nargs="?", const=True, default=False, type=parse, metavar="BOOL", help=help)
+        style: Any = {"nargs": "?", "const": True, "default": False, "metavar": "BOOL"}
+        self.add_argument(flag, type=_truth, help=help, **style)
 
     def add_model(self) -> None:
         self.add_argument("--model", required=True, help=MODEL_HELP)
@@ -100,8 +100,16 @@ def run_plugins(args: argparse.Namespace) -> None:
 
 def path(text: str) -> Path:
     """A flag's type."""
+    return _flag_value(local_path, text)
+
+
+def _truth(text: str) -> bool:
+    return _flag_value(schema.convert, text, bool, "it")
+
+
+def _flag_value(parse: Callable[..., Any], *arguments: Any) -> Any:
     try:
-        return local_path(text)
+        return parse(*arguments)
     except UserError as error:  # argparse would replace the message of a ValueError
         raise argparse.ArgumentTypeError(str(error).rstrip(".")) from error
 

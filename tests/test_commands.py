@@ -83,6 +83,19 @@ def test_bad_input_is_a_short_message_before_compiling(
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--modle=x", "Did you mean --model?"),
+        ("--top_kk=1", "Did you mean --top_k?"),
+        ("--json=maybe", "--json: it must be true or false, not 'maybe'"),
+    ],
+)
+def test_a_bad_flag_is_named_before_a_missing_one(flag, message, capsys):
+    assert generate.main([flag]) == 2
+    assert message in capsys.readouterr().err
+
+
 def test_a_model_too_big_for_memory_is_refused(text_file, tmp_path, capsys):
     assert train_command.main(train_flags("tiny", tmp_path / "run", text_file, model__d_model=2**20)) == 2
     assert "GB of memory, and there is" in capsys.readouterr().err

@@ -138,7 +138,7 @@ class Trackers:
                 self._open[name] = TRACKERS[name](run)
 
     def log(self, row: Mapping[str, Any]) -> None:
-        scalars = {}
+        scalars: dict[str, float] = {}
         for key, value in row.items():
             if isinstance(value, list):
                 scalars |= {f"{key}/{i}": x for i, x in enumerate(value, 1)}

@@ -41,8 +41,8 @@ def options_of(cls: Any) -> dict[str, Option]:
     kinds = typing.get_type_hints(cls)
     options = {}
     for field in dataclasses.fields(cls):
-        has_factory = field.default_factory is not dataclasses.MISSING
-        default = field.default_factory() if has_factory else field.default  # type: ignore[misc]
+        factory = field.default_factory
+        default = field.default if factory is dataclasses.MISSING else factory()
         notes = notes_of(cls)[field.name]
         help = next((note for note in notes if isinstance(note, str)), "")
         allowed = next((note for note in notes if isinstance(note, Range)), _ANY_NUMBER)
