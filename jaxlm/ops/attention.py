@@ -13,7 +13,6 @@ from jaxlm.ops.mask import Mask
 # Up to this many scores a head, the plain form is the faster, and its memory is of no concern.
 MOST_PLAIN_SCORES = 512 * 512
 LEAST_HALVED = 256  # from this length on, a CPU gains by skipping the quarter of the scores that causality hides
-FEW_QUERIES = 16  # as in decoding, where the scores are fewer than the keys' own numbers
 
 
 def attention(
@@ -47,6 +46,9 @@ def attention(
         scale = queries.shape[-1] ** -0.5
     if dropout_key is None or dropout_rate == 0:
         dropout_key, dropout_rate = None, 0.0
+    dtype = values.dtype
+    if queries.shape[2] > kernels.FEW_TOKENS and kernels.may_round_to_bfloat16():
+        queries, keys, values = (x.astype(jnp.bfloat16) for x in (queries, keys, values))
 
     name = f"attention {queries.dtype} {list(queries.shape)} on {list(keys.shape)}, "
     name += mask.describe() if isinstance(mask, Mask) else "dense mask"
@@ -55,7 +57,7 @@ def attention(
     if dropout_rate:
         name += ", dropout"
     arrays = queries, keys, values, mask, bias, dropout_key
-    return kernels.run("attention", impl, name, *arrays, scale=scale, rate=dropout_rate)
+    return kernels.run("attention", impl, name, *arrays, scale=scale, rate=dropout_rate).astype(dtype)
 
 
 def plain(
@@ -126,5 +128,5 @@ def _plain_in_halves(queries: Array, keys: Array, values: Array, mask: Any, **op
 
 def portable_form(queries: Array, keys: Array, mask: Mask | Array, bias: Array | None) -> str:
     time, span = queries.shape[2], keys.shape[2]
-    is_short = time <= FEW_QUERIES or time * span <= MOST_PLAIN_SCORES
+    is_short = time <= kernels.FEW_TOKENS or time * span <= MOST_PLAIN_SCORES
     return "plain" if is_short or bias is not None or not isinstance(mask, Mask) else "blockwise"

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxlm.ops import kernels
 from jaxlm.ops.dropout import drop_from_block
@@ -21,6 +22,7 @@ from jaxlm.ops.mask import Mask
 
 HIDDEN = -1e30  # the score of a key that is not seen. Minus infinity would give NaN in a row that sees none.
 SMALLEST_BLOCK = 128
+CPU_LARGEST_BLOCK = 512  # a larger one is no faster, and makes a long row need more memory
 # Scores to hold at once. A CPU wants them near its cache; an accelerator wants work enough to hide a kernel's launch.
 CPU_SCORES = 2**22
 ACCELERATOR_SCORES = 2**25
@@ -63,7 +65,7 @@ def blockwise(
     span = keys.shape[2]
     if block is None:
         block = _block_size(batch * heads, time)
-    precision = jax.config.values["jax_default_matmul_precision"]
+    precision = kernels.matmul_precision()
     tiling = Tiling(min(block, time), min(block, span), (time, span), rate, precision)
 
     mask = dataclasses.replace(
@@ -86,7 +88,8 @@ def _block_size(heads_in_batch: int, time: int) -> int:
     wanted = CPU_SCORES if kernels.platform() == "cpu" else ACCELERATOR_SCORES
     size = SMALLEST_BLOCK
     # With under four blocks to a side, causality would hide too few of them.
-    while heads_in_batch * (2 * size) ** 2 <= wanted and 4 * (2 * size) <= time:
+    largest = min(time // 4, CPU_LARGEST_BLOCK if kernels.platform() == "cpu" else time)
+    while heads_in_batch * (2 * size) ** 2 <= wanted and 2 * size <= largest:
         size *= 2
     return size
 
@@ -112,7 +115,7 @@ def _may_see(mask: Mask, nearest: Any, furthest: Any) -> Any:
     return (nearest < limit) & (furthest >= 0 if mask.causal else furthest > -limit)
 
 
-class Block:
+class Tile:
     """The queries from `row` on, against the keys from `column` on."""
 
     def __init__(self, tiling: Tiling, inputs: Inputs, corner: Array) -> None:
@@ -141,11 +144,6 @@ class Block:
     def plus_columns(self, x: Array, part: Array) -> Array:
         return lax.dynamic_update_slice_in_dim(x, self.columns_of(x) + part, self.column, 2)
 
-    def is_in_view(self) -> Array:
-        assert self.mask.start is not None
-        nearest = self.mask.start - (self._tiling.columns - 1)
-        return _may_see(self.mask, nearest, self.mask.start + self._tiling.rows - 1).any()
-
     def scores(self) -> Array:
         """float32 [batch, heads, rows, columns]."""
         return jnp.where(self.mask.dense()[:, None], self.times("bhtd,bhsd->bhts", self.queries, self.keys), HIDDEN)
@@ -166,18 +164,21 @@ class Block:
             return jnp.einsum(formula, left.astype(right.dtype), right, preferred_element_type=jnp.float32)
 
 
-def _sweep(tiling: Tiling, inputs: Inputs, visit: Callable[[Block, Any], Any], totals: Any) -> Any:
-    """A loop of known length, which a GPU runs without asking the host whether to go on."""
-
-    def step(totals: Any, corner: Array) -> tuple[Any, None]:
-        block = Block(tiling, inputs, corner)
-        if inputs.mask.start is None:
-            return visit(block, totals), None
-        # With a cache, only the rows' starts say what is in view.
-        return lax.cond(block.is_in_view(), functools.partial(visit, block), lambda same: same, totals), None
-
+def _sweep(tiling: Tiling, inputs: Inputs, visit: Callable[[Tile, Any], Any], totals: Any) -> Any:
     corners = jnp.asarray(blocks_in_view(inputs.mask, tiling.rows, tiling.columns))
-    return lax.scan(step, totals, corners)[0]
+    count: int | Array = len(corners)
+    # With a cache, only the rows' starts say what is in view. An accelerator visits every block
+    # all the same, since a loop of unknown length would make it wait for the host in each round.
+    if inputs.mask.start is not None and kernels.platform() == "cpu":
+        distances = inputs.mask.start[:, None] + corners[:, 0] - corners[:, 1]  # [batch, blocks]
+        nearest, furthest = distances - (tiling.columns - 1), distances + (tiling.rows - 1)
+        in_view = _may_see(inputs.mask, nearest, furthest).any(0)
+        corners, count = corners[jnp.argsort(~in_view, stable=True)], in_view.sum()
+
+    def step(number: Array, totals: Any) -> Any:
+        return visit(Tile(tiling, inputs, corners[number]), totals)
+
+    return lax.fori_loop(0, count, step, totals)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -186,7 +187,7 @@ def _attend(tiling: Tiling, inputs: Inputs) -> Array:
 
 
 def _forward(tiling: Tiling, inputs: Inputs) -> tuple[Array, tuple]:
-    def visit(block: Block, totals: tuple[Array, ...]) -> tuple[Array, ...]:
+    def visit(block: Tile, totals: tuple[Array, ...]) -> tuple[Array, ...]:
         old_top, total, mixed = map(block.rows_of, totals)
         scores = block.scores()
         top = jnp.maximum(old_top, scores.max(-1, keepdims=True))
@@ -201,8 +202,10 @@ def _forward(tiling: Tiling, inputs: Inputs) -> tuple[Array, tuple]:
     # Starting far above HIDDEN, the top gives every hidden key odds of exactly zero.
     top, total, mixed = _sweep(tiling, inputs, visit, (zeros + HIDDEN / 2, zeros, nothing))
     total = jnp.where(total > 0, total, 1)
-    mixed = (mixed / total).astype(inputs.values.dtype)
-    return mixed, (inputs, mixed, top + jnp.log(total))
+    # Named, so that activation checkpointing can keep them and spare a second sweep.
+    mixed = checkpoint_name((mixed / total).astype(inputs.values.dtype), "attention")
+    log_total = checkpoint_name(top + jnp.log(total), "attention")
+    return mixed, (inputs, mixed, log_total)
 
 
 def _backward(tiling: Tiling, saved: tuple, mixed_grad: Array) -> tuple[Inputs]:
@@ -210,7 +213,7 @@ def _backward(tiling: Tiling, saved: tuple, mixed_grad: Array) -> tuple[Inputs]:
     # What the softmax's gradient takes from every score of a row: the mean of its weights' gradients.
     mean_grad = (mixed_grad.astype(jnp.float32) * mixed).sum(-1, keepdims=True)
 
-    def visit(block: Block, grads: tuple[Array, ...]) -> tuple[Array, ...]:
+    def visit(block: Tile, grads: tuple[Array, ...]) -> tuple[Array, ...]:
         queries_grad, keys_grad, values_grad = grads
         row_grad = block.rows_of(mixed_grad)
         weights = jnp.exp(block.scores() - block.rows_of(log_total))

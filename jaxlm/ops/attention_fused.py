@@ -1,7 +1,10 @@
-"""Attention by the vendors' fused kernels: cuDNN's on an NVIDIA GPU, and splash attention on a TPU."""
+"""Flash attention by others' kernels: tokamax's and cuDNN's on a GPU, splash attention on a TPU."""
 
+import contextlib
+import importlib.util
 import math
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +16,45 @@ from jaxlm.ops.mask import Mask
 
 SPLASH_UNIT = 128  # its blocks are multiples of this
 SPLASH_BLOCK = 512
+
+
+def tokamax(
+    queries: Array,
+    keys: Array,
+    values: Array,
+    mask: Mask | Array,
+    bias: Array | None,
+    key: Array | None,
+    *,
+    scale: float,
+    rate: float,
+) -> Array:
+    """Takes packed rows, windows and caches as a range of keys for each query. No mask is made."""
+    if importlib.util.find_spec("tokamax") is None:
+        raise KernelUnavailable("tokamax comes with jaxlm's `gpu` extra, on Python 3.12 or later.")
+    kernels.require_gpu("tokamax's attention", (8, 0))
+    if queries.dtype.itemsize != 2 or rate:
+        raise KernelUnavailable("tokamax needs bfloat16, and no dropout on the attention weights.")
+    if bias is not None or not isinstance(mask, Mask) or mask.has_gaps or not mask.consecutive:
+        raise KernelUnavailable("tokamax takes no bias, and only a `Mask` of consecutive segments.")
+    # Private, so pyproject.toml pins the version. The public call takes only a dense mask.
+    from tokamax._src.ops.attention import base, pallas_mosaic_gpu
+
+    first, end = mask.key_ranges()
+    sees_any = first < end
+    # A softmax over nothing need not be finite, so padding looks at one key, near the diagonal.
+    nearby = jnp.minimum(jnp.arange(queries.shape[2]), keys.shape[2] - 1)
+    first = jnp.where(sees_any, first, nearby)[:, None]  # [batch, 1, time]
+    end = jnp.where(sees_any, end, nearby + 1)[:, None]
+    if mask.causal and mask.start is None and queries.shape[2] == keys.shape[2]:
+        ranges = base.Mask(k_start=first, is_causal=True)
+    else:
+        ranges = base.Mask(k_start=first, k_end=end)
+
+    time_first = (x.swapaxes(1, 2) for x in (queries, keys, values))
+    flash = pallas_mosaic_gpu.PallasMosaicGpuFlashAttention()
+    mixed = flash(*time_first, mask=ranges, logits_scale=scale).swapaxes(1, 2)
+    return jnp.where(sees_any[:, None, :, None], mixed, 0)
 
 
 def cudnn_masked(
@@ -35,7 +77,17 @@ def cudnn_masked(
         bias = bias.astype(queries.dtype)
     can_skip = isinstance(mask, Mask) and mask.causal and mask.start is None
     told = {"is_causal": True} if can_skip else {}
-    return jnp.where(sees_any, _cudnn(queries, keys, values, bias, visible, scale=scale, **told), 0)
+    with _without_gradient_of_mask() if bias is None else contextlib.nullcontext():
+        mixed = _cudnn(queries, keys, values, bias, visible, scale=scale, **told)
+    return jnp.where(sees_any, mixed, 0)
+
+
+def _without_gradient_of_mask() -> contextlib.AbstractContextManager:
+    """JAX hands cuDNN a mask as a bias and, before 0.12, always asks for its dense gradient."""
+    if jax.__version_info__ >= (0, 12):
+        return contextlib.nullcontext()
+    asks = "jax._src.cudnn.fused_attention_stablehlo.should_export_dbias"
+    return mock.patch(asks, lambda *shapes: False, create=True)
 
 
 def cudnn_lengths(

@@ -1,12 +1,15 @@
 """The one table of kernels, and the one rule that picks from it.
 
-An operation checks its arguments and passes them to `run`. A kernel asked for by name runs or raises. "auto" takes what
-`preferring` has put in force for that very call, and otherwise a form that runs anywhere.
+An operation checks its arguments and passes them to `run`. A kernel asked for by name runs or
+raises. "auto" takes what `preferring` has put in force for that very call; under `inference`, a
+fused kernel that passes its self-check; and otherwise a form that runs anywhere.
 """
 
 import contextlib
 import dataclasses
 import importlib
+import importlib.util
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -25,6 +28,7 @@ class Kernel(NamedTuple):
     tried_on: str = ""  # the platform where a run tries it in place of "auto"
     single_documents: bool = False  # it is right only if no row holds two documents
     needs_device: bool = False  # even to be compiled
+    package: str = "jax"  # without which it is not tried
 
     def __call__(self, *arrays: Any, **options: Any) -> Array:
         function = getattr(importlib.import_module(f"jaxlm.ops.{self.module}"), self.function)
@@ -36,6 +40,7 @@ TABLE: dict[str, dict[str, Kernel]] = {
         "auto": Kernel("attention", "plain_or_blockwise"),
         "plain": Kernel("attention", "plain"),
         "blockwise": Kernel("attention_blockwise", "blockwise"),
+        "tokamax": Kernel("attention_fused", "tokamax", tried_on="gpu", package="tokamax"),
         "cudnn": Kernel("attention_fused", "cudnn_masked", tried_on="gpu", needs_device=True),
         "cudnn_lengths": Kernel(
             "attention_fused", "cudnn_lengths", tried_on="gpu", single_documents=True, needs_device=True
@@ -59,8 +64,11 @@ TABLE: dict[str, dict[str, Kernel]] = {
         "auto": Kernel("delta", "chunked_or_sequential"),
         "chunked": Kernel("delta", "chunked"),
         "sequential": Kernel("delta", "sequential"),
+        "pallas_gpu": Kernel("delta_triton", "fused", (False,), tried_on="gpu"),
+        "pallas_gpu_interpreted": Kernel("delta_triton", "fused", (True,)),
     },
 }
+FEW_TOKENS = 16  # in a row, as in decoding, where no fused kernel pays
 REFERENCES = {"attention": "plain", "scan": "sequential", "delta": "sequential"}
 
 
@@ -73,13 +81,19 @@ class Call:
     shapes: tuple[Any, ...] = dataclasses.field(compare=False)
     options: Mapping[str, Any] = dataclasses.field(compare=False)
 
+    @property
+    def length(self) -> int:
+        """Tokens in a row. Every operation's first array is [..., time, channels]."""
+        return self.shapes[0].shape[-2]
+
 
 class _Rule(NamedTuple):
-    """How "auto" is settled. It is part of the key of JAX's caches, so a function is traced anew for each."""
+    """How "auto" is settled. JAX's caches are keyed by it, so a function is traced anew for each."""
 
     preferred: frozenset[tuple[str, str]] = frozenset()  # (a call's name, a kernel's)
     listener: Callable[[Call, str], None] | None = None
     only_references: bool = False
+    is_inference: bool = False
 
 
 _rule = jax.make_user_context(_Rule())
@@ -90,19 +104,70 @@ def run(op: str, impl: str, name: str, *arrays: Any, **options: Any) -> Any:
     rule = _rule.value
     if impl not in TABLE[op]:
         raise ValueError(f"Unknown {op} impl {impl!r}. Choose from {', '.join(TABLE[op])}.")
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
+    call = Call(op, name, shapes, options)
     if rule.listener is not None:
-        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
-        rule.listener(Call(op, name, shapes, options), impl)
+        rule.listener(call, impl)
     if rule.only_references:
         impl = REFERENCES[op]
     elif impl == "auto":
-        impl = dict(rule.preferred).get(name, "auto")
+        impl = _settled(call, rule)
     with jax.named_scope(f"{op}_{impl}"):
         return TABLE[op][impl](*arrays, **options)
 
 
+def _settled(call: Call, rule: _Rule) -> str:
+    preferred = dict(rule.preferred)
+    if call.name in preferred:
+        return preferred[call.name]
+    if rule.is_inference and call.length > FEW_TOKENS:
+        return importlib.import_module("jaxlm.ops.self_check").first_right(call)
+    return "auto"
+
+
+def candidates(call: Call, platform: str, single_documents: bool = False) -> list[str]:
+    """The fused kernels that are worth trying for a call, the likeliest winner first."""
+    return [
+        name
+        for name, kernel in TABLE[call.op].items()
+        if kernel.tried_on == platform
+        and (single_documents or not kernel.single_documents)
+        and importlib.util.find_spec(kernel.package) is not None
+    ]
+
+
+@contextlib.contextmanager
+def inference(dtype: Any) -> Iterator[None]:
+    """For tracing a forward pass with matrices in `dtype`: evaluating, scoring, reading a prompt.
+
+    A CPU computes in full float32. An accelerator uses its fused kernels and tensor cores: float32
+    products become TF32, and attention over many queries takes bfloat16 operands. JAX's own
+    setting, such as JAX_DEFAULT_MATMUL_PRECISION=highest, wins over that precision.
+    """
+    if platform() == "cpu":
+        with jax.default_matmul_precision("float32"):
+            yield
+        return
+    precision = matmul_precision()
+    if precision is None and dtype == "float32":
+        precision = "tensorfloat32"
+    with jax.default_matmul_precision(precision), _rule(_rule.value._replace(is_inference=True)):
+        yield
+
+
+def may_round_to_bfloat16() -> bool:
+    """Whether `inference` lets attention round float32 operands, as its fused kernels need."""
+    if not _rule.value.is_inference or matmul_precision() in ("float32", "highest"):
+        return False
+    return platform() == "tpu" or capability() >= (8, 0)
+
+
+def matmul_precision() -> str | None:
+    return jax.config.values["jax_default_matmul_precision"]
+
+
 def preferring(choices: Mapping[str, str]) -> contextlib.AbstractContextManager:
-    """While tracing under it, "auto" takes these kernels. They are listed by the name of the call."""
+    """While tracing under it, "auto" takes these kernels, listed by the name of the call."""
     return _rule(_rule.value._replace(preferred=frozenset(choices.items())))
 
 
@@ -120,10 +185,31 @@ def recording() -> Iterator[dict[Call, str]]:
 
 
 def platform() -> str:
-    """What the code being traced is for: "cpu", "gpu" or "tpu". Under a mesh, that need not be this machine."""
+    """What is being traced for: "cpu", "gpu" or "tpu". Under a mesh it need not be this machine."""
     device = jax.sharding.get_abstract_mesh().abstract_device
     name = jax.default_backend() if device is None else device.platform
     return "gpu" if name in ("cuda", "rocm") else name
+
+
+def capability() -> tuple[int, int]:
+    """The CUDA compute capability of the GPU being traced for, or (0, 0) if it is not known."""
+    from jax.extend import backend
+
+    stated = str(getattr(backend.get_default_device(), "compute_capability", ""))
+    if version := re.fullmatch(r"(\d+)\.(\d+)", stated):
+        return int(version[1]), int(version[2])
+    absent = jax.sharding.get_abstract_mesh().abstract_device
+    is_hopper = absent is not None and re.search("H[12]00", absent.device_kind)
+    return (9, 0) if is_hopper else (0, 0)
+
+
+def require_gpu(kernel: str, oldest: tuple[int, int]) -> None:
+    """Some compilers end the process on a GPU that they lack, so it must not come to compiling."""
+    if platform() != "gpu" or capability() < oldest:
+        raise KernelUnavailable(
+            f"{kernel} needs a GPU of CUDA compute capability {oldest[0]}.{oldest[1]} or later "
+            f"under JAX {jax.__version__}."
+        )
 
 
 def compose(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -26,6 +26,8 @@ class Mask:
     causal: bool = _static(False)  # no key after the query
     window: int | None = _static(None)  # only keys fewer than this many slots away
     has_gaps: bool = _static(False)  # padding may lie between a document's tokens
+    # A promise that flash kernels need: no other segment's token lies between a segment's own.
+    consecutive: bool = _static(False)
 
     def distances(self) -> Array:
         """int [batch or 1, time, span]: how far each key lies behind each query."""
@@ -44,11 +46,31 @@ class Mask:
             visible &= jnp.abs(self.distances()) < self.window
         return visible
 
+    def key_ranges(self) -> tuple[Array, Array]:
+        """int [batch, time] each: a query's first key, and the slot after its last.
+
+        They say all that `dense` does if segments are consecutive and have no gaps.
+        """
+        time, span = self.segments.shape[1], self.key_segments.shape[1]
+        keys = self.key_segments[:, None]
+        is_own = (self.segments[..., None] == keys) & (keys > 0)  # fused into the two reductions
+        first = jnp.where(is_own, jnp.arange(span), span).min(-1)
+        end = jnp.where(is_own, jnp.arange(span) + 1, 0).max(-1)
+
+        slots = jnp.arange(time) if self.start is None else self.start[:, None] + jnp.arange(time)
+        if self.causal:
+            end = jnp.minimum(end, slots + 1)
+        if self.window is not None:
+            first = jnp.maximum(first, slots - self.window + 1)
+            end = jnp.minimum(end, slots + self.window)
+        return first, end
+
     def describe(self) -> str:
         facts = {
             "causal": self.causal,
             f"window {self.window}": self.window is not None,
             "gaps": self.has_gaps,
+            "any order": not self.consecutive,
             "cached": self.start is not None,
         }
         return ", ".join(fact for fact, holds in facts.items() if holds) or "both ways"

@@ -67,12 +67,22 @@ def fused(
         raise KernelUnavailable("The Pallas scans have minGRU's gates built in. Use mingru_scan.")
     if h0.dtype != jnp.float32:
         raise KernelUnavailable(f"The Pallas scan carries float32, which is too little for {x.dtype} inputs.")
-    platform = "tpu" if back_end == "tpu" else "gpu"
-    if not interpret and kernels.platform() != platform:
-        raise KernelUnavailable(f"That Pallas scan needs a {platform.upper()}.")
+    if not interpret:
+        _require_device(back_end)
     from jaxlm.ops.scan_kernels import fused_mingru  # Pallas is slow to import
 
     return fused_mingru(back_end, interpret, x, y, h0, reset)
+
+
+def _require_device(back_end: str) -> None:
+    if back_end == "mosaic":
+        # Before 0.12, JAX emits Hopper's instructions for any GPU, and LLVM then ends the process.
+        oldest = (7, 5) if jax.__version_info__ >= (0, 12) else (9, 0)
+        kernels.require_gpu("The Mosaic GPU scan", oldest)
+    elif back_end == "gpu":
+        kernels.require_gpu("The Triton scan", (8, 0))
+    elif kernels.platform() != "tpu":
+        raise KernelUnavailable("That Pallas scan needs a TPU.")
 
 
 def fused_for_device(x: Array, y: Array, h0: Array, reset: Array | None, *, coefficients: Coefficients) -> Array:
@@ -117,7 +127,6 @@ def _auto(a: Array, b: Array, h0: Array, reverse: bool) -> Array:
 
 
 IMPLEMENTATIONS = {"auto": _auto, "associative": _associative, "sequential": _sequential}
-KERNELS = tuple(name for name in kernels.TABLE["scan"] if name not in IMPLEMENTATIONS)  # the fused ones
 
 
 def _checked_scan(

@@ -12,21 +12,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from jaxlm.ops.scan_kernels import mosaic, tpu, triton
-from jaxlm.ops.scan_kernels.spans import GPU_PROGRAMS, GPU_ROWS, GPU_SHORTEST_SPAN
-from jaxlm.ops.scan_kernels.tiles import LANES, Result, Terms
-from jaxlm.ops.scan_kernels.tpu import TPU_BLOCK, TPU_ROWS
-
-__all__ = [
-    "GPU_PROGRAMS",
-    "GPU_ROWS",
-    "GPU_SHORTEST_SPAN",
-    "LANES",
-    "TPU_BLOCK",
-    "TPU_ROWS",
-    "Result",
-    "Terms",
-    "fused_mingru",
-]
+from jaxlm.ops.scan_kernels.tiles import Result, Terms
 
 _RUNNERS = {"mosaic": mosaic.run, "gpu": triton.run, "tpu": tpu.run}
 
