@@ -1,46 +1,45 @@
-"""The output head and the cross-entropy in one operation, so that [tokens, vocab] logits never exist."""
+"""The output head and the cross-entropy in one operation: [tokens, vocab] logits never exist.
 
+A loop scores one chunk of tokens at a time. The gradient of the losses' sum is taken in the same
+loop, while a chunk's logits exist. Any other use of the tokens' losses costs one more product,
+which computes those logits again.
+"""
+
+import dataclasses
 import functools
 import math
-from typing import NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from jaxlm.ops import bfloat16_cpu, kernels
+from jaxlm.ops import head_cpu, head_lean, kernels
+from jaxlm.ops.head import Head, TokenScores
 
-# Logits held at once: 128 MB in float32. Fewer would starve the matrix products at a 50,000-word vocabulary.
+# Logits held at once. Fewer would starve the matrix products at a 50,000-word vocabulary.
 CHUNK_LOGITS = 2**25
-# An accelerator's products are so fast that adding each chunk's part to the head's gradient would outlast them.
-ACCELERATOR_CHUNK_LOGITS = 2**27
-FROZEN_CHUNK_TOKENS = 128
+# An accelerator's products are so fast that adding many chunks' gradients would outlast them.
+ACCELERATOR_CHUNK_LOGITS = 2**28
 
 
-class Head(NamedTuple):
-    """A model's output projection."""
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Sweep:
+    """All that is known before the arrays are."""
 
-    kernel: Array  # [width, vocab]
-    bias: Array | None = None  # [vocab]
-
-    def __call__(self, hidden: Array) -> Array:
-        """[..., width] -> float32 [..., vocab]."""
-        rows = hidden.reshape(-1, hidden.shape[-1]).astype(self.kernel.dtype)
-        logits = jnp.matmul(rows, self.kernel, preferred_element_type=jnp.float32)
-        return (logits if self.bias is None else logits + self.bias).reshape(*hidden.shape[:-1], logits.shape[1])
-
-
-class TokenScores(NamedTuple):
-    """Each is float32 [batch, time], multiplied by the weights."""
-
-    losses: Array
-    hits: Array  # 1 where the target has the top logit
+    size: int  # time steps in a chunk
+    platform: str
+    precision: str | None  # the caller's, which is gone when the backward pass is traced
+    expects_sum: bool  # take the gradient of the losses' sum in the forward pass
+    trains_head: bool = True
 
 
 def linear_cross_entropy(
     hidden: Array, head: Head, targets: Array, weights: Array, *, chunk_logits: int | None = None
 ) -> tuple[Array, Array]:
-    """Scores `head(hidden)` against the targets, a chunk of time at once.
+    """Scores `head(hidden)` against the targets.
 
     Args:
         hidden: [batch, time, width].
@@ -49,7 +48,7 @@ def linear_cross_entropy(
         chunk_logits: about how many logits to hold at once.
 
     Returns:
-        The weighted sum of the losses, and each token's weighted loss, [batch, time], without gradient.
+        The weighted sum of the losses, and each token's weighted loss, [batch, time].
     """
     total, scores = score_tokens(hidden, head, targets, weights, chunk_logits=chunk_logits)
     return total, scores.losses
@@ -59,74 +58,54 @@ def score_tokens(
     hidden: Array, head: Head, targets: Array, weights: Array, *, chunk_logits: int | None = None
 ) -> tuple[Array, TokenScores]:
     """As `linear_cross_entropy`, and with the hits."""
+    return _score(hidden, head, targets, weights, chunk_logits, expects_sum=True)
+
+
+def token_log_probs(
+    hidden: Array,
+    head: Head,
+    targets: Array,
+    weights: Array | None = None,
+    *,
+    chunk_logits: int | None = None,
+) -> Array:
+    """float32 [batch, time]: each target's log-probability times its weight, with a gradient."""
+    if weights is None:
+        weights = jnp.ones(jnp.shape(targets))
+    _, scores = _score(hidden, head, targets, weights, chunk_logits, expects_sum=False)
+    return -scores.losses
+
+
+def _score(
+    hidden: Array,
+    head: Head,
+    targets: Array,
+    weights: Array,
+    chunk_logits: int | None,
+    expects_sum: bool,
+) -> tuple[Array, TokenScores]:
     hidden, head, targets, weights = jax.tree.map(jnp.asarray, (hidden, head, targets, weights))
     batch, length = targets.shape
+    platform = kernels.platform()
     if chunk_logits is None:
-        chunk_logits = CHUNK_LOGITS if kernels.platform() == "cpu" else ACCELERATOR_CHUNK_LOGITS
+        chunk_logits = CHUNK_LOGITS if platform == "cpu" else ACCELERATOR_CHUNK_LOGITS
     chunks = min(length, math.ceil(batch * length * head.kernel.shape[1] / chunk_logits))
-    if chunks == 1:
-        scores = _scores(head(hidden), targets, weights)
-        total = scores.losses.sum()
-    else:
-        total, scores = _chunked(math.ceil(length / chunks), hidden, head, targets, weights)
-    return total, lax.stop_gradient(scores)
+    if chunks == 1 and platform == "cpu":
+        scores = head_cpu.scores(head(hidden), targets, weights)
+        return scores.losses.sum(), scores
+    sweep = _Sweep(math.ceil(length / chunks), platform, kernels.matmul_precision(), expects_sum)
+    return _chunked(sweep, hidden, head, targets, weights)
 
 
-def chunk_for_frozen(head: Head) -> int | None:
-    """The `chunk_logits` for an untrained head. Kept for released programs: `ops.frozen_head` is faster."""
-    if kernels.platform() != "cpu":
-        return None
-    return min(max(FROZEN_CHUNK_TOKENS * head.kernel.shape[1], CHUNK_LOGITS // 8), CHUNK_LOGITS)
-
-
-def reference_cross_entropy(hidden: Array, head: Head, targets: Array, weights: Array) -> tuple[Array, Array]:
-    """`linear_cross_entropy` with all the logits at once. Kept for released programs."""
-    losses = _scores(head(hidden), targets, weights).losses
-    return losses.sum(), losses
-
-
-def _scores(logits: Array, targets: Array, weights: Array) -> TokenScores:
-    # A comparison, unlike a gather, has a gradient that fuses with the softmax's.
-    chosen = jnp.where(targets[..., None] == jnp.arange(logits.shape[-1]), logits, 0).sum(-1)
-    losses = jax.nn.logsumexp(logits, axis=-1) - chosen
-    return token_scores(losses, chosen == logits.max(-1), logits.shape[-1], lax.stop_gradient(weights))
-
-
-def _scores_and_gradient(logits: Array, targets: Array, weights: Array) -> tuple[TokenScores, Array]:
-    """Written out, since differentiating the reference would make three more arrays as large as the logits."""
-    vocab = logits.shape[-1]
-    top = logits.max(-1, keepdims=True)
-    odds = jnp.exp(logits - top)
-    total = odds.sum(-1, keepdims=True)
-    behind = (top - jnp.take_along_axis(logits, targets[..., None], -1))[..., 0]
-    gradient = (odds / total - (targets[..., None] == jnp.arange(vocab))) * weights[..., None]
-    return token_scores(jnp.log(total[..., 0]) + behind, behind == 0, vocab, weights), gradient
-
-
-def token_scores(losses: Array, is_top: Array, vocab: int, weights: Array) -> TokenScores:
-    """Where all logits are equal, as under a head of zeros, no target is a hit."""
-    stands_out = losses < math.log(vocab) - 1e-4
-    return TokenScores(losses * weights, jnp.where(is_top & stands_out, weights, 0).astype(jnp.float32))
-
-
-def _pulled_back(head: Head, hidden: Array, logits_grad: Array) -> tuple[Array, Head]:
-    """The gradients of `head(hidden)`. Left in float32, `logits_grad` would slow both products to that type's rate."""
-    rows, rows_grad = (x.reshape(-1, x.shape[-1]) for x in (hidden, logits_grad))
-    operands, rounded = (rows.astype(head.kernel.dtype), head.kernel), rows_grad.astype(head.kernel.dtype)
-    if bfloat16_cpu.applies_to(head.kernel):
-        hidden_grad, kernel_grad = bfloat16_cpu.gradients(operands, rounded)
-    else:
-        hidden_grad, kernel_grad = jax.vjp(jnp.matmul, *operands)[1](rounded)
-    bias_grad = None if head.bias is None else rows_grad.sum(0)
-    return hidden_grad.astype(hidden.dtype).reshape(hidden.shape), Head(kernel_grad, bias_grad)
-
-
-def _sweep(size: int, hidden: Array, head: Head, targets: Array, weights: Array, *, with_grads: bool) -> tuple:
-    """Returns the `TokenScores` and, if asked, the gradients of the losses' sum for (hidden, head)."""
+def _run(
+    sweep: _Sweep, hidden: Array, head: Head, targets: Array, weights: Array, *, with_grads: bool
+) -> tuple[TokenScores, Any]:
+    """The scores and, if asked, the gradients of the weighted losses' sum for (hidden, head)."""
     batch, length = targets.shape
-    rows = jnp.arange(batch)[:, None]
-    # Each row's targets move to its front, so the loop can stop early. But a GPU would ask its host at every round.
-    stops_early = kernels.platform() != "gpu"
+    size, rows = sweep.size, jnp.arange(batch)[:, None]
+    # Each row's targets move to its front, so that the loop can stop early. But a GPU would ask
+    # its host at every round whether to go on.
+    stops_early = sweep.platform != "gpu"
     order = jnp.argsort(weights == 0, axis=1, stable=True)
     needed = (weights != 0).sum(1).max() if stops_early else length
 
@@ -137,47 +116,62 @@ def _sweep(size: int, hidden: Array, head: Head, targets: Array, weights: Array,
     def restored(x: Array) -> Array:
         return x[rows, jnp.argsort(order, axis=1)] if stops_early else x[:, :length]
 
-    hidden, targets, weights = map(arranged, (hidden, targets, weights))
+    form: Any = head_cpu.Chunks(head)
+    if sweep.platform != "cpu":
+        form = head_lean.Chunks(head, half_logits=sweep.platform == "gpu")
+    inputs = [arranged(x) for x in (hidden, targets, weights)]
 
-    def score(i: Array, carry: tuple) -> tuple:
-        scores, grads = carry
-        x, y, w = (lax.dynamic_slice_in_dim(full, i * size, size, 1) for full in (hidden, targets, weights))
+    def score(number: Array, carry: tuple) -> tuple:
+        scores, hidden_grad, head_grad = carry
+        chunk = [lax.dynamic_slice_in_dim(x, number * size, size, 1) for x in inputs]
+
+        def written(whole: Array, part: Array) -> Array:
+            return lax.dynamic_update_slice_in_dim(whole, part, number * size, 1)
+
         if with_grads:
-            part, logits_grad = _scores_and_gradient(head(x), y, w)
-            x_grad, head_grad = _pulled_back(head, x, logits_grad)
-            hidden_grad = lax.dynamic_update_slice_in_dim(grads[0], x_grad, i * size, 1)
-            grads = hidden_grad, jax.tree.map(jnp.add, grads[1], head_grad)
+            part, chunk_grad, head_grad = form.scores_and_gradients(*chunk, head_grad)
+            hidden_grad = written(hidden_grad, chunk_grad)
         else:
-            part = _scores(head(x), y, w)
-        return jax.tree.map(
-            lambda old, new: lax.dynamic_update_slice_in_dim(old, new, i * size, 1), scores, part
-        ), grads
+            part = form.scores(*chunk)
+        return jax.tree.map(written, scores, part), hidden_grad, head_grad
 
-    grads = None
-    if with_grads:
-        grads = jnp.zeros_like(hidden), jax.tree.map(lambda x: jnp.zeros_like(x, jnp.float32), head)
-    chunks = (needed + size - 1) // size
-    zeros = jnp.zeros(targets.shape, jnp.float32)
-    scores, grads = lax.fori_loop(0, chunks, score, (TokenScores(zeros, zeros), grads))
-    if grads is not None:
-        grads = restored(grads[0]), jax.tree.map(lambda grad, x: grad.astype(x.dtype), grads[1], head)
-    return jax.tree.map(restored, scores), grads
+    zeros = jnp.zeros(inputs[1].shape, jnp.float32)
+    hidden_grad = jnp.zeros_like(inputs[0]) if with_grads else None
+    head_grad = form.zero_gradient() if with_grads and sweep.trains_head else None
+    carry = TokenScores(zeros, zeros), hidden_grad, head_grad
+    with jax.default_matmul_precision(sweep.precision):
+        scores, hidden_grad, head_grad = lax.fori_loop(0, (needed + size - 1) // size, score, carry)
+    if head_grad is not None:
+        head_grad = jax.tree.map(lambda x, like: x.astype(like.dtype), form.whole(head_grad), head)
+    scores, hidden_grad = jax.tree.map(restored, (scores, hidden_grad))
+    return scores, (hidden_grad, head_grad)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _chunked(size: int, hidden: Array, head: Head, targets: Array, weights: Array) -> tuple[Array, TokenScores]:
-    scores, _ = _sweep(size, hidden, head, targets, weights, with_grads=False)
+def _chunked(sweep: _Sweep, *arrays: Any) -> tuple[Array, TokenScores]:
+    scores, _ = _run(sweep, *arrays, with_grads=False)
     return scores.losses.sum(), scores
 
 
-def _chunked_forward(size: int, hidden: Array, head: Head, targets: Array, weights: Array) -> tuple:
-    # Taking the gradient now, while a chunk's logits exist, saves computing them a second time.
-    scores, grads = _sweep(size, hidden, head, targets, weights, with_grads=True)
-    return (scores.losses.sum(), scores), grads
+def _forward(sweep: _Sweep, *primals: Any) -> tuple:
+    trains_head = any(x is not None and x.perturbed for x in primals[1])
+    sweep = dataclasses.replace(sweep, trains_head=trains_head)
+    arrays = custom_vjp_primal_tree_values(primals)
+    scores, grads = _run(sweep, *arrays, with_grads=sweep.expects_sum)
+    return (scores.losses.sum(), scores), (sweep, arrays, grads)
 
 
-def _chunked_backward(size: int, grads: tuple, cotangents: tuple[Array, TokenScores]) -> tuple:
-    return *jax.tree.map(lambda grad: (grad * cotangents[0]).astype(grad.dtype), grads), None, None
+def _backward(_: _Sweep, saved: tuple, cotangents: tuple[Any, TokenScores]) -> tuple:
+    sweep, (hidden, head, targets, weights), grads = saved
+    of_total, of_tokens = cotangents[0], cotangents[1].losses
+    if isinstance(of_total, SymbolicZero):
+        of_total = 0.0
+    if sweep.expects_sum and isinstance(of_tokens, SymbolicZero):
+        grads = jax.tree.map(lambda grad: (grad * of_total).astype(grad.dtype), grads)
+    else:
+        factors = of_total if isinstance(of_tokens, SymbolicZero) else of_total + of_tokens
+        grads = _run(sweep, hidden, head, targets, weights * factors, with_grads=True)[1]
+    return *grads, None, None
 
 
-_chunked.defvjp(_chunked_forward, _chunked_backward)
+_chunked.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlm.ops.cross_entropy import TokenScores, token_scores
+from jaxlm.ops.head import TokenScores, token_scores
 
 WORDS = 4096  # of the vocabulary in a block
 # Tokens at once. Each product repacks its block, which many tokens repay; a few are for the last targets.
@@ -31,8 +31,7 @@ def score_tokens(
     hidden: Array, table: Array, bias: Array | None, targets: Array, weights: Array, *, vocab_axis: int
 ) -> tuple[Array, TokenScores]:
     """As `cross_entropy.score_tokens`. `table` is the head as it is stored. Only `hidden` gets a gradient."""
-    total, scores = _scored(vocab_axis, hidden, *jax.tree.map(jnp.asarray, (table, bias, targets, weights)))
-    return total, lax.stop_gradient(scores)
+    return _scored(vocab_axis, hidden, *jax.tree.map(jnp.asarray, (table, bias, targets, weights)))
 
 
 def _through_vocabulary(
@@ -111,7 +110,8 @@ def _forward(axis: int, *arrays: Any) -> tuple[tuple[Array, TokenScores], Array 
 
 
 def _backward(axis: int, grad: Array, cotangents: tuple[Array, TokenScores]) -> tuple[Array | None, ...]:
-    return (grad * cotangents[0]).astype(grad.dtype), None, None, None, None
+    of_total, of_scores = cotangents
+    return (grad * (of_total + of_scores.losses)[..., None]).astype(grad.dtype), None, None, None, None
 
 
 _scored.defvjp(_forward, _backward)
