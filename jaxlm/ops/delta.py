@@ -1,18 +1,20 @@
-"""The gated delta rule (Yang et al., 2025): a memory matrix that fades, and is corrected at each token's key.
+"""The gated delta rule (Yang et al., 2025): a memory that fades, and is corrected at each key.
 
 faded = exp(log_decay[t]) * S[t-1]
 S[t] = faded + outer(k[t], strength[t] * (v[t] - k[t] @ faded))
 output[t] = q[t] @ S[t]
 """
 
-from typing import Any
+import functools
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlm.ops import kernels
+from jaxlm.ops.delta_chunks import CHUNK, decays, overlaps, product
 
-CHUNK = 64  # tokens. A chunk costs products of this size, and the loop has one round for each.
+SMALLEST_PRODUCT = 16  # rows. Smaller blocks of a triangle are multiplied element by element.
 
 
 def gated_delta_rule(
@@ -26,18 +28,20 @@ def gated_delta_rule(
     reset: Array | None = None,
     impl: str = "auto",
 ) -> tuple[Array, Array]:
-    """Computes in float32. A token whose `log_decay` and `strength` are 0 leaves the memory as it is.
+    """The memory is float32. Products run in bfloat16 if queries, keys and values all are that.
+
+    A token whose `log_decay` and `strength` are 0 leaves the memory as it is.
 
     Args:
-        queries, keys: [batch, heads, time, key_dim]. Keys longer than 1 can make the memory grow without bound.
+        queries, keys: [batch, heads, time, key_dim]. With keys longer than 1 the memory may blow up.
         values: [batch, heads, time, value_dim].
         log_decay, strength: [batch, heads, time]; at most 0, and from 0 to 1.
-        state: [batch, heads, key_dim, value_dim], the memory before the first token. Zero by default.
+        state: [batch, heads, key_dim, value_dim], the memory at first. Zero by default.
         reset: bool [batch, time], true where a document starts. There the memory is first emptied.
-        impl: "chunked", "sequential", or "auto", which is sequential for a single token.
+        impl: "chunked", "sequential", "pallas_gpu", or "auto", which is sequential for one token.
 
     Returns:
-        The outputs, shaped as the values, and the memory after the last token.
+        The outputs, shaped as the values and in the products' dtype, and the last memory.
     """
     batch, heads, length, key_dim = keys.shape
     if not (queries.shape == keys.shape and values.shape[:3] == log_decay.shape == strength.shape == keys.shape[:3]):
@@ -47,9 +51,12 @@ def gated_delta_rule(
         state = jnp.zeros((batch, heads, key_dim, values.shape[-1]))
     if reset is None:
         reset = jnp.zeros((batch, length), bool)
-    arrays = [jnp.asarray(x, jnp.float32) for x in (queries, keys, values, log_decay, strength, state)]
-    name = f"gated_delta_rule {list(keys.shape)} to {list(values.shape)}"
-    return kernels.run("delta", impl, name, *arrays, jnp.asarray(reset, bool))
+    is_half = all(x.dtype == jnp.bfloat16 for x in (queries, keys, values))
+    dtype = jnp.dtype(jnp.bfloat16 if is_half else jnp.float32)
+    operands = [jnp.asarray(x, dtype) for x in (queries, keys, values)]
+    wide = [jnp.asarray(x, jnp.float32) for x in (log_decay, strength, state)]
+    name = f"gated_delta_rule {dtype} {list(keys.shape)} to {list(values.shape)}"
+    return kernels.run("delta", impl, name, *operands, *wide, jnp.asarray(reset, bool))
 
 
 def chunked_or_sequential(queries: Array, *others: Array) -> tuple[Array, Array]:
@@ -70,55 +77,83 @@ def sequential(
         return memory, jnp.einsum("bhk,bhkv->bhv", query, memory)
 
     decay = jnp.where(reset[:, None], 0, jnp.exp(log_decay))
-    by_time = [jnp.moveaxis(x, 2, 0) for x in (queries, keys, values, decay, strength)]
+    arrays = queries, keys, values, decay, strength
+    by_time = [jnp.moveaxis(x.astype(jnp.float32), 2, 0) for x in arrays]
     state, outputs = lax.scan(step, state, by_time)
-    return jnp.moveaxis(outputs, 0, 2), state
+    return jnp.moveaxis(outputs, 0, 2).astype(values.dtype), state
 
 
 def chunked(
     queries: Array, keys: Array, values: Array, log_decay: Array, strength: Array, state: Array, reset: Array
 ) -> tuple[Array, Array]:
-    """Within a chunk, each correction depends on the earlier ones through one triangular system.
-
-    The systems of all chunks are solved at once. Only the memory passes from chunk to chunk.
-    """
-    length = keys.shape[2]
-    size = min(CHUNK, length)
+    """The triangular systems of all chunks are solved at once. Only the memory passes between."""
+    length, dtype = keys.shape[2], values.dtype
+    size = min(CHUNK, 1 << (length - 1).bit_length())  # a power of 2, which halves evenly
+    times = functools.partial(product, dtype)
+    arrays = queries, keys, values, log_decay, strength, reset[:, None]
     # All are now [chunks, batch, heads, size, ...].
-    queries, keys, values, log_decay, strength, reset = (
-        _in_chunks(x, size) for x in (queries, keys, values, log_decay, strength, reset[:, None])
-    )
-    from_start, between = _decays(log_decay, reset)
-    overlaps = jnp.tril(strength[..., None] * between * (keys @ keys.mT), -1)
+    queries, keys, values, log_decay, strength, reset = (_in_chunks(x, size) for x in arrays)
+    left = decays(jnp.cumsum(log_decay, -1), jnp.cumsum(reset, -1))
+    inverse = _inverse(dtype, overlaps(times(keys, keys.mT), strength, left.between))
     # The corrections are `written - read @ memory`, for the memory at the chunk's start.
-    sides = strength[..., None] * jnp.concatenate([values, from_start[..., None] * keys], -1)
-    solved = lax.linalg.triangular_solve(overlaps, sides, left_side=True, lower=True, unit_diagonal=True)
-    written, read = jnp.split(solved, [values.shape[-1]], -1)
-    keys_at_end = between[..., -1, :, None] * keys
+    written = times(inverse, strength[..., None] * values)
+    read = times(inverse, (strength * left.from_start)[..., None] * keys).astype(dtype)
+    keys_at_end = (left.to_end[..., None] * keys).astype(dtype)
 
-    def step(memory: Array, chunk: tuple[Array, ...]) -> tuple[Array, Any]:
+    def step(memory: Array, chunk: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
         written, read, keys_at_end, decay = chunk
-        corrections = written - read @ memory
-        return decay[..., None, None] * memory + keys_at_end.mT @ corrections, (memory, corrections)
+        entering = memory.astype(dtype)
+        corrections = (written - times(read, entering)).astype(dtype)
+        memory = decay[..., None] * memory + times(keys_at_end.mT, corrections)
+        return memory, (entering, corrections)
 
-    state, (memories, corrections) = lax.scan(step, state, (written, read, keys_at_end, from_start[..., -1]))
-    outputs = (from_start[..., None] * queries) @ memories + (between * (queries @ keys.mT)) @ corrections
-    outputs = jnp.moveaxis(outputs, 0, 2)
+    state, (memories, corrections) = lax.scan(step, state, (written, read, keys_at_end, left.whole))
+    outputs = times(left.from_start[..., None] * queries, memories)
+    outputs += times(left.between * times(queries, keys.mT), corrections)
+    outputs = jnp.moveaxis(outputs.astype(dtype), 0, 2)
     return lax.collapse(outputs, 2, 4)[:, :, :length], state
 
 
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _inverse(dtype: jnp.dtype, lower: Array) -> Array:
+    """Of I + lower, in `dtype`, by products alone: LAPACK's solver can hang XLA's CPU threads.
+
+    [[A, 0], [C, D]] has the inverse [[A', 0], [-D' C A', D']]. A power series would need fewer
+    products, but its terms reach 1e18 where a chunk's keys are equal.
+    """
+
+    def inverted(lower: Array) -> Array:
+        half = lower.shape[-1] // 2
+        if not half:
+            return jnp.ones_like(lower)
+        diagonal = jnp.stack([lower[..., :half, :half], lower[..., half:, half:]])
+        first, second = inverted(diagonal)
+        corner = -_small_product(second, _small_product(lower[..., half:, :half], first))
+        return jnp.block([[first, jnp.zeros_like(first)], [corner, second]])
+
+    return inverted(lower).astype(dtype)
+
+
+def _inverse_forward(dtype: jnp.dtype, lower: Array) -> tuple[Array, Array]:
+    inverse = _inverse(dtype, lower)
+    return inverse, inverse
+
+
+def _inverse_backward(dtype: jnp.dtype, inverse: Array, grad: Array) -> tuple[Array]:
+    return (-product(dtype, inverse.mT, product(dtype, grad, inverse.mT)),)
+
+
+_inverse.defvjp(_inverse_forward, _inverse_backward)
+
+
+def _small_product(left: Array, right: Array) -> Array:
+    if left.shape[-1] >= SMALLEST_PRODUCT:
+        return left @ right
+    return (left[..., None] * right[..., None, :, :]).sum(-2)
+
+
 def _in_chunks(x: Array, size: int) -> Array:
-    """[batch, heads, time, ...] -> [chunks, batch, heads, size, ...]. The zeros that fill it up change no memory."""
+    """[batch, heads, time, ...] -> [chunks, batch, heads, size, ...]. Zeros change no memory."""
     batch, heads, length, *rest = x.shape
     x = jnp.pad(x, [(0, 0), (0, 0), (0, -length % size)] + [(0, 0)] * len(rest))
     return jnp.moveaxis(x.reshape(batch, heads, -1, size, *rest), 2, 0)
-
-
-def _decays(log_decay: Array, reset: Array) -> tuple[Array, Array]:
-    """What is left at each token: of the memory at its chunk's start, [..., size]; and of token j's, [..., size, j]."""
-    total = jnp.cumsum(log_decay, -1)
-    documents = jnp.cumsum(reset, -1)
-    reaches = jnp.tril(documents[..., :, None] == documents[..., None, :])
-    # Masked before the exponential, which would overflow for a later token.
-    between = jnp.exp(jnp.where(reaches, total[..., :, None] - total[..., None, :], -jnp.inf))
-    return jnp.where(documents == 0, jnp.exp(total), 0), between

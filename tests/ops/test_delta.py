@@ -29,7 +29,7 @@ def loop(queries, keys, values, log_decay, strength, state):
     return outputs, state
 
 
-@pytest.mark.parametrize("impl", ["chunked", "sequential"])
+@pytest.mark.parametrize("impl", ["chunked", "sequential", "pallas_gpu_interpreted"])
 def test_values_and_gradients_match_a_float64_loop_across_chunks_and_documents(impl):
     weights = [RNG.normal(size=x.shape) for x in (VALUES, STATE)]
 

@@ -12,6 +12,7 @@ from jaxlm.models.layers.attention import join_heads, split_heads
 from jaxlm.models.layers.basic import Linear, Norm
 from jaxlm.models.layers.mixer import Context
 from jaxlm.models.layers.roles import Role, weight
+from jaxlm.ops import kernels
 
 EPS = 1e-6
 SPANS = (1000.0, 10.0)  # tokens over which the first and the last head's memories fade at first
@@ -52,16 +53,19 @@ class GatedDelta(nnx.Module):
             keys = _unit(activated(self.key))
             fading = jnp.exp(self.fade_log_scale[...]) * jax.nn.softplus(self.fade(x) + self.fade_bias[...])
             strength = jax.nn.sigmoid(self.strength(x).astype(jnp.float32))
+            # A CPU has no fast batched product of bfloat16.
+            dtype = jnp.float32 if kernels.platform() == "cpu" else self.value.kernel.dtype
             recalled, state = ops.gated_delta_rule(
-                queries,
-                keys,
-                activated(self.value),
+                queries.astype(dtype),
+                keys.astype(dtype),
+                activated(self.value).astype(dtype),
                 unless_padding(-fading),
                 unless_padding(strength),
                 state,
                 reset=context.real & (context.positions == 0),
             )
-            return self.out(join_heads(self.norm(recalled) * activated(self.gate))), state
+            gated = self.norm(recalled.astype(jnp.float32)) * activated(self.gate)
+            return self.out(join_heads(gated)), state
 
 
 def _unit(x: Array) -> Array:
