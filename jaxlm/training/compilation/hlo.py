@@ -1,55 +1,192 @@
-"""Counts what a compiled program sends between devices, from its text."""
+"""Reads a compiled program's text (HLO): the kernels that it launches, and what each moves."""
 
 import collections
+import dataclasses
 import math
 import re
+from collections.abc import Iterator
+from typing import NamedTuple
 
-_COLLECTIVES = "all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute|collective-broadcast"
-_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.-]+) = (.*?) ([a-z][\w-]*)\((.*)")
-_CALLEES = re.compile(r"(?:body|calls|to_apply|(?:true|false)_computation|branch_computations)=(\{[^}]*\}|\S+)")
+_HEADER = re.compile(r"(ENTRY )?%?([\w.-]+) .*\{$")
+_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.-]+) = (.*?) ([a-z][\w-]*)\(([^)]*)\)(.*)")
+_ARRAY = re.compile(r"(\w+)\[([\d,]*)\]")
+_CALLEES = re.compile(r"(?:body|calls|to_apply|(?:true|false)_computation|branch_computations)=(\{[^}]*\}|[^\s,]+)")
+_COLLECTIVE = re.compile(r"(all-(?:gather|reduce|to-all)|reduce-scatter|collective-[a-z]+)(-start)?")
+_BOOKKEEPING = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
+_CONTROL = {"while", "call", "conditional", "async-start"}
+_READS_A_PART = {"slice", "dynamic-slice", "gather"}
+_WRITES_A_PART = {"dynamic-update-slice": 1, "scatter": -1}  # the operand that holds the part
+
+
+class Kernel(NamedTuple):
+    launches: int  # in one run of the program
+    bytes: int  # read and written, in each launch
+    flops: int  # of its matrix products. Those in a hand-written kernel cannot be seen.
+    is_float32: bool  # whether those products are
+    collective: str | None  # its kind, if it is one. Its bytes are then those that travel.
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class _Instruction:
+    type: str  # of its result, such as "bf16[8,64]{1,0}" or a tuple of those
+    opcode: str
+    operands: list["_Instruction"]
+    attributes: str
+    users: list["_Instruction"] = dataclasses.field(default_factory=list)
+
+    @property
+    def arrays(self) -> list[tuple[str, list[int]]]:
+        found = _ARRAY.findall(self.type)
+        return [(dtype, [int(n) for n in sizes.split(",") if n]) for dtype, sizes in found]
+
+    @property
+    def size(self) -> int:
+        return sum(_bytes(*array) for array in self.arrays)
+
+    @property
+    def callees(self) -> list[str]:
+        return re.findall(r"[\w.-]+", " ".join(_CALLEES.findall(self.attributes)))
+
+
+def kernels_of(text: str) -> list[Kernel]:
+    """A loop of unknown length counts once, and a conditional counts all its branches."""
+    computations, entry = _parsed(text)
+
+    def launched(name: str, launches: int) -> Iterator[Kernel]:
+        for instruction in computations[name]:
+            opcode = instruction.opcode
+            if opcode in _CONTROL:
+                rounds = re.search(r"known_trip_count\W+n\W+(\d+)", instruction.attributes)
+                for callee in instruction.callees:
+                    yield from launched(callee, launches * (int(rounds[1]) if rounds else 1))
+            elif collective := _COLLECTIVE.fullmatch(opcode):
+                sent = _sent(instruction, is_start=bool(collective[2]))
+                yield Kernel(launches, sent, 0, False, collective[1])
+            elif opcode == "fusion":
+                yield _fused(launches, computations[instruction.callees[0]])
+            elif not _is_free(instruction):
+                yield _alone(launches, instruction)
+
+    return list(launched(entry, 1))
 
 
 def collective_bytes(text: str) -> collections.Counter[str]:
-    """One device's bytes in one run, by kind of collective. Each counts the larger of its input and its output.
+    """One device's bytes in one run, by kind of collective."""
+    found: collections.Counter[str] = collections.Counter()
+    for kernel in kernels_of(text):
+        if kernel.collective is not None:
+            found[kernel.collective] += kernel.launches * kernel.bytes
+    return found
 
-    A loop's collectives count for each round, or once if the compiler does not know how many there are.
-    """
-    computations: dict[str, list[re.Match]] = {}
-    entry = current = ""
+
+def _parsed(text: str) -> tuple[dict[str, list[_Instruction]], str]:
+    """Each computation's instructions, its result last, and the name of the one that is run."""
+    computations: dict[str, dict[str, _Instruction]] = {}
+    current: dict[str, _Instruction] = {}
+    entry = ""
     for line in text.splitlines():
-        if header := re.match(r"(ENTRY )?%?([\w.-]+) .*\{$", line):
-            current = header[2]
-            computations[current] = []
-            entry = current if header[1] else entry
-        elif current and (instruction := _INSTRUCTION.match(line)):
-            computations[current].append(instruction)
-
-    def total(computation: str) -> collections.Counter[str]:
-        found: collections.Counter[str] = collections.Counter()
-        types = {instruction[1]: instruction[2] for instruction in computations[computation]}
-        for instruction in computations[computation]:
-            _, result, operation, rest = instruction.groups()
-            if collective := re.fullmatch(f"({_COLLECTIVES})(-start)?", operation):
-                operands = re.findall(r"%([\w.-]+)", rest.partition(")")[0])
-                inputs = sum(_bytes(types[name]) for name in operands)
-                outputs = _bytes(result)
-                if collective[2]:  # a start's result may repeat its inputs. Where it does not, it is no larger.
-                    outputs -= inputs
-                found[collective[1]] += max(inputs, outputs)
-            elif not operation.endswith(("-done", "-update")):
-                rounds = re.search(r"known_trip_count\W+n\W+(\d+)", rest)
-                for callee in re.findall(r"[\w.-]+", " ".join(_CALLEES.findall(rest))):
-                    for kind, size in total(callee).items():
-                        found[kind] += size * (int(rounds[1]) if rounds else 1)
-        return found
-
-    return total(entry)
+        if header := _HEADER.match(line):
+            current = computations[header[2]] = {}
+            entry = header[2] if header[1] else entry
+        elif found := _INSTRUCTION.match(line):
+            name, result, opcode, arguments, attributes = found.groups()
+            operands = [_operand(current, x) for x in re.findall(r"%([\w.#-]+)", arguments)]
+            current[name] = _Instruction(result, opcode, operands, attributes)
+            for operand in operands:
+                operand.users.append(current[name])
+    return {name: list(body.values()) for name, body in computations.items()}, entry
 
 
-def _bytes(types: str) -> int:
-    """Of an array such as `bf16[8,64]{1,0}`, or of a tuple of them."""
-    total = 0
-    for dtype, sizes in re.findall(r"(\w+)\[([\d,]*)\]", types):
-        bits = re.search(r"\d+", dtype)
-        total += math.prod(int(size) for size in sizes.split(",") if size) * (int(bits[0]) if bits else 8) // 8
-    return total
+def _operand(earlier: dict[str, _Instruction], reference: str) -> _Instruction:
+    """`name#2` is the third element of the tuple `name`."""
+    name, *path = reference.split("#")
+    if not path:
+        return earlier[name]
+    result = earlier[name].type
+    for index in path:
+        result = _elements(result)[int(index)]
+    return _Instruction(result, "get-tuple-element", [], "")
+
+
+def _elements(tuple_type: str) -> list[str]:
+    elements, depth = [""], 0
+    for character in tuple_type.partition("(")[2][:-1]:
+        if character == "," and depth == 0:
+            elements.append("")
+            continue
+        if character in "([{":
+            depth += 1
+        elif character in ")]}":
+            depth -= 1
+        elements[-1] += character
+    return elements
+
+
+def _bytes(dtype: str, shape: list[int]) -> int:
+    bits = re.search(r"\d+", dtype)
+    return math.prod(shape) * (int(bits[0]) if bits else 8) // 8
+
+
+def _is_free(instruction: _Instruction) -> bool:
+    only_waits = instruction.opcode.endswith(("-done", "-update"))
+    return instruction.opcode in _BOOKKEEPING or only_waits or "AllocateBuffer" in instruction.attributes
+
+
+def _sent(collective: _Instruction, is_start: bool) -> int:
+    """The larger of its input and its output."""
+    inputs = sum(x.size for x in collective.operands)
+    # A start's result may repeat its inputs. Where it does not, it is no larger than they are.
+    outputs = collective.size - inputs if is_start else collective.size
+    return max(inputs, outputs)
+
+
+def _alone(launches: int, instruction: _Instruction) -> Kernel:
+    read = sum(x.size for x in instruction.operands)
+    if not _is_product(instruction):
+        return Kernel(launches, read + instruction.size, 0, False, None)
+    written = _bytes(*instruction.arrays[0])  # any further result is cuBLAS's workspace
+    return Kernel(launches, read + written, _flops(instruction), _is_float32(instruction), None)
+
+
+def _fused(launches: int, body: list[_Instruction]) -> Kernel:
+    moved = _written(body[-1]) + sum(_read(x) for x in body if x.opcode == "parameter")
+    products = list(filter(_is_product, body))
+    flops = sum(map(_flops, products))
+    return Kernel(launches, moved, flops, any(map(_is_float32, products)), None)
+
+
+def _read(array: _Instruction) -> int:
+    """A fusion that only slices an array, or updates it in place, does not read all of it."""
+
+    def read_by(user: _Instruction) -> int:
+        is_subject = user.operands[0] is array
+        if user.opcode == "bitcast":
+            return _read(user)
+        if is_subject and user.opcode in _READS_A_PART:
+            return user.size
+        return 0 if is_subject and user.opcode in _WRITES_A_PART else array.size
+
+    return min(array.size, sum(map(read_by, array.users)))
+
+
+def _written(result: _Instruction) -> int:
+    if result.opcode in ("tuple", "bitcast"):
+        return sum(map(_written, result.operands))
+    if result.opcode in _WRITES_A_PART:
+        return result.operands[_WRITES_A_PART[result.opcode]].size
+    return result.size
+
+
+def _is_product(instruction: _Instruction) -> bool:
+    return "lhs_contracting_dim" in instruction.attributes
+
+
+def _is_float32(product: _Instruction) -> bool:
+    return product.operands[0].arrays[0][0] == "f32"
+
+
+def _flops(product: _Instruction) -> int:
+    after_name = product.attributes.partition("lhs_contracting_dim")[2]
+    summed_axes = re.findall(r"\d+", re.split(r"[]}]", after_name)[0])
+    (_, left), (_, result) = product.operands[0].arrays[0], product.arrays[0]
+    return 2 * math.prod(result) * math.prod(left[int(axis)] for axis in summed_axes)
