@@ -21,7 +21,6 @@ from jaxlm.data.text.encoding import check_ids
 from jaxlm.decoding.chat import ChatGenerator, ChatMemory
 from jaxlm.decoding.generate import Generator
 from jaxlm.errors import require, suggest
-from jaxlm.evaluation.dataset import DEFAULT_SEQ_LEN as DEFAULT_SEQ_LEN
 from jaxlm.evaluation.dataset import evaluate_source, usual_length
 from jaxlm.evaluation.inside import look_inside
 from jaxlm.evaluation.logits import logits_of
@@ -33,7 +32,8 @@ from jaxlm.models.hybrid import HybridConfig
 from jaxlm.models.params import Params, params_of
 from jaxlm.parallel.mesh import compute_dtype
 from jaxlm.store.open_model import open_model
-from jaxlm.util import borrowed, notices, schema
+from jaxlm.store.workdir import Workdir
+from jaxlm.util import notices, process, schema
 from jaxlm.util.console import log
 from jaxlm.util.files import local_path
 from jaxlm.util.memory import require_room
@@ -126,7 +126,6 @@ class LanguageModel:
             )
         return [score.log_probability for score in scores]
 
-    @borrowed.returning()
     def evaluate(
         self,
         data: PathLike | Any,
@@ -172,24 +171,25 @@ class LanguageModel:
         if (by_position or is_task) and seq_len is not None:
             card = stretched(card, seq_len)
         if prefix is not None:
-            card = dataclasses.replace(card, usage=card.usage | {"prefix": prefix})
-        pair = card.usage.get("columns", ())
+            card = card.with_usage(prefix=prefix)
+        pair = card.usage.columns
         if len(pair) == 2 and (input_column or target_column):
             input_column, target_column = input_column or pair[0], target_column or pair[1]
-        config = DataConfig(
-            train=os.fspath(data),
-            seq_len=usual_length(card) if seq_len is None else seq_len,
-            target_len=card.usage.get("target_len", 0) if target_len is None else target_len,
-            text_column=text_column or "text",
-            input_column=input_column,
-            target_column=target_column,
-            max_rows=max_rows,
-            subset=subset,
-            split=split,
-            encoding=encoding,
-            chat=card.usage.get("chat", False) if chat is None else chat,
-        )
-        usual = [text_column] if text_column and not seq2seq else card.usage.get("columns", ())
+        keys = {
+            "train": os.fspath(data),
+            "seq_len": usual_length(card) if seq_len is None else seq_len,
+            "target_len": card.usage.target_len if target_len is None else target_len,
+            "text_column": text_column or "text",
+            "input_column": input_column,
+            "target_column": target_column,
+            "max_rows": max_rows,
+            "subset": subset,
+            "split": split,
+            "encoding": encoding,
+            "chat": card.usage.chat if chat is None else chat,
+        }
+        config = schema.build(DataConfig, keys, "data.")
+        usual = [text_column] if text_column and not seq2seq else card.usage.columns
         return evaluate_source(
             card,
             params_of(self.model),
@@ -197,14 +197,13 @@ class LanguageModel:
             dataclasses.replace(Columns.of(config, seq2seq), usual=tuple(usual)),
             origin=self._origin,
             batch_size=batch_size,
-            carry_state=card.usage.get("carry_state", False) and seq_len is None,
+            carry_state=card.usage.carry_state and seq_len is None,
             options=options,
             by_position=by_position,
             with_predictions=predictions,
             splits=splits,
         )
 
-    @borrowed.returning()
     def evaluate_tasks(
         self,
         tasks: Sequence[str] | str,
@@ -282,7 +281,6 @@ def _strings(texts: Sequence[str] | str, what: str) -> list[str]:
     return [checked_text(text, what) for text in texts]
 
 
-@borrowed.returning()
 def load(model: PathLike, *, tokenizer: PathLike | None = None, dtype: str = "auto", **options: Any) -> LanguageModel:
     """Opens a workdir or a checkpoint in it, an exported folder, a PEFT adapter, a Hugging Face id or a PyTorch file.
 
@@ -292,6 +290,7 @@ def load(model: PathLike, *, tokenizer: PathLike | None = None, dtype: str = "au
             checkpoint that is stored so, on an accelerator that has it.
         options: model options that do not depend on the weights, such as the recursive model's `halt_threshold`.
     """
+    process.avoid_unwritable_xla_caches()
     known = "auto", "float32", "bfloat16", "bf16"
     require(dtype in known, f"dtype must be auto, float32 or bfloat16, not {dtype!r}.")
     stored = open_model(os.fspath(model), None if tokenizer is None else os.fspath(tokenizer))
@@ -306,7 +305,6 @@ def load(model: PathLike, *, tokenizer: PathLike | None = None, dtype: str = "au
     return LanguageModel(card, stored.read(dtype=held), model)
 
 
-@borrowed.returning()
 def fit(
     config: Any,
     workdir: PathLike | None = None,
@@ -329,10 +327,11 @@ def fit(
         stop_after: save and pause at this step.
     """
     from jaxlm.config import freeze, load_config
-    from jaxlm.store.workdir import Workdir
+    from jaxlm.reports.html import write_run_report
     from jaxlm.training.hooks import Given
     from jaxlm.training.run import run
 
+    process.avoid_unwritable_xla_caches()
     require(text is None or isinstance(text, str), "text must be one string. Give rows as data=.")
     require(text is None or data is None, "Give text or data, not both.")
     splits = None if data is None else in_memory.splits_of(data)
@@ -348,7 +347,7 @@ def fit(
         kept = {f"data.{key}": value for key, value in config["data"].items() if key.startswith("validation")}
         frozen = freeze(config, overrides | kept)
     path = new_workdir(frozen.model.family) if workdir is None else local_path(workdir)
-    run(frozen, path, text=text, stop_after=stop_after, given=given)
+    run(frozen, path, write_report=write_run_report, text=text, stop_after=stop_after, given=given)
     return load(path)
 
 

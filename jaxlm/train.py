@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from jaxlm import cli
 from jaxlm.config import ConfigFile, config_path, freeze, keys, load_config, split_spec
 from jaxlm.errors import Diverged, Interrupted, TrainingError, UserError, require
-from jaxlm.util import process as runtime
+from jaxlm.util import process
 from jaxlm.util.console import AS_IT_IS, log, printable, sample_text, set_apart
 
 if TYPE_CHECKING:
@@ -48,8 +48,8 @@ def train(argv: Sequence[str]) -> None:
     require(args.dry_run or not (args.target or args.json), "--target and --json go with --dry_run.")
     require(not (args.target and args.coordinator), "--target stands in for all the hosts. Leave out --coordinator.")
     name = config_path(args.config).stem
-    runtime.reuse_freed_memory()
-    with runtime.importing():
+    process.reuse_freed_memory()
+    with process.importing():
         from jaxlm.parallel import hosts
         from jaxlm.training.compilation import gpus as targets
 
@@ -58,18 +58,21 @@ def train(argv: Sequence[str]) -> None:
             targets.stay_on_the_cpu()
         # Only the first host would write its cache, and after a restart the others would wait for it in vain.
         if args.coordinator is None and target is None:
-            runtime.cache_compilations()
+            process.cache_compilations()
         hosts.join(args.coordinator, args.num_processes, args.process_id)
         from jaxlm.api import new_workdir
         from jaxlm.parallel import mesh
-        from jaxlm.store import workdir
+        from jaxlm.reports.html import write_run_report
+        from jaxlm.store.record import Recipe
+        from jaxlm.store.workdir import Workdir
         from jaxlm.training import plan, run
         from jaxlm.training.compilation import dry_run
 
     cli.run_plugins(args)  # only now, since one may start JAX
-    folder = None if args.workdir is None else workdir.Workdir(args.workdir)
-    saved = (None if folder is None else folder.saved()) or {}
-    file, kept = ConfigFile(args.config), saved.get("recipe", {}).get("variant")
+    folder = None if args.workdir is None else Workdir(args.workdir)
+    record = None if folder is None else folder.record()
+    file = ConfigFile(args.config)
+    kept = record.recipe.variant if record and record.recipe else None
     variant = choose_variant(args.config, kept, None if target is None else "gpu", file)
     try:
         config = freeze(file.config(variant), overrides)
@@ -79,9 +82,8 @@ def train(argv: Sequence[str]) -> None:
         raise
     if args.dry_run:
         devices = mesh.Mesh(config.parallel, None if target is None else target.devices())
-        forecast = dry_run.Forecast(
-            plan.make_plan(config, folder, None, devices), devices, saved.get("kernels"), target
-        )
+        planned = plan.make_plan(config, folder, None, devices)
+        forecast = dry_run.Forecast(planned, devices, planned.record.kernels, target)
         if args.json:
             cli.print_json(forecast.to_json())
         else:
@@ -93,8 +95,9 @@ def train(argv: Sequence[str]) -> None:
     if not args.workdir:
         log.info(f"To resume it: {again}", extra=AS_IT_IS)
     try:
-        notes = {"recipe": {"name": name, "variant": variant}}
-        outcome = run.run(config, path, stop_after=args.stop_after, notes=notes)
+        outcome = run.run(
+            config, path, write_report=write_run_report, stop_after=args.stop_after, recipe=Recipe(name, variant)
+        )
     except (Interrupted, TrainingError) as error:
         if not isinstance(error, Diverged):
             log.info(f"The run is unfinished. To resume it: {again}", extra=AS_IT_IS)
@@ -148,7 +151,7 @@ def _program(command: str) -> list[str]:
 
 
 def _farewell(outcome: "Outcome", path: Path, again: str, plugins: Sequence[Path]) -> str:
-    from jaxlm.store.workdir import read_metrics
+    from jaxlm.store.metrics import read_metrics
 
     plan, history = outcome
     patience = plan.config.train.patience
@@ -196,5 +199,5 @@ def _key_help(family: str | None) -> str:
 main = cli.command(train)
 
 if __name__ == "__main__":
-    runtime.use_huge_pages()
+    process.use_huge_pages()
     sys.exit(main())

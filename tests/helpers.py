@@ -18,7 +18,8 @@ from jaxlm.data.text.tokenizer import EOS, PAD, Tokenizer
 from jaxlm.data.text.vocabulary import from_merges
 from jaxlm.models import FAMILIES
 from jaxlm.models.params import Blueprint
-from jaxlm.store.workdir import read_metrics
+from jaxlm.reports.html import write_run_report
+from jaxlm.store.metrics import read_metrics
 from jaxlm.training.plan import make_plan
 from jaxlm.training.run import run
 from jaxlm.util import schema
@@ -95,7 +96,7 @@ def plan(recipe, data, **changes):
 
 
 def train(recipe, workdir, data, stop_after=None, **changes):
-    return run(small_config(recipe, data, **changes), workdir, stop_after=stop_after)
+    return run(small_config(recipe, data, **changes), workdir, write_report=write_run_report, stop_after=stop_after)
 
 
 def train_flags(recipe, workdir, data, **changes):

@@ -1,64 +1,120 @@
-"""What earlier releases stored. Each fixture is a run paused at step 2 of 4. Never rewrite one: add a new version."""
+"""What releases stored: runs paused part-way. Never rewrite a fixture: add a new version."""
 
 import json
 import shutil
 from pathlib import Path
 
 import numpy as np
+import optax
 import pytest
 
 import jaxlm
 from jaxlm.errors import UserError
 from jaxlm.models import FAMILIES
-from tests.helpers import curve
+from tests.helpers import curve, snapshot
 from tests.release.record import OWN_FAMILIES, PAUSED, last_logits
 
-
-@pytest.fixture(autouse=True)
-def version_1(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "fixtures/version-1", tmp_path / "copy"))
-
-
-def continued(run):
-    saved = json.loads(Path(run, "config.json").read_text())
-    config = {section: saved[section] for section in ("seed", "model", "tokenizer", "data", "optim", "train")}
-    config["model"] = {x: value for x, value in saved["model"].items() if x not in ("vocab_size", "start_id", "pad_id")}
-    return jaxlm.fit(config, run)
+FIXTURES = Path(__file__).parent / "fixtures"
+# minGRU has Muon, carried state and a streamed mixture. Pegasus has Adafactor and transformers'
+# layout. `bos` was trained without its tokenizer's BOS. The second `lora` leaves out its base.
+RUNS = [
+    *(f"version-1/{run}" for run in ("mingru", "pegasus", *PAUSED, "bos")),
+    *(f"version-2/{run}" for run in ("lora", "hybrid", "mixture", "own-optimizer")),
+]
 
 
-@pytest.mark.parametrize("run", ["mingru", "pegasus", *PAUSED])
-def test_a_version_1_workdir_opens_and_continues(run, capsys, monkeypatch):
-    """minGRU has Muon, carried state and a streamed mixture. Pegasus has Adafactor and transformers' layout."""
+@pytest.fixture
+def copy_of(tmp_path, monkeypatch):
+    """Goes to a copy of a fixture's folder. Returns the run's path, and what its release gave."""
     monkeypatch.setitem(FAMILIES, "near", OWN_FAMILIES["near"])
-    expected = json.loads(Path("expected.json").read_text())[run]
-    np.testing.assert_allclose(last_logits(jaxlm.load(run)), expected["logits"], atol=1e-5)
+
+    def copy(name):
+        version, run = name.split("/")
+        monkeypatch.chdir(shutil.copytree(FIXTURES / version, tmp_path / version))
+        expected = {}
+        for file in ("expected.json", "runs.json"):
+            expected |= json.loads(Path(file).read_text()) if Path(file).exists() else {}
+        return Path(run), expected.get(run, expected)
+
+    return copy
+
+
+def continued(run, **options):
+    saved = json.loads((run / "config.json").read_text())
+    config = {x: saved[x] for x in ("seed", "model", "tokenizer", "data", "optim", "train")}
+    for key in ("vocab_size", "start_id", "pad_id"):
+        config["model"].pop(key, None)
+    config["data"].pop("rules", None)
+    if run.name == "own-optimizer":
+        lion = optax.lion(optax.linear_schedule(0.02, 0.01, 4))
+        options["optimizer"] = optax.chain(optax.clip_by_global_norm(1.0), lion)
+    return jaxlm.fit(config, run, **options)
+
+
+def checkpoints(run):
+    return sorted((run / "checkpoints").glob("[0-9]*"), key=lambda path: int(path.name))
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_stored_run_opens_and_continues_on_its_curve(name, copy_of, capsys):
+    run, expected = copy_of(name)
+    (checkpoint,) = checkpoints(run)
+    for model in (run, checkpoint, *run.glob("adapter")):
+        np.testing.assert_allclose(last_logits(jaxlm.load(model)), expected["logits"], atol=1e-5)
 
     finished = continued(run)
-    assert "Resuming from step 2" in capsys.readouterr().err
-    assert list(curve(Path(run)).values()) == pytest.approx(expected["losses"], abs=1e-4)
-    if run in PAUSED:
+    assert f"Resuming from step {checkpoint.name}" in capsys.readouterr().err
+    assert list(curve(run).values()) == pytest.approx(expected["losses"], abs=1e-4)
+    if "last" in expected:
         np.testing.assert_allclose(last_logits(finished), expected["last"], atol=1e-4)
+    assert json.loads((run / "config.json").read_text())["format_version"] == 3
 
 
-def test_a_version_2_workdir_finds_its_base_and_continues(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "fixtures/version-2", tmp_path / "second"))
-    expected = json.loads(Path("expected.json").read_text())
-    for model in ("lora", "lora/adapter"):
-        np.testing.assert_allclose(jaxlm.load(model).logits([[1, 2, 3]])[0, -1], expected["logits"], atol=1e-5)
-    np.testing.assert_allclose(continued("lora").logits([[1, 2, 3]])[0, -1], expected["last"], atol=1e-4)
-    assert list(curve(Path("lora")).values()) == pytest.approx(expected["losses"], abs=1e-4)
+def test_an_old_checkpoint_is_resumed_after_the_workdir_has_been_upgraded(copy_of, capsys):
+    run, expected = copy_of("version-1/mingru")
+    old = shutil.copytree(run / "checkpoints/2", "old")
+    continued(run, stop_after=3)
+    shutil.copytree(old, run / "checkpoints/2", dirs_exist_ok=True)
+    (run / "checkpoints/3/seal.json").write_text("{}")
+    capsys.readouterr()
+    continued(run)
+    assert "Resuming from step 2" in capsys.readouterr().err
+    assert list(curve(run).values()) == pytest.approx(expected["losses"], abs=1e-4)
 
 
-def test_a_later_version_is_refused():
-    path = Path("mingru/model/config.json")
+def test_a_model_trained_without_bos_generates_as_it_did(copy_of):
+    run, expected = copy_of("version-1/bos")
+    jaxlm.load(run).save("saved")
+    for model in (run, run / "checkpoints/2", "saved"):
+        texts = jaxlm.load(model).generate(expected["prompts"], max_new_tokens=5)
+        assert [text.lstrip() for text in texts] == expected["generated"]
+
+
+@pytest.mark.parametrize("file", ["config.json", "model/config.json"])
+def test_a_later_version_is_refused(file, copy_of):
+    run, _ = copy_of("version-1/mingru")
+    path = run / file
     path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 99'))
     with pytest.raises(UserError, match=r"format version 99.*Upgrade jaxlm"):
-        jaxlm.load("mingru")
+        jaxlm.load(run) if "model" in file else continued(run)
 
 
-def test_a_model_whose_config_has_a_format_version_of_its_own_is_not_taken_for_a_workdir():
-    expected = jaxlm.load("mingru").logits([[1, 2, 3]])
-    jaxlm.load("mingru").save("exported")
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [('"total_steps": 4', '"total_steps": "x"', "total_steps"), ('"usage"', '"use"', "usage")],
+)
+def test_a_damaged_record_is_named_and_nothing_changes(old, new, named, copy_of):
+    run, _ = copy_of("version-1/mingru")
+    (run / "config.json").write_text((run / "config.json").read_text().replace(old, new))
+    before = snapshot(run)
+    with pytest.raises(UserError, match=f"config.json of mingru is damaged.*{named}"):
+        continued(run)
+    assert snapshot(run) == before
+
+
+def test_a_model_with_a_format_version_of_its_own_is_not_taken_for_a_workdir(copy_of):
+    run, expected = copy_of("version-1/mingru")
+    jaxlm.load(run).save("exported")
     path = Path("exported/config.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": "2.1"}))
-    np.testing.assert_array_equal(jaxlm.load("exported").logits([[1, 2, 3]]), expected)
+    np.testing.assert_allclose(last_logits(jaxlm.load("exported")), expected["logits"], atol=1e-5)

@@ -1,15 +1,13 @@
-"""Asynchronous Orbax checkpoints, each sealed with its files' checksums.
+"""A run's checkpoints, written in the background.
 
-Orbax writes to `STEP.partial`. The checksums are then added and the folder is renamed to `STEP`, so a numbered folder
-is whole, and any later change to it shows. Orbax alone would restore flipped bits as wrong weights.
+The arrays go to `STEP.partial`. The folder is then sealed and renamed to `STEP`, so a numbered
+folder is whole, and any later change to it shows.
 """
 
 import contextlib
 import json
-import logging
 import re
 import shutil
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -17,25 +15,33 @@ from typing import Any
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
-from etils import epath
 
-from jaxlm.errors import TrainingError, UserError, first_line
+from jaxlm.errors import TrainingError, UserError, first_line, require
 from jaxlm.parallel.mesh import highest, is_primary
-from jaxlm.store import orbax_paths
+from jaxlm.store import orbax_io, seal
+from jaxlm.store.migrate import records
+from jaxlm.store.migrate.arrays import stored_names
+from jaxlm.store.record import FORMAT_VERSION, RunRecord
 from jaxlm.util.console import log
-from jaxlm.util.files import digest, read_json, sync, write_json
 from jaxlm.util.full_disk import lack_of_room
 
-SEAL = "seal.json"  # the checksums, and the run's progress: all that is not an array
+SEAL = seal.SEAL  # SHIM
+
+# What starts afresh when a checkpoint goes on with other data than it was trained on.
+_ON_NEW_DATA = {"data": None, "best_step": None, "best_loss": None, "since_best": 0}
 
 
 class Checkpoints:
     """Keeps the latest `keep` checkpoints, and the one that was the best as of each of those."""
 
-    def __init__(self, folder: Path, keep: int) -> None:
-        self._folder, self._keep = folder.absolute(), keep
-        self._orbax = ocp.AsyncCheckpointer(ocp.StandardCheckpointHandler())
+    def __init__(self, folder: Path, keep: int, record: Any = None) -> None:
+        from jaxlm.store.workdir import Workdir  # SHIM
+
+        record = record or Workdir(folder.parent).record() or RunRecord  # SHIM
+        self._folder = folder.absolute()
+        self._keep = keep
+        self._record = record
+        self._orbax = orbax_io.checkpointer()
         self._worker = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[None] | None = None
 
@@ -46,34 +52,35 @@ class Checkpoints:
     def is_busy(self) -> bool:
         return self._saving is not None and not self._saving.done()
 
-    def save(self, step: int, state: Any, progress: Mapping[str, Any], then: Callable[[], None] | None = None) -> None:
+    def save(
+        self,
+        step: int,
+        state: Any,
+        progress: Mapping[str, Any],
+        then: Callable[[], None] | None = None,
+    ) -> None:
         """Returns once the arrays are copied, so they may be donated.
 
-        `progress` is JSON, and names `best_step`. `then` is called in the background, once the checkpoint is whole.
+        `progress` is JSON. `then` is called in the background, once the checkpoint is whole.
         """
         self.wait()
-        partial, progress = self._folder / f"{step}.partial", json.loads(json.dumps(progress))
-        arrays = _by_name(state)
-        with self._explaining_failure(step), contextlib.ExitStack() as stack:
-            stack.enter_context(_without_orbax_errors())
-            path = stack.enter_context(orbax_paths.plain(self._folder)) / partial.name / "state"
-            self._orbax.save(path, args=ocp.args.StandardSave(arrays))
-            writing = stack.pop_all()
+        partial = self._folder / f"{step}.partial"
+        stamp = {"format_version": FORMAT_VERSION, "data_edition": self._record.data_edition}
+        progress = json.loads(json.dumps(progress)) | stamp  # a copy, as training goes on
+        with self._explaining_failure(step):
+            wait_for_arrays = orbax_io.start_saving(self._orbax, partial / "state", _by_name(state))
 
-        def finish(names: set[str]) -> None:
+        def finish() -> None:
             with self._explaining_failure(step):
-                with writing:
-                    self._orbax.wait_until_finished()
-                    if is_primary():
-                        _require_arrays(path, names)
+                wait_for_arrays()
                 if is_primary():
-                    _seal(partial, progress)
+                    seal.write(partial, progress)
                     partial.rename(self._folder / str(step))
                     self._prune()
                 if then is not None:
                     then()
 
-        self._saving = self._worker.submit(finish, set(arrays))
+        self._saving = self._worker.submit(finish)
 
     def wait(self) -> None:
         saving, self._saving = self._saving, None
@@ -91,32 +98,37 @@ class Checkpoints:
         for step in reversed(steps):
             if (progress := self.verify(step)) is not None:
                 return step, progress
-        if steps:
-            raise UserError(
-                f"Every checkpoint in {self._folder} is damaged. Nothing was changed. "
-                "Restore one from a copy, or start again in another workdir."
-            )
+        require(
+            not steps,
+            f"Every checkpoint in {self._folder} is damaged. Nothing was changed. "
+            "Restore one from a copy, or start again in another workdir.",
+        )
         return None
 
     def verify(self, step: int) -> dict[str, Any] | None:
-        """A checkpoint's progress, or None with a warning if it is damaged. All hosts must call it."""
+        """A checkpoint's progress, or None with a warning if it is damaged. All hosts call it."""
         folder = self._folder / str(step)
-        damage = _damage(folder) if is_primary() else None
+        damage = seal.damage(folder) if is_primary() else None
         if highest(damage is not None):
             if is_primary():
                 log.warning(f"The checkpoint of step {step} is damaged: {damage}")
             return None
-        return read_json(folder / SEAL)["progress"]
+        progress, data_edition = records.progress(seal.progress(folder), self._record)
+        if data_edition != self._record.data_edition:
+            progress |= _ON_NEW_DATA
+        return progress
 
-    def restore(self, step: int, abstract: Any) -> Any:
-        """The state, laid out as `abstract` says, whatever devices it was saved from."""
-        target = _by_name(abstract)
-        with orbax_paths.readable(self._folder / str(step) / "state") as path:
-            arrays = self._orbax.restore(path, args=ocp.args.StandardRestore(target))
-        return jax.tree.unflatten(jax.tree.structure(abstract), [arrays[name] for name in target])
+    def restore(self, step: int, abstract: Any, optax_paths: Mapping[str, str] | None = None) -> Any:
+        """The arrays in `abstract`, laid out as it says, whatever devices they were saved from."""
+        wanted = _by_name(abstract)
+        with orbax_io.readable(self._folder / str(step) / "state") as path:
+            names = stored_names(wanted, orbax_io.shapes(path), optax_paths)
+            arrays = orbax_io.read(path, {names[name]: x for name, x in wanted.items()})
+        leaves = [arrays[names[name]] for name in wanted]
+        return jax.tree.unflatten(jax.tree.structure(abstract), leaves)
 
     def rewind(self, step: int) -> None:
-        """Clears unfinished saves, and sets aside the checkpoints after `step`, which were found damaged."""
+        """Clears unfinished saves, and sets aside the damaged checkpoints after `step`."""
         for path in list(self._folder.glob("*")):
             if re.fullmatch(r"\d+\.(partial|old)", path.name):
                 shutil.rmtree(path)
@@ -140,26 +152,24 @@ class Checkpoints:
     def _prune(self) -> None:
         steps = self.steps()
         latest = steps[-self._keep :]
-        seals = (self._folder / str(step) / SEAL for step in latest)
-        kept = {*latest, *(_best_step(seal) for seal in seals)}
-        for folder in (self._folder / str(step) for step in steps if step not in kept):
-            if _damage(folder) is None:
-                shutil.rmtree(folder.rename(folder.with_suffix(".old")))  # a half-deleted one must not look whole
+        best = [_best_step(self._folder / str(step)) for step in latest]
+        for step in set(steps) - {*latest, *best}:
+            folder = self._folder / str(step)
+            if seal.damage(folder) is None:
+                # Renamed first, since a half-deleted one must not look whole.
+                shutil.rmtree(folder.rename(folder.with_suffix(".old")))
             else:
                 _set_aside(folder)
 
 
 def read_weights(folder: Path) -> dict[str, np.ndarray]:
     """One checkpoint's weights, on the host. Its optimiser's state is not read."""
-    if damage := _damage(folder):
+    if damage := seal.damage(folder):
         raise UserError(f"The checkpoint {folder} is damaged: {damage}")
-    with orbax_paths.readable(folder / "state") as path:
-        handler = ocp.PyTreeCheckpointHandler()
-        stored = handler.metadata(epath.Path(path))
-        names = [name for name in stored if name.startswith("params.")]
-        wanted = {name: jax.ShapeDtypeStruct(stored[name].shape, stored[name].dtype) for name in names}
-        on_host = dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray))
-        arrays = handler.restore(epath.Path(path), args=ocp.args.PyTreeRestore(wanted, on_host, partial_restore=True))
+    with orbax_io.readable(folder / "state") as path:
+        stored = orbax_io.shapes(path)
+        wanted = {name: x for name, x in stored.items() if name.startswith("params.")}
+        arrays = orbax_io.read(path, wanted, on_host=True)
     return {name.removeprefix("params."): array for name, array in arrays.items()}
 
 
@@ -169,63 +179,11 @@ def _by_name(state: Any) -> dict[str, Any]:
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
 
-@contextlib.contextmanager
-def _without_orbax_errors() -> Iterator[None]:
-    """Orbax logs a failed save with pages of traceback, and then raises the same error, which is reported."""
-
-    def is_shown(record: logging.LogRecord) -> bool:
-        return record.levelno < logging.ERROR or "orbax" not in record.pathname
-
-    logger = logging.getLogger("absl")
-    logger.addFilter(is_shown)
+def _best_step(folder: Path) -> int | None:
     try:
-        yield
-    finally:
-        logger.removeFilter(is_shown)
-
-
-def _require_arrays(state: Path, names: set[str]) -> None:
-    """Opens every array that was just written, without reading its values."""
-    found = ocp.StandardCheckpointHandler().metadata(epath.Path(state))
-    if missing := [name for name in sorted(names) if name not in found or found[name].shape is None]:
-        raise ValueError(f"what was written cannot be opened: it lacks {missing[0]}")
-
-
-def _seal(folder: Path, progress: Mapping[str, Any]) -> None:
-    files = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
-    for path in files.values():
-        sync(path)
-    checksums = {name: _checksum(path) for name, path in files.items()}
-    write_json(folder / SEAL, {"progress": progress, "files": checksums, "digest": digest(progress, checksums)})
-
-
-def _checksum(path: Path) -> int:
-    value = 0
-    with path.open("rb") as file:
-        while block := file.read(2**22):
-            value = zlib.crc32(block, value)
-    return value
-
-
-def _damage(folder: Path) -> str | None:
-    """What is wrong with a checkpoint, if anything."""
-    try:
-        seal = read_json(folder / SEAL)
-        if seal.get("digest") != digest(seal.get("progress"), seal.get("files")):
-            return f"{folder / SEAL} has been altered."
-        changed = next((name for name, value in seal["files"].items() if _checksum(folder / name) != value), None)
-        if changed is not None:
-            return f"{folder / changed} has been cut short or altered."
-        return orbax_paths.missing_arrays(folder / "state")
-    except (UserError, OSError) as error:
-        return str(error)
-
-
-def _best_step(seal: Path) -> int | None:
-    try:
-        return read_json(seal)["progress"]["best_step"]
+        return seal.progress(folder)["best_step"]
     except (UserError, KeyError, TypeError):
-        log.warning(f"{seal} is damaged.")
+        log.warning(f"{folder / seal.SEAL} is damaged.")
         return None
 
 
@@ -233,4 +191,5 @@ def _set_aside(folder: Path) -> None:
     name = f"{folder.name}.damaged"
     while folder.with_name(name).exists():
         name += "_"
-    log.warning(f"The damaged checkpoint is kept as {folder.rename(folder.with_name(name))}.")
+    kept = folder.rename(folder.with_name(name))
+    log.warning(f"The damaged checkpoint is kept as {kept}.")

@@ -1,7 +1,11 @@
-"""Opens any MODEL: what `weights.load` opens, and a checkpoint that a run has kept, WORKDIR/checkpoints/STEP."""
+"""Opens any MODEL: a workdir or a checkpoint in it, a folder, an adapter, a Hub id or a file.
+
+This module finds the files and reads our records in them. `weights.load` reads the rest.
+"""
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,64 +13,204 @@ import numpy as np
 
 from jaxlm.data.text.tokenizer import Tokenizer
 from jaxlm.errors import UserError, require
-from jaxlm.store.workdir import Workdir
+from jaxlm.models.params import Blueprint, Params
+from jaxlm.store.migrate import records
+from jaxlm.store.record import Reference
+from jaxlm.store.workdir import Workdir, is_workdir
 from jaxlm.util import notices
-from jaxlm.util.files import run_description
-from jaxlm.weights import load
-from jaxlm.weights.card import Card
+from jaxlm.util.files import read_json
+from jaxlm.weights import checksums, folders, load
+from jaxlm.weights.adapter import PeftAdapter
+from jaxlm.weights.card import Usage
+from jaxlm.weights.download import download
 from jaxlm.weights.load import Stored
-from jaxlm.weights.tensors import Tensor
+from jaxlm.weights.tensors import ADAPTER_CONFIG, ADAPTER_FILES, Tensor
 
 
 def open_model(name: str | Path, tokenizer: str | Path | None = None) -> Stored:
-    folder = Path(name).expanduser().resolve()
-    if _is_checkpoints(folder):
-        raise UserError(f"{name} holds several checkpoints. Add one's step to the path. {_kept(folder)}")
-    if not is_checkpoint(folder):
-        return load.open_model(name, tokenizer)
-    is_kept = folder.name.isdecimal() and folder.is_dir()
-    require(is_kept, f"The run has no checkpoint {folder.name}. {_kept(folder.parent)} See train.keep.")
-    return _open_checkpoint(folder, Workdir(folder.parent.parent))
+    """`tokenizer`, a Hub id or a folder, is for a model that has none of its own."""
+    path, where = Path(name).expanduser(), str(name)
+    tokenizer = folders.tokenizer_source(tokenizer)
+    if _holds_checkpoints(path.resolve()):
+        raise UserError(f"{name} holds several checkpoints. Add one's step to the path. {_steps(path)}")
+    if _holds_checkpoints(path.resolve().parent):
+        return _open_checkpoint(path.resolve())
+    if path.is_file() and not folders.stands_for_its_folder(path):
+        return load.open_torch_file(path, tokenizer)
+
+    folder = _locate(where)
+    hub_id = "" if path.exists() else where
+    adapter = PeftAdapter(folder, where) if folders.has_adapter(folder) else None
+    folders.warn_of_adapters_inside(folder)
+    has_base = folders.has_weights(folder) and (folder / "config.json").is_file()
+    if adapter is not None and not has_base:
+        base = adapter.base()
+        folder = _locate_base(base, where)
+        if not hub_id and not Path(base).exists():
+            hub_id = base
+
+    usage = saved_usage(folder, where)
+    usage = dataclasses.replace(usage, base_model=hub_id or usage.base_model)
+    if adapter is not None:
+        usage = dataclasses.replace(usage, run=None)  # that run made only the base
+        if (file := adapter.folder / folders.ADAPTER_USAGE).is_file():
+            usage = records.usage(read_json(file), where, base=usage)
+    return load.open_folder(folder, where, usage, adapter, tokenizer)
 
 
-def is_checkpoint(path: Path) -> bool:
-    return _is_checkpoints(path.parent)
+def saved_usage(folder: Path, where: object) -> Usage:
+    return records.usage(read_json(folder / "config.json"), where)
 
 
-def _is_checkpoints(folder: Path) -> bool:
-    return folder.name == "checkpoints" and bool(run_description(folder.parent))
+def reference_to(name: str, stored: Stored) -> Reference:
+    """`stored` must have been read, which gives it its checksum."""
+    return Reference(
+        name=name,
+        path=str(stored.path),
+        is_on_hub=not Path(name).expanduser().exists(),
+        has_adapter=stored.has_adapter,
+        vocab_size=stored.card.blueprint.config.vocab_size,
+        checksum=stored.checksum,
+    )
 
 
-def _kept(checkpoints: Path) -> str:
-    steps = sorted(int(path.name) for path in checkpoints.glob("*") if path.name.isdecimal())
-    return f"It has {notices.some(list(map(str, steps)), 20) or 'none yet'}."
+def read_reference(
+    reference: Reference,
+    name: str,
+    blueprint: Blueprint,
+    tokenizer: str,
+    place: Callable[[str, np.ndarray], Any],
+    dtype: str,
+) -> tuple[Reference, Params]:
+    """Finds the same weights again under `name`. Returns them, and where they are now."""
+    cure = "Set model.pretrained to a copy of the model that the run began with."
+    is_where_it_was_found = name == reference.name and not Path(name).expanduser().exists()
+    try:
+        stored = open_model(_last_found(reference) if is_where_it_was_found else name, tokenizer)
+    except UserError as error:
+        need = f"A LoRA run needs its base, {reference.name}, to continue."
+        raise UserError(f"{need} {error} {cure}") from error
+    other = f"The weights of {name} are not those that this LoRA run began with. {cure}"
+    expected = blueprint.without_adapters().with_options(vocab_size=reference.vocab_size)
+    require(stored.card.blueprint.shapes == expected.shapes, other)
+    weights = stored.read(blueprint, place, dtype)
+    require(stored.checksum == reference.checksum, other)
+    if is_where_it_was_found:
+        return dataclasses.replace(reference, path=str(stored.path)), weights
+    return reference_to(name, stored), weights
 
 
-def _open_checkpoint(folder: Path, workdir: Workdir) -> Stored:
-    from jaxlm.store.base_model import BaseModel  # which opens its base with this module
+def name_for_peft(base: Reference) -> str | None:
+    """What an adapter names as its base. None if PEFT could not open that."""
+    path = Path(base.path)
+    if base.has_adapter or path.is_file() or _holds_checkpoints(path.parent):
+        return None
+    return base.name if base.is_on_hub else base.path
+
+
+def _last_found(reference: Reference) -> Path:
+    path = Path(reference.path)
+    if reference.is_on_hub and not path.exists():
+        return download(reference.name, lambda folder: None, revision=path.name)
+    return path
+
+
+def _locate(name: str) -> Path:
+    """The folder that holds a model or an adapter, checked for damage."""
+    path = Path(name).expanduser()
+    if not path.exists():
+        return load.download_model(name)
+    folder = path.parent if path.is_file() else path
+    if (workdir := checksums.owning_run(folder)) is not None:
+        return _model_of_run(workdir)
+    if is_workdir(folder):
+        has_saved = (folder / "model").is_dir() or (folder / checksums.EXPORTED).exists()
+        require(has_saved, f"The run in {name} has not saved a model yet.")
+        return _model_of_run(folder)
+    if not folders.has_adapter(folder):
+        if not folders.has_weights(folder):
+            folders.refuse_parent_of_checkpoints(folder, name)
+        if not (folder / "config.json").is_file():
+            folders.warn_of_adapters_inside(folder)
+            raise UserError(f"{name} is not a model or a workdir: it has no config.json.")
+    for weights in (checksums.WEIGHTS, ADAPTER_FILES[0]):
+        if (folder / weights).is_file() and (damage := checksums.weights_damage(folder, weights)):
+            raise UserError(f"{damage} Restore it from a copy, or save the model again.")
+    return folder
+
+
+def _model_of_run(workdir: Path) -> Path:
+    folder = workdir / "model"
+    if checksums.is_json(folder / "config.json"):
+        saved_usage(folder, workdir)  # refuses a later format, which may have other checksums
+    if damage := checksums.run_damage(workdir):
+        cure = f"Run the train command again: it rebuilds {folder} from the checkpoints."
+        raise UserError(f"{damage} {cure}")
+    return folder
+
+
+def _locate_base(base: str, where: str) -> Path:
+    try:
+        folder = _locate(base)
+        require(
+            not folders.has_adapter(folder),
+            "That has an adapter too: merge it first, with `jaxlm convert`.",
+        )
+    except UserError as error:
+        raise UserError(
+            f"{where} adapts {base}, the base_model_name_or_path in its {ADAPTER_CONFIG}. {error}"
+        ) from error
+    return folder
+
+
+def _holds_checkpoints(folder: Path) -> bool:
+    return folder.name == "checkpoints" and is_workdir(folder.parent)
+
+
+def _steps(checkpoints: Path) -> str:
+    steps = sorted((path.name for path in checkpoints.glob("*") if path.name.isdecimal()), key=int)
+    return f"It has {notices.some(steps, 20) or 'none yet'}."
+
+
+def _open_checkpoint(folder: Path) -> Stored:
     from jaxlm.store.checkpoints import read_weights  # Orbax is slow to import
 
-    saved = workdir.saved() or {}
-    card = Card.from_json(saved["resolved"]["model"], Tokenizer.read(workdir.tokenizer), str(workdir.path))
+    require(
+        folder.name.isdecimal() and folder.is_dir(),
+        f"The run has no checkpoint {folder.name}. {_steps(folder.parent)} See train.keep.",
+    )
+    workdir = Workdir(folder.parent.parent)
+    record = workdir.record()
+    assert record is not None
+    card = record.model.card(Tokenizer.read(workdir.tokenizer), workdir.path)
     card = dataclasses.replace(card, blueprint=card.blueprint.with_default_kernels())
     weights = read_weights(folder)
-    if "base" in saved:
-        weights |= BaseModel(**saved["base"]).weights_for(card.blueprint, saved["tokenizer"]["name"])
-    rank = saved["model"]["lora_rank"]
-    scale = saved["model"]["lora_alpha"] / rank if rank else 0
-    tensors = {
-        name: Tensor(x.shape, functools.partial(_take, weights, name, scale))
-        for name, x in card.blueprint.shapes.items()
-    }
-    for name, tensor in tensors.items():
-        fits = name in weights and weights[name].shape == tensor.shape
-        require(fits, f"{folder} has no {name} of shape {list(tensor.shape)}, which its model now needs.")
+    if (base := record.base) is not None:
+        base_name = base.path if Path(base.path).exists() else base.name
+        tokenizer = record.config["tokenizer.name"]
+        _, frozen = read_reference(base, base_name, card.blueprint, tokenizer, _on_host, "float32")
+        weights |= frozen
+
+    rank = record.config["model.lora_rank"]
+    lora_scale = record.config["model.lora_alpha"] / rank if rank else 0
+    tensors = {}
+    for name, x in card.blueprint.shapes.items():
+        require(
+            name in weights and weights[name].shape == x.shape,
+            f"{folder} has no {name} of shape {list(x.shape)}, which its model now needs.",
+        )
+        tensors[name] = Tensor(x.shape, functools.partial(_take, weights, name, lora_scale))
     return Stored(card, tensors, folder, has_adapter=bool(rank))
+
+
+def _on_host(name: str, value: np.ndarray) -> np.ndarray:
+    return value
 
 
 def _take(weights: dict[str, Any], name: str, lora_scale: float) -> np.ndarray:
     """Removes a weight, and returns it with any adapter merged."""
-    value, layer = np.asarray(weights.pop(name)), name.removesuffix(".kernel")
-    if f"{layer}.adapter.down" not in weights:
+    value = np.asarray(weights.pop(name))
+    adapter = name.removesuffix(".kernel") + ".adapter"
+    if f"{adapter}.down" not in weights:
         return value
-    return value + np.float32(lora_scale) * weights[f"{layer}.adapter.down"] @ weights[f"{layer}.adapter.up"]
+    return value + np.float32(lora_scale) * weights[f"{adapter}.down"] @ weights[f"{adapter}.up"]

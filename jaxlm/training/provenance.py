@@ -1,47 +1,67 @@
-"""What an export says of the run that made it. It may be published, so it names no folder of this machine."""
+"""What an export says of the run that made it. It may be published, so it names no local folder."""
 
 import glob
 from pathlib import Path
 from typing import Any
 
-from jaxlm.store.workdir import read_metrics
+from jaxlm.store.metrics import read_metrics
 from jaxlm.training.plan import Plan
+from jaxlm.weights.card import Card, TrainingSummary
 
-_SETTINGS = {
-    "optim": ("name", "learning_rate", "schedule", "warmup_steps", "weight_decay"),
-    "train": ("batch_size", "accumulation_steps", "precision"),
-    "data": ("seq_len",),
-}
+_OPTIM_KEYS = ("name", "learning_rate", "schedule", "warmup_steps", "weight_decay")
+_OTHER_KEYS = ("train.batch_size", "train.accumulation_steps", "train.precision", "data.seq_len")
 
 
-def run_record(plan: Plan, workdir: Path, step: int) -> dict[str, Any]:
-    config, parts = plan.config, plan.data.texts.parts
-    values = config.to_json()
-    settings = {f"{section}.{key}": values[section][key] for section, keys in _SETTINGS.items() for key in keys}
+def with_training_summary(plan: Plan, workdir: Path, step: int) -> Card:
+    """The card to export with the weights of `step`."""
+    base = _public(plan.config.model.pretrained or "")
+    scores = _scores(plan, workdir, step)
+    summary = TrainingSummary(base, step, _sources(plan), _settings(plan), scores)
+    return plan.card.with_usage(run=summary)
+
+
+def run_record(plan: Plan, workdir: Path, step: int) -> Any:  # SHIM
+    return with_training_summary(plan, workdir, step).usage.run
+
+
+def _settings(plan: Plan) -> dict[str, Any]:
+    values, model = plan.record.config, plan.config.model
+    settings = {f"optim.{key}": values[f"optim.{key}"] for key in _OPTIM_KEYS}
     if plan.given.optimizer is not None:
-        settings = {"optim": "the user's own"} | {key: x for key, x in settings.items() if not key.startswith("optim.")}
-    if config.model.lora_rank:
-        settings |= {"model.lora_rank": config.model.lora_rank, "model.lora_alpha": config.model.lora_alpha}
-        settings["model.lora_targets"] = ", ".join(config.model.lora_targets) or "all"
-    training = [_public(part.config.train) for part in parts]
-    validation = [f"held out of {name}" for name, part in zip(training, parts) if part.validation]
-    scores = {
-        str(row["step"]): {key.removeprefix("eval/"): value for key, value in row.items() if key.startswith("eval/")}
-        for row in read_metrics(workdir)
-        if row["step"] in (0, step) and "eval/loss" in row
-    }
-    return {
-        "base": _public(config.model.pretrained or ""),
-        "step": step,
-        "data": {
-            "training": training,
-            "validation": [_public(config.data.validation)] if config.data.validation else validation,
-        },
-        "settings": settings | {"seed": config.seed},
-        "scores": scores,
-    }
+        settings = {"optim": "the user's own"}
+    settings |= {key: values[key] for key in _OTHER_KEYS}
+    if model.lora_rank:
+        settings["model.lora_rank"] = model.lora_rank
+        settings["model.lora_alpha"] = model.lora_alpha
+        settings["model.lora_targets"] = ", ".join(model.lora_targets) or "all"
+    return settings | {"seed": plan.config.seed}
+
+
+def _sources(plan: Plan) -> dict[str, list[str]]:
+    training, validation = [], []
+    for part in plan.data.texts.parts:
+        training.append(_public(part.config.train))
+        if part.validation:
+            validation.append(f"held out of {training[-1]}")
+    if plan.config.data.validation:
+        validation = [_public(plan.config.data.validation)]
+    if plan.record.data_edition:
+        training.append("other data before --new_data")
+    return {"training": training, "validation": validation}
+
+
+def _scores(plan: Plan, workdir: Path, step: int) -> dict[str, dict[str, Any]]:
+    """Before training and at `step`. After --new_data, step 0 was scored on other data."""
+    steps = [step] if plan.record.data_edition else [0, step]
+    scores = {}
+    for row in read_metrics(workdir):
+        if row["step"] in steps and "eval/loss" in row:
+            keys = [key for key in row if key.startswith("eval/")]
+            scores[str(row["step"])] = {key.removeprefix("eval/"): row[key] for key in keys}
+    return scores
 
 
 def _public(source: str) -> str:
     path = Path(source).expanduser()
-    return path.name if path.is_absolute() or path.exists() or glob.has_magic(source) else source
+    is_local = path.is_absolute() or path.exists() or glob.has_magic(source)
+    return path.name if is_local else source

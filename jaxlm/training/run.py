@@ -1,15 +1,15 @@
 """A whole run: plan it, take the workdir, train."""
 
 import contextlib
-import secrets
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxlm.errors import Interrupted, TrainingError, UserError, require
 from jaxlm.models import family_name
 from jaxlm.parallel import hosts
 from jaxlm.parallel import mesh as devices
-from jaxlm.reports.html import write_report
+from jaxlm.store.record import Recipe
 from jaxlm.store.workdir import Workdir
 from jaxlm.training.compilation.program import explaining_lack_of_memory
 from jaxlm.training.hooks import NOTHING, Given
@@ -31,12 +31,14 @@ def run(
     config: RunConfig,
     path: Path,
     *,
+    write_report: Callable[[Path], None],
     text: str | None = None,
     stop_after: int | None = None,
-    notes: dict[str, Any] | None = None,
+    recipe: Recipe | None = None,
+    new_data: bool = False,
     given: Given = NOTHING,
 ) -> Outcome:
-    """Starts or continues the run in `path`. `notes` are kept in its config.json."""
+    """Starts or continues the run in `path`. `write_report` is given that path at the end."""
     require(stop_after is None or stop_after >= 0, "stop_after must not be negative.")
     require_installed(config.tracking)
     hosts.require_joined()
@@ -44,36 +46,31 @@ def run(
     devices.barrier()  # on CPUs, hosts must first meet within 30 s of each other, and planning can take longer
     hosts.require_shared(path)
     with explaining_full_disk(path), contextlib.ExitStack() as stack:
-        # An existing run is locked before it is read. A new folder is made only once the input is known to be good.
-        saved = workdir.saved()
-        if saved:
+        # An existing run is locked before it is planned. A new folder is made only once the
+        # input is known to be good.
+        has_begun = workdir.record() is not None
+        if has_begun:
             _lock(workdir, stack)
-        plan = make_plan(config, workdir, text, mesh, given)
+        plan = make_plan(config, workdir, text, mesh, given, recipe=recipe, new_data=new_data)
         for line in summary(plan, mesh):
             log.info(line)
         devices.warn_of_idle_gpu()
-        kept = {key: value for key, value in (saved or {}).items() if key in ("recipe", "run_id", "kernels", "base")}
-        trainer = Trainer(plan, workdir, mesh, {"run_id": secrets.token_hex(8)} | kept | (notes or {}))
-        if not saved:
+        notes = {x: y for x, y in plan.record.to_json().items() if x in ("base", "kernels")}  # SHIM
+        trainer = Trainer(plan, workdir, mesh, notes)
+        if not has_begun:
             _lock(workdir, stack)
-            require(workdir.saved() is None, f"Another trainer has just used {path}. Run the command again.")
+            is_free = workdir.record() is None
+            require(is_free, f"Another trainer has just used {path}. Run the command again.")
         try:
             with explaining_lack_of_memory(mesh):
                 history = trainer.train(stop_after)
         except (Interrupted, TrainingError) as error:
-            if lack_of_room(error) is None:
-                _report(path)
+            if lack_of_room(error) is None and devices.is_primary():
+                write_report(path)
             raise
-        _report(path)
-        return Outcome(plan, history)
-
-
-def _report(path: Path) -> None:
-    try:
         if devices.is_primary():
-            write_report([path], path / "report.html")
-    except OSError as error:  # on a full disk, it must not hide why the run ended
-        log.warning(f"report.html was not written: {lack_of_room(error) or error}")
+            write_report(path)
+        return Outcome(plan, history)
 
 
 def summary(plan: Plan, mesh: devices.Mesh) -> list[str]:

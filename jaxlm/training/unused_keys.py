@@ -10,7 +10,7 @@ from jaxlm.util import schema
 from jaxlm.weights.card import Card
 
 
-def idle_keys(config: RunConfig, card: Card, data: TrainingData, *, has_own_optimizer: bool = False) -> list[str]:
+def unused_keys(config: RunConfig, card: Card, data: TrainingData, *, has_own_optimizer: bool = False) -> list[str]:
     """A line of the plan for each reason."""
     lines = []
     if has_own_optimizer:

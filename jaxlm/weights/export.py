@@ -9,13 +9,14 @@ import numpy as np
 import safetensors
 
 from jaxlm.errors import require
+from jaxlm.models import family_name
 from jaxlm.models.params import Blueprint, Params
 from jaxlm.util.files import read_json, staged_folder, write_json
-from jaxlm.weights import checksums, folders, model_card
-from jaxlm.weights.card import FIRST_FORMAT, Card
+from jaxlm.weights import checksums, folders, readme
+from jaxlm.weights.card import NATIVE, Card, Usage
 from jaxlm.weights.families import gpt2
 from jaxlm.weights.layout import Json, Layout
-from jaxlm.weights.load import LAYOUTS, NATIVE, native_layout
+from jaxlm.weights.load import LAYOUTS, native_layout
 from jaxlm.weights.tensors import open_file
 
 DTYPES = ("float32", "bfloat16", "float16", "source")  # the last is that of the checkpoint that the model came from
@@ -79,8 +80,8 @@ def write_companions(card: Card, library: str, staged: Path, edited: Path | None
     card.tokenizer.save(staged)
     if edited is None or not checksums.is_json(edited / checksums.GENERATION):  # a run never changes it
         write_json(staged / checksums.GENERATION, _generation(card))
-    if edited is None or not model_card.is_edited(edited / checksums.CARD):
-        (staged / checksums.CARD).write_bytes(model_card.model_card(card, library).encode())
+    if edited is None or not readme.is_edited(edited / checksums.CARD):
+        (staged / checksums.CARD).write_bytes(readme.text_for(card, library).encode())
 
 
 def holds_weights(card: Card, params: Params, folder: Path) -> bool:
@@ -91,10 +92,10 @@ def holds_weights(card: Card, params: Params, folder: Path) -> bool:
     return found.keys() == expected.keys() and all(np.array_equal(found[x].read(), expected[x]) for x in found)
 
 
-def mend_model_card(card: Card, folder: Path) -> None:
-    usage = read_json(folder / "config.json")[NATIVE]["usage"]
+def mend_readme(card: Card, folder: Path, usage: Usage) -> None:
+    """`usage` is the one that the folder was exported with."""
     card = dataclasses.replace(card, blueprint=card.blueprint.without_adapters(), usage=usage)
-    model_card.mend(folder / checksums.CARD, model_card.model_card(card, _library(card)))
+    readme.mend(folder / checksums.CARD, readme.text_for(card, _library(card)))
 
 
 def layout_of(blueprint: Blueprint, card: Card) -> tuple[str, Layout]:
@@ -118,7 +119,8 @@ def _generation(card: Card) -> Json:
 
 def _config(card: Card, kind: str, layout: Layout) -> Json:
     if kind == NATIVE:
-        config = {key: card.to_json()[key] for key in ("family", "options")}
+        options = dataclasses.asdict(card.blueprint.config)
+        config: Json = {"family": family_name(card.blueprint.family), "options": options}
     else:
         generation = _generation(card)
         dropped = {*_STALE, *layout.aliases, *layout.replaced}
@@ -126,4 +128,10 @@ def _config(card: Card, kind: str, layout: Layout) -> Json:
         config = {key: value for key, value in card.foreign.items() if key not in dropped}
         config |= {key: generation.get(key) for key in _SPECIAL_IDS}
         config |= layout.foreign_config(card.blueprint.config)
-    return config | {"model_type": kind, NATIVE: {"format_version": FIRST_FORMAT, "usage": card.usage}}
+    return config | {"model_type": kind} | card.usage.section()
+
+
+def mend_model_card(card: Card, folder: Path) -> None:  # SHIM
+    from jaxlm.store.open_model import saved_usage
+
+    mend_readme(card, folder, saved_usage(folder, folder))

@@ -26,6 +26,12 @@ def has_tokenizer(folder: Path) -> bool:
     return any(any(folder.glob(pattern)) for pattern in _VOCABULARY_FILES)
 
 
+def stands_for_its_folder(file: Path) -> bool:
+    if file.name in (ADAPTER_CONFIG, *ADAPTER_FILES):
+        return True
+    return file.name in (*WEIGHT_FILES, "config.json") and (file.parent / "config.json").is_file()
+
+
 def refuse_parent_of_checkpoints(folder: Path, where: str) -> None:
     """For a folder with no model of its own, which may be the output_dir of transformers' Trainer."""
     saved = [path for path in folder.iterdir() if _is_trainer_checkpoint(path)]

@@ -1,4 +1,4 @@
-"""Opens a MODEL: a workdir, an exported folder, a Hugging Face id or a PyTorch file. No repository's code is run."""
+"""Reads a model's folder, in our layout or in transformers'. No repository's code is run."""
 
 import dataclasses
 import re
@@ -12,29 +12,19 @@ import numpy as np
 
 from jaxlm import plugins
 from jaxlm.data.text.tokenizer import Tokenizer
-from jaxlm.errors import UserError, require
+from jaxlm.errors import require
 from jaxlm.models.params import Blueprint, Params
 from jaxlm.util.console import log
-from jaxlm.util.files import digest, read_json, run_description
+from jaxlm.util.files import digest, read_json
 from jaxlm.weights import checksums, folders, ties
 from jaxlm.weights.adapter import PeftAdapter
-from jaxlm.weights.card import Card, blueprint_from_json, check_format
+from jaxlm.weights.card import NATIVE, Card, Usage, blueprint_of
 from jaxlm.weights.download import download
 from jaxlm.weights.families import gpt2, llama, pegasus, recursive, t5
 from jaxlm.weights.layout import Json, Layout
-from jaxlm.weights.tensors import (
-    ADAPTER_CONFIG,
-    ADAPTER_FILES,
-    WEIGHT_FILES,
-    Tensor,
-    from_state_dict,
-    load_torch,
-    open_tensors,
-    stored_dtype,
-)
+from jaxlm.weights.tensors import ADAPTER_CONFIG, Tensor, from_state_dict, load_torch, open_tensors, stored_dtype
 from jaxlm.weights.wrappers import unwrapped
 
-NATIVE = "jaxlm"  # the model_type of families that transformers lacks, and the key of our section in any config.json
 # By model_type. A model is exported in the first that can hold it, unless it came in another.
 LAYOUTS = {
     "gpt2": gpt2.GPT2,
@@ -91,87 +81,14 @@ def _grown(value: np.ndarray, axis: int, shape: tuple[int, ...]) -> np.ndarray:
     return np.concatenate([value, mean.repeat(shape[axis] - value.shape[axis], axis)], axis)
 
 
-def open_model(name: str | Path, tokenizer: str | Path | None = None) -> Stored:
-    """`tokenizer`, a Hub id or a folder, is for a checkpoint that has none of its own."""
-    path, where = Path(name).expanduser(), str(name)
-    tokenizer = folders.tokenizer_source(tokenizer)
-    if path.is_file() and not _stands_for_its_folder(path):
-        _note_unused(tokenizer, where)
-        return _open_tiny(path)
-    folder = _locate(where)
-    base_model = None if path.exists() else where
-    adapter = PeftAdapter(folder, where) if folders.has_adapter(folder) else None
-    folders.warn_of_adapters_inside(folder)
-    has_base = folders.has_weights(folder) and (folder / "config.json").is_file()
-    if adapter is not None and not has_base:
-        base = adapter.base()
-        folder = _locate_base(base, where)
-        base_model = base_model or (None if Path(base).exists() else base)
-    return _open_folder(folder, where, base_model, adapter, tokenizer)
-
-
-def _stands_for_its_folder(path: Path) -> bool:
-    if path.name in (ADAPTER_CONFIG, *ADAPTER_FILES):
-        return True
-    return path.name in (*WEIGHT_FILES, "config.json") and (path.parent / "config.json").is_file()
-
-
-def _locate(name: str) -> Path:
-    """The folder that holds a model or an adapter. A run's is checked for damage."""
-    path = Path(name).expanduser()
-    if not path.exists():
-        return _download(name)
-    folder = path.parent if path.is_file() else path
-    if (workdir := checksums.owning_run(folder)) is not None:
-        return _sound_model(workdir)
-    if run_description(folder):
-        has_saved = (folder / "model").is_dir() or (folder / checksums.EXPORTED).exists()
-        require(has_saved, f"The run in {name} has not saved a model yet.")
-        return _sound_model(folder)
-    if not folders.has_adapter(folder):
-        if not folders.has_weights(folder):
-            folders.refuse_parent_of_checkpoints(folder, name)
-        if not (folder / "config.json").is_file():
-            folders.warn_of_adapters_inside(folder)
-            raise UserError(f"{name} is not a model or a workdir: it has no config.json.")
-    for weights in (checksums.WEIGHTS, ADAPTER_FILES[0]):
-        if (folder / weights).is_file() and (damage := checksums.weights_damage(folder, weights)):
-            raise UserError(f"{damage} Restore it from a copy, or save the model again.")
-    return folder
-
-
-def _sound_model(workdir: Path) -> Path:
-    folder = workdir / "model"
-    if checksums.is_json(folder / "config.json"):  # a later format may have other checksums
-        _our_section(read_json(folder / "config.json"), str(workdir))
-    if damage := checksums.run_damage(workdir):
-        raise UserError(f"{damage} Run the train command again: it rebuilds {folder} from the checkpoints.")
-    return folder
-
-
-def _locate_base(base: str, where: str) -> Path:
-    try:
-        folder = _locate(base)
-        require(not folders.has_adapter(folder), "That has an adapter too: merge it first, with `jaxlm convert`.")
-    except UserError as error:
-        raise UserError(
-            f"{where} adapts {base}, the base_model_name_or_path in its {ADAPTER_CONFIG}. {error}"
-        ) from error
-    return folder
-
-
-def _open_folder(
-    folder: Path, where: str, base_model: str | None, adapter: PeftAdapter | None, tokenizer_name: str | None
+def open_folder(
+    folder: Path, where: str, usage: Usage, adapter: PeftAdapter | None, tokenizer_name: str | None
 ) -> Stored:
+    """`usage` is what the store has read from our section of config.json."""
     config = read_json(folder / "config.json")
-    ours = _our_section(config, where)
-    config.pop(NATIVE, None)
-    usage = ours.get("usage", {}) | ({"base_model": base_model} if base_model else {})
-    if adapter is not None:
-        usage.pop("run", None)  # that made the base
-        if (path := adapter.folder / folders.ADAPTER_USAGE).is_file():
-            usage |= _our_section(read_json(path), where).get("usage", {})
-    homes = [folder] if adapter is None else [adapter.folder, folder]  # an adapter's files win over its base's
+    is_ours = bool(config.pop(NATIVE, None))
+    # An adapter's files win over its base's.
+    homes = [folder] if adapter is None else [adapter.folder, folder]
     generation = _generation(homes, config)
 
     layout = None if config.get("model_type") == NATIVE else _layout_for(config, where)
@@ -179,8 +96,8 @@ def _open_folder(
     dtype = stored_dtype(tensors)
     if layout is None:
         require(adapter is None, f"{where} has a PEFT adapter, but transformers has no such model for it to adapt.")
-        plugins.check(usage.get("plugins", {}), where)
-        blueprint = blueprint_from_json(config)
+        plugins.check(usage.plugins, where)
+        blueprint = blueprint_of(str(config.get("family")), config.get("options", {}))
         tensors = native_layout(blueprint).match(blueprint, tensors, where)
     else:
         blueprint, tensors = _match(layout, config, tensors, where, adapter)
@@ -188,7 +105,7 @@ def _open_folder(
     home = next(filter(folders.has_tokenizer, homes), None)
     if home is not None:
         _note_unused(tokenizer_name, where)
-        is_as_saved = ours and home == folder and (folder / "tokenizer.json").is_file()
+        is_as_saved = is_ours and home == folder and (folder / "tokenizer.json").is_file()
         tokenizer = Tokenizer.read(home) if is_as_saved else Tokenizer.from_pretrained(str(home))
     elif layout is recursive.RECURSIVE and tokenizer_name is None:
         tokenizer = Tokenizer.from_pretrained("gpt2")
@@ -197,13 +114,6 @@ def _open_folder(
     foreign = {} if layout is None else config
     card = Card(blueprint, tokenizer, generation, usage, foreign, dtype)
     return Stored(card, tensors, homes[0].absolute(), has_adapter=adapter is not None)
-
-
-def _our_section(config: Json, where: str) -> Json:
-    if config.get(NATIVE) is None:
-        return {}
-    check_format(config[NATIVE].get("format_version"), where)
-    return config[NATIVE]
 
 
 def _note_unused(tokenizer: str | None, where: str) -> None:
@@ -265,7 +175,9 @@ def _resized_bias(bias: Tensor, size: int) -> Tensor:
     return Tensor((size,), lambda: np.pad(bias.read().ravel(), (0, size))[:size])
 
 
-def _open_tiny(path: Path) -> Stored:
+def open_torch_file(path: Path, tokenizer_name: str | None) -> Stored:
+    """A checkpoint of the tiny recipe's PyTorch script."""
+    _note_unused(tokenizer_name, str(path))
     require(path.suffix != ".safetensors", f"{path} is only weights. Give the folder that also has its config.json.")
     saved = load_torch(path)
     require(
@@ -294,7 +206,7 @@ def _generation_keys(config: Json) -> Json:
     return {key: value for key, value in config.items() if re.fullmatch(pattern, key)}
 
 
-def _download(name: str) -> Path:
+def download_model(name: str) -> Path:
     def check(folder: Path) -> None:
         if (folder / ADAPTER_CONFIG).is_file():
             PeftAdapter(folder, name)
@@ -305,3 +217,9 @@ def _download(name: str) -> Path:
             _layout_for(config, name)  # refuse an architecture before its gigabytes arrive
 
     return download(name, check)
+
+
+def open_model(name: Any, tokenizer: Any = None) -> Stored:  # SHIM
+    from jaxlm.store import open_model
+
+    return open_model.open_model(name, tokenizer)

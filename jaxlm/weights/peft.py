@@ -10,8 +10,7 @@ from jaxlm.errors import require
 from jaxlm.models.params import Params
 from jaxlm.util.files import staged_folder, write_json
 from jaxlm.weights import checksums, export, folders
-from jaxlm.weights.card import FIRST_FORMAT, Card
-from jaxlm.weights.load import NATIVE
+from jaxlm.weights.card import NATIVE, Card
 from jaxlm.weights.tensors import ADAPTER_CONFIG, ADAPTER_FILES
 
 _PREFIX = "base_model.model."
@@ -66,7 +65,7 @@ def export_adapter(card: Card, params: Params, folder: Path, base: str, *, with_
     with staged_folder(folder) as staged:
         write_json(staged / ADAPTER_CONFIG, config)
         export.write_weights({_PREFIX + name: value for name, value in tensors.items()}, staged / ADAPTER_FILES[0])
-        write_json(staged / folders.ADAPTER_USAGE, {NATIVE: {"format_version": FIRST_FORMAT, "usage": card.usage}})
+        write_json(staged / folders.ADAPTER_USAGE, card.usage.section())
         export.write_companions(dataclasses.replace(card, blueprint=plain), "peft", staged, folder)
         checksums.list_files(staged)
 

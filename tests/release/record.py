@@ -27,7 +27,7 @@ import jaxlm
 from jaxlm.__main__ import COMMANDS
 from jaxlm.config import freeze, keys, load_config
 from jaxlm.models import FAMILIES
-from jaxlm.store.workdir import read_metrics
+from jaxlm.store.metrics import read_metrics
 from jaxlm.training.run import run
 
 OWN_FAMILIES, OWN_PARTS = (
@@ -87,7 +87,7 @@ def quick_curve(recipe, folder):
     changes |= {"train.eval_batches": 1, "train.sample_every": 0}
     if "train.eval_carry_state" in keys(None):  # the release validates from zero state
         changes["train.eval_carry_state"] = False
-    run(freeze(load_config(f"{recipe}:quick"), changes), folder / "run")
+    run(freeze(load_config(f"{recipe}:quick"), changes), folder / "run", write_report=lambda path: None)
     return [*losses(folder / "run"), read_metrics(folder / "run")[-1]["eval/loss"]]
 
 

@@ -5,19 +5,22 @@ import io
 import json
 import shutil
 import sys
+import threading
 import time
+import types
 from pathlib import Path
 
 import jax
+import orbax.checkpoint as ocp
 import pytest
 
 from jaxlm import generate, report
 from jaxlm import train as train_command
 from jaxlm.errors import TrainingError
-from jaxlm.store import checkpoints, orbax_paths
+from jaxlm.store import orbax_io
 from jaxlm.store.workdir import Workdir
 from jaxlm.training import clock
-from tests.helpers import assert_same_run, curve, plan, sentences, train, train_flags, write_jsonl
+from tests.helpers import assert_same_run, plan, sentences, train, train_flags, write_jsonl
 
 AWKWARD = ["Thesis [2026]", "a\\b"]
 
@@ -34,8 +37,8 @@ def test_a_workdir_of_any_name_resumes(name, trained, text_file, tmp_path, capsy
 @pytest.mark.parametrize("name", AWKWARD)
 def test_checkpoints_that_orbax_wrote_under_such_a_name_are_restored(name, trained, text_file, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:  # as the release saved them
-        patch.setattr(orbax_paths, "_is_plain", lambda path: True)
-        patch.setattr(checkpoints, "_require_arrays", lambda *_: None)
+        patch.setattr(orbax_io, "_is_plain", lambda path: True)
+        patch.setattr(orbax_io, "is_primary", lambda: False)  # which would open what was written
         train("tiny", tmp_path / name, text_file, stop_after=3)
     assert not (tmp_path / name / "checkpoints/3/state/manifest.ocdbt").exists()
     train("tiny", tmp_path / name, text_file)
@@ -43,7 +46,7 @@ def test_checkpoints_that_orbax_wrote_under_such_a_name_are_restored(name, train
 
 
 def test_a_checkpoint_that_cannot_be_opened_is_not_sealed(text_file, tmp_path, monkeypatch):
-    monkeypatch.setattr(orbax_paths, "_is_plain", lambda path: True)
+    monkeypatch.setattr(orbax_io, "_is_plain", lambda path: True)
     with pytest.raises(TrainingError, match="Saving step 0"):
         train("tiny", tmp_path / "[a]", text_file, stop_after=0)
     assert not (tmp_path / "[a]/checkpoints/0").exists()
@@ -96,19 +99,26 @@ def test_the_clock_leaves_compilation_out():
         assert (time.monotonic() - really_began) - (now() - began) > 0.49
 
 
-def test_a_run_keeps_the_rules_and_the_validation_that_it_began_with(tmp_path):
-    data = write_jsonl(tmp_path / "a.jsonl", [f"{text}<|endoftext|>" for text in sentences(60)])
-    as_released = {"data__rules": 1, "train__eval_carry_state": False}
-    train("mingru", tmp_path / "whole", data, **as_released)
-    train("mingru", tmp_path / "run", data, stop_after=2, **as_released)
+def test_a_run_keeps_the_validation_that_it_began_with(tmp_path):
+    data = write_jsonl(tmp_path / "a.jsonl", sentences(60))
+    train("mingru", tmp_path / "run", data, stop_after=2, train__eval_carry_state=False)
     saved = json.loads((path := Path(tmp_path, "run/config.json")).read_text())
-    del saved["data"]["rules"], saved["train"]["eval_carry_state"]
+    del saved["train"]["eval_carry_state"]  # as the first release wrote it
     path.write_text(json.dumps(saved))
-    train("mingru", tmp_path / "run", data, stop_after=4)
-    train("mingru", tmp_path / "run", data)
-    for key in ("train/loss", "eval/loss"):
-        assert curve(tmp_path / "run", key).items() >= curve(tmp_path / "whole", key).items()
-    assert plan("mingru", data).data.fingerprints != saved["resolved"]["data"]
+    assert plan("mingru", data).card.usage.carry_state
+    assert not train("mingru", tmp_path / "run", data).plan.card.usage.carry_state
+
+
+def test_a_save_that_takes_hours_finishes(trained, text_file, tmp_path, monkeypatch):
+    def slow_clock():  # for Orbax's threads, 21 minutes pass between one look and the next
+        delays.seconds = getattr(delays, "seconds", 0) + 21 * 60
+        return time.time() + delays.seconds
+
+    delays = threading.local()
+    module = types.SimpleNamespace(**vars(time) | {"time": slow_clock})
+    monkeypatch.setattr(sys.modules[ocp.future.Future.__module__], "time", module)
+    train("tiny", tmp_path, text_file)
+    assert_same_run(tmp_path, trained)
 
 
 def test_keys_that_do_nothing_are_named_in_the_plan(text_file, tmp_path, capsys):

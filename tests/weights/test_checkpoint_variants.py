@@ -12,7 +12,7 @@ import jaxlm
 from jaxlm import convert
 from jaxlm.errors import UserError
 from jaxlm.models import Tokens
-from jaxlm.weights.load import open_model
+from jaxlm.store.open_model import open_model
 from tests import oracles
 from tests.helpers import char_tokenizer, small_lm
 from tests.oracles import torch

@@ -9,8 +9,8 @@ import safetensors.numpy
 
 import jaxlm
 from jaxlm.errors import UserError
+from jaxlm.store.open_model import open_model
 from jaxlm.training.validate import Monitor
-from jaxlm.weights.load import open_model
 from tests.helpers import exported, train
 
 CURE = "Run the train command again"

@@ -1,39 +1,40 @@
-"""An export's README.md: what the model is, how it was trained, what it scored, and how to run it."""
+"""An export's README.md, its model card: what it is, how it was trained, and how to run it."""
 
 import json
 import re
 import zlib
 from pathlib import Path
-from typing import Any
 
 from jaxlm.models import family_name
 from jaxlm.util.files import write_text
-from jaxlm.weights.card import Card
+from jaxlm.weights.card import Card, TrainingSummary
 
 _SEAL = "<!-- jaxlm keeps this card up to date until you edit it. {:08x} -->\n"
 _SCORES = ("loss", "perplexity", "bits_per_byte", "accuracy", "rouge1", "rouge2", "rougeL")
 
 
-def model_card(card: Card, library: str) -> str:
+def text_for(card: Card, library: str) -> str:
     """`library` is what opens the folder beside jaxlm: "transformers", "peft", or just "jaxlm"."""
-    usage, run = card.usage, card.usage.get("run", {})
-    base = usage.get("base_model")
+    usage, blueprint = card.usage, card.blueprint
+    lines = ["---", f"library_name: {library}"]
+    if usage.base_model:
+        lines.append(f"base_model: {usage.base_model}")
+    lines += ["tags: [jaxlm]", "---", ""]
     kind = "LoRA adapter for a" if library == "peft" else "A"
-    lines = ["---", f"library_name: {library}", *([f"base_model: {base}"] if base else []), "tags: [jaxlm]", "---", ""]
-    lines.append(f"{kind} {family_name(card.blueprint.family)} model with {card.blueprint.size:,} parameters.")
-    if base:
-        lines.append(f"It starts from {_code(base)}, whose licence applies to it.")
-    elif run.get("base"):
-        lines.append(f"It starts from the local model {_code(run['base'])}, whose licence applies to it.")
-    if usage.get("prefix"):
-        lines.append(f"Its prompts begin with {_code(usage['prefix'])}, which jaxlm adds for you.")
-    for name, record in usage.get("plugins", {}).items():
-        lines.append(
-            f"It needs the plugin {_code(record['file'] or 'code')} that registers `{name}`: import that first."
-        )
+    lines.append(f"{kind} {family_name(blueprint.family)} model with {blueprint.size:,} parameters.")
+    if usage.base_model:
+        lines.append(f"It starts from {_code(usage.base_model)}, whose licence applies to it.")
+    elif usage.run and usage.run.base:
+        base = _code(usage.run.base)
+        lines.append(f"It starts from the local model {base}, whose licence applies to it.")
+    if usage.prefix:
+        lines.append(f"Its prompts begin with {_code(usage.prefix)}, which jaxlm adds for you.")
+    for name, record in usage.plugins.items():
+        file = _code(record["file"] or "code")
+        lines.append(f"It needs the plugin {file} that registers `{name}`: import that first.")
     lines += ["", "## Use", "", "```python", *_snippet(card, library), "```"]
-    if run:
-        lines += _training(run)
+    if usage.run:
+        lines += _training(usage.run)
     text = "\n".join([*lines, "", ""])
     return text + _SEAL.format(zlib.crc32(text.encode()))
 
@@ -86,19 +87,20 @@ def _prompt(card: Card, wanted: str) -> str:
     return wanted if tokenizer.without_unseen(wanted) == wanted else tokenizer.decode(range(tokenizer.size))[-1:]
 
 
-def _training(run: dict[str, Any]) -> list[str]:
-    lines = ["", "## Training", "", f"Trained with jaxlm for {run['step']:,} steps.", ""]
-    lines += [
-        f"- {use.capitalize()} data: {', '.join(map(_code, names))}" for use, names in run["data"].items() if names
-    ]
+def _training(run: TrainingSummary) -> list[str]:
+    lines = ["", "## Training", "", f"Trained with jaxlm for {run.step:,} steps.", ""]
+    for use, sources in run.data.items():
+        if sources:
+            lines.append(f"- {use.capitalize()} data: {', '.join(map(_code, sources))}")
     lines += ["", "| setting | value |", "|---|---|"]
-    lines += [f"| `{key}` | {value} |" for key, value in run["settings"].items()]
-    names = [name for name in _SCORES if any(scores.get(name) is not None for scores in run["scores"].values())]
+    lines += [f"| `{key}` | {value} |" for key, value in run.settings.items()]
+    rows = run.scores.values()
+    names = [name for name in _SCORES if any(row.get(name) is not None for row in rows)]
     if names:
         lines += ["", "## Scores on the validation data", "", f"| step | {' | '.join(names)} |"]
         lines.append("|---" * (len(names) + 1) + "|")
-        for step, scores in run["scores"].items():
-            cells = ["" if scores.get(name) is None else f"{scores[name]:.4f}" for name in names]
+        for step, row in run.scores.items():
+            cells = ["" if row.get(name) is None else f"{row[name]:.4f}" for name in names]
             lines.append(f"| {step} | {' | '.join(cells)} |")
     return lines
 

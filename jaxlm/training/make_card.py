@@ -1,8 +1,6 @@
-"""The card of a run's model: from its config alone, from a pretrained model, or from its workdir."""
+"""Makes the card of a run's model, from its config alone or from a pretrained model."""
 
 import dataclasses
-from pathlib import Path
-from typing import Any
 
 from jaxlm import plugins
 from jaxlm.data.text import chat_format
@@ -14,15 +12,11 @@ from jaxlm.models.params import Blueprint, UnfitModel
 from jaxlm.training.options import RunConfig
 from jaxlm.util import notices, schema
 from jaxlm.util.console import log
-from jaxlm.weights import peft as lora
-from jaxlm.weights.card import Card
+from jaxlm.weights import peft
+from jaxlm.weights.card import Card, Usage
 
-DEFAULT_NEW_TOKENS = 200  # what `generate` writes, unless told otherwise, from a model trained from scratch
-
-
-def from_workdir(config: RunConfig, saved: dict[str, Any], tokenizer_folder: Path) -> Card:
-    card = Card.from_json(saved, Tokenizer.read(tokenizer_folder), str(tokenizer_folder.parent))
-    return adapted(config, card, card.tokenizer) if config.model.pretrained else from_scratch(config, card.tokenizer)
+# What `generate` writes, unless told otherwise, from a model trained from scratch.
+DEFAULT_NEW_TOKENS = 200
 
 
 def from_scratch(config: RunConfig, tokenizer: Tokenizer) -> Card:
@@ -40,12 +34,13 @@ def from_scratch(config: RunConfig, tokenizer: Tokenizer) -> Card:
         generation = {"max_new_tokens": target_len, "decoder_start_token_id": start}
     elif "max_positions" in known:  # within what transformers, which does not slide, can generate
         generation["max_new_tokens"] = min(DEFAULT_NEW_TOKENS, max(seq_len // 2, 1))
-    options = {name: value for name, value in derived.items() if name in known} | config.model_options
-    return Card(Blueprint(family, schema.build(family.Config, options, "model.")), tokenizer, generation)
+    options = {name: value for name, value in derived.items() if name in known}
+    model = schema.build(family.Config, options | config.model_options, "model.")
+    return Card(Blueprint(family, model), tokenizer, generation)
 
 
-def adapted(config: RunConfig, card: Card, tokenizer: Tokenizer) -> Card:
-    """A pretrained model with the config's adjustable options, and room for the tokens that `tokenizer` adds."""
+def from_pretrained(config: RunConfig, card: Card, tokenizer: Tokenizer) -> Card:
+    """With the config's adjustable options, and room for the tokens that `tokenizer` adds."""
     options = dataclasses.asdict(card.blueprint.config)
     adjustable = card.blueprint.config.ADJUSTABLE
     if "dropout" in config.model_options:  # it then sets every rate that the config does not name
@@ -60,42 +55,52 @@ def adapted(config: RunConfig, card: Card, tokenizer: Tokenizer) -> Card:
     return dataclasses.replace(card, blueprint=blueprint, tokenizer=tokenizer)
 
 
-def finished(config: RunConfig, card: Card) -> Card:
-    """Adds the adapters, and a note of how the model is being trained."""
+def with_usage(config: RunConfig, card: Card, *, bos: bool) -> Card:
+    """Notes how the model is being trained."""
     try:
         model = card.blueprint.abstract
     except UnfitModel as error:
         raise UserError(str(error)) from error
     data = config.data
-    columns = []
+    columns: tuple[str, ...] = ()
     if data.input_column:
-        columns = [data.input_column, data.target_column]
+        columns = (data.input_column, data.target_column)
     elif data.text_column != "text":
-        columns = [data.text_column]
-    usage: dict[str, Any] = {"seq_len": data.seq_len, "target_len": data.target_len}
-    usage |= {"prefix": data.prefix, "columns": columns}
-    if data.chat:
-        usage["chat"] = True
-    if card.tokenizer.frame[0]:
-        usage["bos"] = data.rules > 1
-    if model.is_recurrent:
-        usage["carry_state"] = config.train.eval_carry_state
-    if card.blueprint.family.is_encoder_decoder and config.model.pretrained:
+        columns = (data.text_column,)
+    if model.is_encoder_decoder and config.model.pretrained:
         card = _writing_at_most(card, card.limits(data.seq_len, data.target_len).length)
-    if records := plugins.records_for(card.blueprint):
-        usage["plugins"] = records
+    usage = Usage(
+        seq_len=data.seq_len,
+        target_len=data.target_len,
+        prefix=data.prefix,
+        columns=columns,
+        chat=data.chat,
+        bos=bos,
+        carry_state=model.is_recurrent and config.train.eval_carry_state,
+        plugins=plugins.records_for(card.blueprint) or card.usage.plugins,
+        base_model=card.usage.base_model,
+    )
+    return dataclasses.replace(card, usage=usage)
+
+
+def with_adapters(config: RunConfig, card: Card) -> Card:
     rank = config.model.lora_rank
-    if rank and (stock := card.blueprint.stock_layers):
-        log.warning(f"LoRA adapts only `layers.Linear`, so these `nnx.Linear` stay frozen: {notices.some(stock)}.")
-    scale = config.model.lora_alpha / rank if rank else 1.0
-    layers = lora.chosen_layers(card, config.model.lora_targets) if rank else None
-    blueprint = dataclasses.replace(card.blueprint, lora_rank=rank, lora_scale=scale, lora_layers=layers)
-    inherited = {key: value for key, value in card.usage.items() if key not in ("run", "chat")}
-    return dataclasses.replace(card, blueprint=blueprint, usage=inherited | usage)
+    if not rank:
+        return card
+    if stock := card.blueprint.stock_layers:
+        names = notices.some(stock)
+        log.warning(f"LoRA adapts only `layers.Linear`, so these `nnx.Linear` stay frozen: {names}.")
+    blueprint = dataclasses.replace(
+        card.blueprint,
+        lora_rank=rank,
+        lora_scale=config.model.lora_alpha / rank,
+        lora_layers=peft.chosen_layers(card, config.model.lora_targets),
+    )
+    return dataclasses.replace(card, blueprint=blueprint)
 
 
 def for_chat(card: Card) -> Card:
-    """The card of a model that is trained on chats: with a template, and stopping where a turn ends."""
+    """With a chat template, and stopping where a turn ends."""
     tokenizer = card.tokenizer
     if not tokenizer.has_chat_template:
         tokenizer = tokenizer.with_chat_template(chat_format.plain_template(tokenizer))
@@ -107,4 +112,5 @@ def _writing_at_most(card: Card, new_tokens: int) -> Card:
     """The card with another length in place of the pretrained model's, for transformers too."""
     generation = {key: value for key, value in card.generation.items() if key != "max_length"}
     foreign = {key: value for key, value in card.foreign.items() if key != "max_length"}
-    return dataclasses.replace(card, generation=generation | {"max_new_tokens": new_tokens}, foreign=foreign)
+    generation["max_new_tokens"] = new_tokens
+    return dataclasses.replace(card, generation=generation, foreign=foreign)

@@ -1,0 +1,156 @@
+"""What a resumed run must share with the run that its workdir holds, and what --new_data lifts."""
+
+import dataclasses
+from typing import Any, Self
+
+from jaxlm.data.options import Ingredient
+from jaxlm.data.pipeline import TrainingData
+from jaxlm.errors import UserError, require
+from jaxlm.models import FAMILIES
+from jaxlm.store.migrate.records import KEPT_AS_BEGUN
+from jaxlm.store.record import RunRecord
+from jaxlm.store.workdir import Workdir
+from jaxlm.training.hooks import optimizer_change
+from jaxlm.training.options import RunConfig
+from jaxlm.util.console import log
+from jaxlm.util.markers import MAY_CHANGE, marked
+
+_MOST_NAMED = 6  # changed keys in one message
+
+
+@dataclasses.dataclass(frozen=True)
+class EarlierRun:
+    workdir: Workdir
+    record: RunRecord
+    allows_new_data: bool
+
+    @classmethod
+    def find(cls, workdir: Workdir | None, allows_new_data: bool) -> Self | None:
+        """None if there is nothing to resume."""
+        record = None if workdir is None else workdir.record()
+        if workdir is None or record is None or not workdir.has_progress:
+            return None
+        return cls(workdir, record, allows_new_data)
+
+    def as_begun(self, config: RunConfig) -> RunConfig:
+        """Where a default has changed since, the run keeps the value that it began with."""
+        for key in KEPT_AS_BEGUN:
+            section, _, name = key.partition(".")
+            options, value = getattr(config, section), self.record.config[key]
+            if getattr(options, name) != value:
+                log.info(f"The run keeps {key}={value}, as it began.")
+                options = dataclasses.replace(options, **{name: value})
+                config = dataclasses.replace(config, **{section: options})
+        return config
+
+    def require_same_keys(self, config: RunConfig, values: dict[str, Any]) -> None:
+        """Compares `values`, which are by dotted key, with the record's."""
+        changes = self._changes(config, values)
+        if self.allows_new_data:
+            changes = {key: change for key, change in changes.items() if not _is_of_data(key)}
+        if not changes:
+            return
+        named = list(changes.values())
+        if len(named) > _MOST_NAMED:
+            named[_MOST_NAMED:] = [f"and {len(named) - _MOST_NAMED} more"]
+        raise self.refusal("; ".join(named), offers_new_data=all(map(_is_of_data, changes)))
+
+    def is_on_new_data(self, config: RunConfig, values: dict[str, Any], data: TrainingData) -> bool:
+        """Whether the tokens or the data's keys have changed, which takes --new_data."""
+        then = self.record.fingerprints
+        split = next((x for x, now in data.fingerprints.items() if now != then[x]), None)
+        if split is None:
+            return any(map(_is_of_data, self._changes(config, values)))
+        if not self.workdir.has_tokenizer:
+            raise UserError(
+                f"{self.workdir.tokenizer} is missing or damaged, and making it again does not give "
+                "the run's tokens. Restore that folder, or the data that the run last had."
+            )
+        if not self.allows_new_data:
+            raise self.refusal(self._why_tokens_differ(split, config, data), offers_new_data=True)
+        return True
+
+    def require_same_optimizer(self, optimizer: Any) -> None:
+        if change := optimizer_change(self.record.optimizer, optimizer):
+            raise self.refusal(change)
+
+    def require_steps_ahead(self, step: int, now: RunRecord) -> None:
+        """`step` is that of the checkpoint. A finished run may be run again only as it was."""
+        if step < now.total_steps:
+            return
+        then, where = self.record, f"The run in {self.workdir.path} is at step {step}"
+        require(
+            now.data_edition == then.data_edition,
+            f"{where}, with no steps left for the new data. Set train.steps above {step}.",
+        )
+        require(
+            now.total_steps == then.total_steps,
+            f"{where} of {then.total_steps}, and now has {now.total_steps}. "
+            f"Set train.steps to {then.total_steps}, or to a number above {step}.",
+        )
+
+    def refusal(self, difference: str, *, offers_new_data: bool = False) -> UserError:
+        message = f"{self.workdir.path} holds a different run: {difference}."
+        message += " Undo that, or choose another workdir."
+        if offers_new_data:
+            message += " To go on with the data as it now is, pass --new_data (new_data=True to fit)."
+        return UserError(message)
+
+    def _changes(self, config: RunConfig, values: dict[str, Any]) -> dict[str, str]:
+        """By key. One that the record lacks was added since, and is not compared."""
+        then, now = _with_mixture_spread(self.record.config), _with_mixture_spread(values)
+        free = _free_keys(config, self.record.model.family)
+        if self.record.base is not None and config.model.pretrained:
+            free.add("model.pretrained")  # it may move, as it is compared by its weights
+        return {
+            key: f"{key} was {then[key]!r} and is now {now[key]!r}"
+            for key in now
+            if key in then and key not in free and then[key] != now[key]
+        }
+
+    def _why_tokens_differ(self, split: str, config: RunConfig, data: TrainingData) -> str:
+        source = self._source_of(split, config)
+        files = f"the text of {source} has changed"
+        rules = "this jaxlm turns it into other tokens than the one that began the run"
+        if self.record.file_hashes is None:
+            return f"either {files}, or {rules}"
+        if self.record.file_hashes == data.file_hashes():
+            return f"the text of {source} seems unchanged, but {rules}"
+        return files
+
+    def _source_of(self, split: str, config: RunConfig) -> str:
+        has_own_source = getattr(config.data, split) or self.record.config[f"data.{split}"]
+        key = split if has_own_source else "train"
+        then, now = self.record.config[f"data.{key}"], getattr(config.data, key)
+        if not (then or now):
+            return "data.mixture"
+        return f"data.{key} ({now})" if then == now else f"data.{key} (then {then!r}, now {now!r})"
+
+
+def _is_of_data(key: str) -> bool:
+    return key.startswith("data.")
+
+
+def _free_keys(config: RunConfig, family: str) -> set[str]:
+    """Those that may differ on resuming."""
+    sections = [(name, type(x)) for name, x in vars(config).items() if dataclasses.is_dataclass(x)]
+    if family in FAMILIES:
+        sections.append(("model", FAMILIES[family].Config))
+    free = {f"{section}.{key}" for section, cls in sections for key in marked(cls, MAY_CHANGE)}
+    return (
+        free
+        | {f"model.{x}" for x in ("remat", "scan_layers", "scan", "attention")}
+        | {f"data.{x}" for x in ("train", "validation", "retries", "encoding")}
+    )  # SHIM
+
+
+def _with_mixture_spread(values: dict[str, Any]) -> dict[str, Any]:
+    """With a key for each option that identifies an entry of data.mixture."""
+    spread = dict(values)
+    mixture = spread.pop("data.mixture")
+    spread["data.mixture's number of sources"] = len(mixture)
+    for i, entry in enumerate(mixture):
+        for key, value in entry.items():
+            if key not in (*marked(Ingredient, MAY_CHANGE), "source", "encoding"):  # SHIM
+                spread[f"data.mixture[{i}].{key}"] = value
+    return spread
