@@ -24,7 +24,7 @@ def test_a_sweep_goes_on_past_a_failure_and_compares_seeds_on_one_split(document
     losses = [min(curve(run, "eval/loss").values()) for run in runs]
     summary = f"{statistics.mean(losses):.4f} ± {statistics.stdev(losses):.4f}"
     assert summary in out and summary in (tmp_path / "report.html").read_text()
-    assert len({Workdir(run).saved()["resolved"]["data"]["validation"] for run in runs}) == 1
+    assert len({Workdir(run).record().fingerprints["validation"] for run in runs}) == 1
 
 
 def test_lists_and_odd_values_get_names_of_their_own():

@@ -8,32 +8,38 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxlm.errors import require
-from jaxlm.store.metrics import checked_metrics, is_number
+from jaxlm.errors import UserError
+from jaxlm.store.metrics import is_number, read_metrics
+from jaxlm.store.record import RunRecord, by_dotted_key
 from jaxlm.store.workdir import Workdir
 
 MOST_LEADING_KEYS = 5  # beyond this many, a key is shown only if it tells more groups apart
 # Sections and keys of config.json that say nothing of what was trained.
-_INCIDENTAL = ("seed", "run_id", "format_version", "versions.", "kernels.", "recipe.", "base.", "tracking.")
+_INCIDENTAL = ("seed", "versions.", "kernels.", "recipe.", "base.", "tracking.")
 
 
 @dataclasses.dataclass
 class Run:
     name: str
-    config: dict[str, Any]
+    record: RunRecord
     rows: list[dict[str, Any]]
 
     @classmethod
     def read(cls, path: Path, name: str) -> "Run":
-        config = Workdir(path).saved()
-        require(config, f"{path} is not a workdir: it has no config.json.")
-        run = cls(name, config or {}, checked_metrics(path))
+        record = Workdir(path).record()
+        if record is None:
+            raise UserError(f"{path} is not a workdir: it has no config.json.")
+        run = cls(name, record, read_metrics(path))
         run.name += run.mark
         return run
 
     @property
+    def seed(self) -> int:
+        return self.record.config["seed"]
+
+    @property
     def mark(self) -> str:
-        """What goes after the name of a model that reads ahead, and so has an unfairly low loss."""
+        """Follows the name of a model that reads ahead, and so has an unfairly low loss."""
         return " (non-causal)" if any("non_causal" in row for row in self.rows) else ""
 
     def values(self, key: str) -> list[float]:
@@ -54,29 +60,27 @@ class Run:
     @property
     def settings(self) -> dict[str, Any]:
         """config.json by dotted key, less what was worked out from it."""
-        values: dict[str, Any] = {}
-        for section, content in self.config.items():
-            if isinstance(content, dict) and section != "resolved":
-                values |= {f"{section}.{key}": value for key, value in content.items()}
-            elif section != "resolved":
-                values[section] = content
-        resolved = self.config["resolved"]
-        if "optimizer" in resolved:
-            values["optim.name"] = f"the user's own ({resolved['optimizer']['update'][:6]})"
-        for name, record in resolved["model"]["usage"].get("plugins", {}).items():
-            values[f"plugin.{name}"] = f"{record['file']} ({str(record['sha256'])[:6]})"
+        stored = self.record.to_json()
+        del stored["resolved"], stored["run_id"], stored["format_version"]
+        values = by_dotted_key(stored)
+        if optimizer := self.record.optimizer:
+            values["optim.name"] = f"the user's own ({optimizer['update']!s:.6})"
+        for name, plugin in self.record.model.usage.plugins.items():
+            values[f"plugin.{name}"] = f"{plugin['file']} ({plugin['sha256']!s:.6})"
         return values
 
     @property
     def scoring(self) -> dict[str, Any]:
         """All that must agree for two validation losses to be comparable."""
-        data, train = self.config["data"], self.config["train"]
-        subset = train["eval_batches"] and [train["eval_batches"], train["batch_size"]]
-        carries = self.config["resolved"]["model"]["usage"].get("carry_state", False)  # only a recurrent model can
+        config = self.record.config
+        subset = None
+        if config["train.eval_batches"]:
+            subset = [config["train.eval_batches"], config["train.batch_size"]]
+        context = [config["data.seq_len"], self.record.model.usage.carry_state]
         return {
-            "validation data or tokenizers": self.config["resolved"]["data"]["validation"],
+            "validation data or tokenizers": self.record.fingerprints["validation"],
             "subsets of it (train.eval_batches and train.batch_size)": subset,
-            "context (data.seq_len or train.eval_carry_state)": [data["seq_len"], carries],
+            "context (data.seq_len or train.eval_carry_state)": context,
         }
 
 
@@ -94,7 +98,7 @@ MEASURES = (  # the most telling first
     Measure("mean depth", lambda run: run.at_best("eval/mean_depth"), ".2f"),
     Measure("tokens/s", lambda run: run.typical("tokens_per_second"), ",.0f"),
     Measure("bits per byte", lambda run: run.at_best("eval/bits_per_byte"), ".3f"),
-    Measure("parameters", lambda run: run.config["resolved"]["parameters"], ",.0f"),
+    Measure("parameters", lambda run: run.record.parameters, ",.0f"),
     Measure("steps", lambda run: run.latest("step"), ",.0f"),
 )
 
@@ -134,7 +138,7 @@ def grouped(runs: Sequence[Run]) -> list[Group]:
     groups: dict[str, list[Run]] = {}
     for run in runs:
         identity = json.dumps(_essentials(run), sort_keys=True)
-        while any(other.config["seed"] == run.config["seed"] for other in groups.get(identity, ())):
+        while any(other.seed == run.seed for other in groups.get(identity, ())):
             identity += " again"
         groups.setdefault(identity, []).append(run)
     settings = [_essentials(members[0]) for members in groups.values()]

@@ -116,9 +116,8 @@ def _each_run(groups: Sequence[Group]) -> str:
         header.append(Cell("scored on"))
     for row, single in zip(rows, singles):
         run = single.runs[0]
-        planned = run.config["resolved"]["total_steps"]
-        row[seeds : seeds + 1] = Cell(run.name), compare.shown(run.config["seed"])
-        row += [Cell(f"{x:,.0f}", x) for x in (planned, run.latest("time"))]
+        row[seeds : seeds + 1] = Cell(run.name), compare.shown(run.seed)
+        row += [Cell(f"{x:,.0f}", x) for x in (run.record.total_steps, run.latest("time"))]
         if len(scorings) > 1:
             row.append(Cell(string.ascii_uppercase[scorings.index(json.dumps(run.scoring)) % 26]))
     return _table([header, *rows])
@@ -155,7 +154,7 @@ def _samples(run: Run, alone: bool) -> str:
 def _configs(runs: Sequence[Run]) -> str:
     settings = [run.settings for run in runs]
     header = [Cell("key"), *(Cell(run.name) for run in runs)]
-    keys = dict.fromkeys(key for values in settings for key in values if key != "run_id")
+    keys = dict.fromkeys(key for values in settings for key in values)
     rows = [[Cell(key), *(compare.shown(x.get(key, "")) for x in settings)] for key in keys]
     differing = [row for row in rows if len(set(row[1:])) > 1]
     differences = _table([header, *differing]) if differing else ""
