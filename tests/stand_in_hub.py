@@ -187,7 +187,7 @@ def hub(offline, monkeypatch, tmp_path_factory):
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)  # counted on another host
     monkeypatch.setattr(datasets.config, "USE_PARQUET_EXPORT", False)  # the dataset viewer is another host too
     clock = types.SimpleNamespace(**vars(time) | {"sleep": server.waits.append})
-    for module in ("jaxlm.util.hub", "huggingface_hub.utils._http", "datasets.utils.file_utils"):
+    for module in ("huggingface_hub.utils._http", "datasets.utils.file_utils"):
         monkeypatch.setattr(f"{module}.time", clock)
     set_offline(monkeypatch, False)
 

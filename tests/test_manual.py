@@ -12,7 +12,7 @@ import pytest
 
 import jaxlm
 from jaxlm.config import freeze
-from jaxlm.data.layouts import evaluation_batches
+from jaxlm.data.packing import evaluation_batches
 from jaxlm.training.plan import make_plan
 from scripts.config_reference import reference
 from tests.helpers import curve, finish, start

@@ -1,100 +1,185 @@
-"""Batches drawn from several sources, by weight, one document at a time."""
+"""Batches drawn from several sources, by weight, one document at a time.
 
-from collections.abc import Sequence
+grain gives two orders, each a pure function of an index: the shuffle, and the sources' turns.
+It takes a while to import, so a run without a mixture never does.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+import threading
+from collections.abc import Generator, Sequence
 from typing import Any
 
-import grain
 import numpy as np
 
 from jaxlm.data.batch import Batch, Piece, Row, Shape, collate
-from jaxlm.data.layouts import MAX_POSITION, Cuts
-from jaxlm.data.options import RULES
+from jaxlm.data.packing import MAX_POSITION, Cuts
+from jaxlm.data.prefetch import Prefetcher
+from jaxlm.data.read.streams import Position
 from jaxlm.data.text.corpus import Corpus
-from jaxlm.data.text.encoding import Example
+from jaxlm.data.text.streamed import Stream
 from jaxlm.util.arithmetic import round_up
 
-IN_ORDER = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)  # one thread, further on, does the prefetching
-LONGEST_PIECE = 2**15  # tokens. What is left of a piece is part of every batch's state, so it must stay small.
+# In tokens. What is left of a piece is part of every batch's state, so it must stay small.
+LONGEST_PIECE = 2**15
+
+State = dict[str, Any]  # docs/data.md has its form
 
 
-def corpus_pieces(corpus: Corpus, length: int, seed: int, shuffle: bool, rules: int = RULES) -> grain.IterDataset:
-    """A corpus's documents, over and over. A continuous text counts as documents of one row each."""
-    longest = round_up(LONGEST_PIECE, length) if rules > 1 else int(corpus.lengths.max())
-    documents = grain.MapDataset.source(Cuts(corpus, length if corpus.is_continuous else longest))
-    return (documents.shuffle(seed) if shuffle else documents).repeat().to_iter_dataset(IN_ORDER)
+@dataclasses.dataclass(frozen=True)
+class Mixture:
+    sources: Sequence[Corpus | Stream]
+    weights: Sequence[float]
+    shape: Shape
+    leading: tuple[int, int]  # (micro-batches, rows in each)
+    seed: int
+    shuffle: bool
+    batching: str  # "packed", "streams" or "padded"
+    buckets: int
 
+    steps_per_epoch = None  # each source repeats at its own pace
 
-def stream_pieces(examples: grain.IterDataset, window: int, seed: int, shuffle: bool) -> grain.IterDataset:
-    if shuffle:
-        examples = grain.experimental.WindowShuffleIterDataset(examples, window_size=window, seed=seed)
-    return examples.map(_whole)
+    @property
+    def shapes(self) -> list[Shape]:
+        """Those that its batches may have, the largest first."""
+        return self.shape.halvings(self.buckets)
 
+    @property
+    def start(self) -> State:
+        return {
+            "drawn": [0] * len(self.sources),
+            "streams": [None] * len(self.sources),
+            "rests": [None] * (self.leading[0] * self.leading[1]),
+            "longest_piece": LONGEST_PIECE,
+        }
 
-def _whole(example: Example) -> Piece:
-    return Piece.of(example)
-
-
-class Mixture(grain.IterDataset):
-    """Fills rows from the mixed documents. `batching` is "packed", "streams" or "padded"."""
-
-    def __init__(
+    def batches(
         self,
-        sources: Sequence[grain.IterDataset],
-        weights: Sequence[float],
-        shape: Shape,
-        leading: tuple[int, int],
-        batching: str,
-        buckets: int,
-    ) -> None:
-        tagged = [source.map(lambda piece, i=i: (i, piece)) for i, source in enumerate(sources)]
-        super().__init__(grain.IterDataset.mix(tagged, weights))
-        self.count, self.shape, self.leading, self.batching = len(sources), shape, leading, batching
-        self.buckets = buckets if batching == "padded" else 1
-
-    def __iter__(self) -> grain.DatasetIterator:
-        return _MixtureIterator(self._parent.__iter__(), self)
+        state: State,
+        closing: threading.Event,
+    ) -> Generator[tuple[Batch, State], None, None]:
+        """Endless batches from `state` on, each with the state that follows it."""
+        with contextlib.closing(_Drawing(self, state, closing)) as drawing:
+            while True:
+                rows = [drawing.row(lane) for lane in range(len(state["rests"]))]
+                shape = self.shape.bucket(rows, self.buckets)
+                yield collate(rows, self.leading, shape), drawing.state()
 
 
-class _MixtureIterator(grain.DatasetIterator):
-    def __init__(self, documents: grain.DatasetIterator, mixture: Mixture) -> None:
-        super().__init__(documents)
-        self._mixture, self._carries = mixture, mixture.batching == "streams"
-        self._drawn = [0] * mixture.count
-        # What is left of each row's last document. A long one thus spreads over steps, and does not fill a batch.
-        self._rests: list[Piece | None] = [None] * (mixture.leading[0] * mixture.leading[1])
+class _Drawing:
+    """Fills rows from a mixture's documents."""
 
-    def __next__(self) -> Batch:
-        mixture = self._mixture
-        rows = [self._row(lane) for lane in range(len(self._rests))]
-        return collate(rows, mixture.leading, mixture.shape.bucket(rows, mixture.buckets))
+    def __init__(self, mixture: Mixture, state: State, closing: threading.Event) -> None:
+        import grain
 
-    def _row(self, lane: int) -> Row:
-        shape, row, room = self._mixture.shape, list[Piece](), self._mixture.shape.length
-        while room and not (row and self._mixture.batching == "padded"):
+        self._mixture = mixture
+        self._drawn = list(state["drawn"])
+        self._longest_piece = state["longest_piece"]
+        # What is left of each row's last document. So a long one spreads over several steps.
+        self._rests = [rest and _piece_from_json(rest) for rest in state["rests"]]
+        numbers = [grain.MapDataset.source([i]).repeat() for i in range(len(mixture.sources))]
+        self._turns = grain.MapDataset.mix(numbers, mixture.weights)
+        self._pieces: list[Any] = []  # by source, then by the number of the draw
+        self._streams: dict[int, _ShuffledStream] = {}
+        for i, source in enumerate(mixture.sources):
+            seed = mixture.seed + i if mixture.shuffle else None
+            if isinstance(source, Stream):
+                self._streams[i] = _ShuffledStream(source, seed, state["streams"][i], closing)
+                self._pieces.append(self._streams[i])
+            else:
+                self._pieces.append(_shuffled(self._cut(source), seed).repeat())
+
+    def row(self, lane: int) -> Row:
+        shape, batching = self._mixture.shape, self._mixture.batching
+        carries_state = batching == "streams"
+        row: Row = []
+        room = shape.length
+        while room and not (row and batching == "padded"):
             piece = self._rests[lane] or self._draw()
             is_pair = piece.source is not None or (piece.targets < 0).any()
-            if is_pair and row and not self._carries and not shape.holds([*row, piece]):
+            if is_pair and row and not carries_state and not shape.holds([*row, piece]):
                 self._rests[lane] = piece  # a pair is not split
                 break
             row.append(piece._replace(inputs=piece.inputs[:room], targets=piece.targets[:room]))
-            position = min(piece.first_position + room, MAX_POSITION) if self._carries else 0
+            position = min(piece.first_position + room, MAX_POSITION) if carries_state else 0
             rest = Piece(piece.inputs[room:], piece.targets[room:], None, position)
             self._rests[lane] = rest if len(rest.inputs) else None
             room -= len(row[-1].inputs)
         return row
 
+    def state(self) -> State:
+        positions = {i: stream.window_start._asdict() for i, stream in self._streams.items()}
+        return {
+            "drawn": list(self._drawn),
+            "streams": [positions.get(i) for i in range(len(self._drawn))],
+            "rests": [rest and _piece_to_json(rest) for rest in self._rests],
+            "longest_piece": self._longest_piece,
+        }
+
+    def close(self) -> None:
+        for stream in self._streams.values():
+            stream.examples.close()
+
     def _draw(self) -> Piece:
-        source, piece = next(self._parent)
+        source = self._turns[sum(self._drawn)]
+        piece = self._pieces[source][self._drawn[source]]
         self._drawn[source] += 1
         return piece
 
-    def get_state(self) -> dict[str, Any]:
-        rests = [rest and [np.asarray(field).tolist() for field in rest] for rest in self._rests]
-        return {"documents": self._parent.get_state(), "drawn": list(self._drawn), "rests": rests}
+    def _cut(self, corpus: Corpus) -> Cuts:
+        """A continuous text counts as documents of one row each."""
+        length = self._mixture.shape.length
+        if corpus.is_continuous:
+            return Cuts(corpus, length)
+        return Cuts(corpus, round_up(self._longest_piece or int(corpus.lengths.max()), length))
 
-    def set_state(self, state: dict[str, Any]) -> None:
-        self._parent.set_state(state["documents"])
-        self._drawn = list(state["drawn"])
-        self._rests = [
-            rest and Piece._make(np.array(x) if isinstance(x, list) else x for x in rest) for rest in state["rests"]
-        ]
+
+class _ShuffledStream:
+    """A stream's documents, shuffled within windows. They must be asked for in order."""
+
+    def __init__(
+        self,
+        stream: Stream,
+        seed: int | None,
+        saved: dict[str, Any] | None,
+        closing: threading.Event,
+    ) -> None:
+        self.window_start = stream.resumed_at(Position(**saved)) if saved else stream.start
+        size = stream.config.shuffle_window
+        # The next window is read and tokenised while this one is in use.
+        examples = stream.examples(self.window_start, closing)
+        self.examples = Prefetcher(examples, self.window_start, size, closing)
+        self._size = 1 if seed is None else size
+        self._seed = seed
+        self._window: Any = None
+
+    def __getitem__(self, draw: int) -> Piece:
+        number, offset = divmod(draw, self._size)
+        if self._window is None:
+            self._window = list(itertools.islice(self.examples, self._size))
+            if self._seed is not None:
+                self._window = _shuffled(self._window, self._seed + number)
+        example = self._window[self._size - 1 - offset]  # stored runs read a window from its end
+        if offset == self._size - 1:
+            self._window = None
+            self.window_start = self.examples.get_state()
+        return Piece.of(example)
+
+
+def _shuffled(items: Any, seed: int | None) -> Any:
+    """A `grain.MapDataset`. When it is repeated, each epoch has another order."""
+    import grain
+
+    in_order = grain.MapDataset.source(items)
+    return in_order if seed is None else in_order.shuffle(seed % 2**32)
+
+
+def _piece_to_json(piece: Piece) -> dict[str, Any]:
+    return {name: np.asarray(value).tolist() for name, value in piece._asdict().items()}
+
+
+def _piece_from_json(saved: dict[str, Any]) -> Piece:
+    inputs, targets = np.array(saved["inputs"]), np.array(saved["targets"])
+    source = None if saved["source"] is None else np.array(saved["source"])
+    return Piece(inputs, targets, source, saved["first_position"])

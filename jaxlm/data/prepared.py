@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxlm.data.pipeline import TrainingData
-from jaxlm.data.read.sources import TOKENIZER_NOTE, import_datasets
+from jaxlm.data.read.sources import TOKENIZER_NOTE
 from jaxlm.data.text.corpus import Corpus
 from jaxlm.data.text.encoding import Example
 from jaxlm.errors import UserError, require
@@ -18,11 +18,12 @@ from jaxlm.util.files import staged_folder, write_json
 
 def save_prepared(data: TrainingData, folder: Path) -> None:
     """The tokenizer is saved beside the splits, so that `tokenizer.name` can be the same folder."""
-    require(not data.texts.config.mixture, "A mixture is drawn during training. Prepare its sources one at a time.")
-    datasets = import_datasets()
-    features = datasets.Features(
-        {x: datasets.List(datasets.Value("int32")) for x in ("input_ids", "attention_mask", "labels")}
-    )
+    import datasets
+
+    problem = "A mixture is drawn during training. Prepare its sources one at a time."
+    require(not data.splits.config.mixture, problem)
+    ids = datasets.List(datasets.Value("int32"))
+    features = datasets.Features(dict.fromkeys(("input_ids", "attention_mask", "labels"), ids))
     with staged_folder(folder) as staged, tempfile.TemporaryDirectory() as scratch:
         splits = {
             name: datasets.Dataset.from_generator(
@@ -42,7 +43,7 @@ def _splits(data: TrainingData) -> dict[str, Corpus]:
     splits = {
         name: corpora[""] for name, corpora in (("train", data.train), ("validation", data.validation)) if corpora
     }
-    for name, documents in data.texts.parts[0].others.items():
+    for name, documents in data.splits.parts[0].others.items():
         if name not in splits:
             try:
                 splits[name] = Corpus.of(documents, data.tokenizer, data.limits)

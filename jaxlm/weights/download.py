@@ -2,16 +2,14 @@
 
 import glob
 import importlib.util
-import logging
 import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 from jaxlm.errors import first_line, require
-from jaxlm.util import borrowed
+from jaxlm.util import hub
 from jaxlm.util.console import log
-from jaxlm.util.hub import patiently
 from jaxlm.weights.tensors import ADAPTER_CONFIG, ADAPTER_FILES, WEIGHT_FILES, shard_names
 
 # Configs, and what transformers' tokenizers read. Other text files may be a run's large logs or predictions.
@@ -38,12 +36,8 @@ def download(name: str, check: Callable[[Path], None], revision: str | None = No
     """
     is_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and Path(name).suffix not in (".pt", ".pth", ".bin")
     require(is_hub_id and not (Path(name).parent.name and Path(name).parent.is_dir()), f"There is no model at {name}.")
-    import huggingface_hub.utils.logging  # noqa: F401 (which sets its log level)
-
-    borrowed.log_level("huggingface_hub", logging.ERROR)
-    borrowed.no_bars_unless_terminal("huggingface_hub.utils")
-
-    folder = patiently(name, lambda: _fetch_small_files(name, revision))
+    with hub.explained(name):
+        folder = _fetch_small_files(name, revision)
     files = _listed_files(name, folder)
     has_model = "config.json" in files
     has_adapter = ADAPTER_CONFIG in files
@@ -59,7 +53,8 @@ def download(name: str, check: Callable[[Path], None], revision: str | None = No
         f"{name} has its weights only in PyTorch's format. Install jaxlm's `torch` extra to open them.",
     )
     if missing:
-        patiently(name, lambda: _fetch(name, folder, [glob.escape(path) for path in missing]))
+        with hub.explained(name):
+            _fetch(name, folder, [glob.escape(path) for path in missing])
     return folder
 
 

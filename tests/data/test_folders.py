@@ -15,8 +15,8 @@ def fill(folder, names):
     return folder
 
 
-def splits_of(folder, **options):
-    found = file_splits(str(folder), **options).items()
+def splits_of(folder):
+    found = file_splits(str(folder)).items()
     return {split: " ".join(path.relative_to(folder).as_posix() for path in paths) for split, paths in found}
 
 
@@ -64,7 +64,6 @@ def test_linked_folders_are_read_once_and_other_files_are_named(tmp_path, capsys
     assert read(folder) == ["a.txt", "inner/b.txt", "c.txt"]
     said = capsys.readouterr().err
     assert "LICENSE, gone.txt, notes.rst (3 in all)" in said and ".hidden.txt" in said
-    assert read(folder, rules=1) == ["a.txt", "inner/b.txt"]
 
 
 def test_a_runs_own_files_are_not_data(tmp_path, monkeypatch):
@@ -99,7 +98,7 @@ def test_hub_sources_have_their_own_subsets_and_splits_and_fetch_only_what_a_cap
     keys = {"data__validation": "owner/oars", "data__max_rows": 5}
     with pytest.raises(UserError, match=r"data\.subset to one of: en, fr"):
         plan("tiny", "owner/rafts", **keys)
-    with pytest.raises(UserError, match=r"data\.split: train_sft, more"):
+    with pytest.raises(UserError, match=r"data\.split to one of: train_sft, more"):
         plan("tiny", "owner/rafts", data__subset="en", **keys)
     data = plan("tiny", "owner/rafts", data__subset="en", data__split="train_sft", **keys).data
     assert (len(data.train[""]), len(data.validation[""])) == (5, 3)

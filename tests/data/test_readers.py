@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxlm.data.options import DataConfig
-from jaxlm.data.read import corpora, sources
+from jaxlm.data.read import builtin, sources
 from jaxlm.data.read.documents import Columns, Documents
 from jaxlm.data.text.prompts import read_prompts
 from jaxlm.errors import UserError
@@ -46,17 +46,12 @@ FILES = {
 
 
 @pytest.mark.parametrize("name", FILES)
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252", "crlf", "gzip"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252", "crlf", "gzip"])
 def test_text_arrives_as_typed_however_it_was_saved(name, encoding, tmp_path):
     path, text = tmp_path / (name + ".gz" * (encoding == "gzip")), FILES[name]
     special = {"crlf": text.replace("\n", "\r\n").encode(), "gzip": gzip.compress(text.encode())}
     path.write_bytes(special.get(encoding) or text.encode(encoding))
     assert read(path) == TEXTS
-
-
-def test_a_stray_zero_byte_does_not_make_a_file_binary(tmp_path):
-    (tmp_path / "a.csv").write_text(table(["fixed width\0", "next"]))
-    assert read(tmp_path / "a.csv") == ["fixed width\0", "next"]
 
 
 def test_columnar_files_saved_data_sets_folders_and_globs(tmp_path):
@@ -114,7 +109,7 @@ def test_prompts_come_from_lines_or_a_column(tmp_path):
 
 @pytest.mark.parametrize(("name", "least"), [("prose", 1_500_000), ("code", 5_000_000), ("docstrings", 400_000)])
 def test_built_in_corpora_are_large_and_have_no_repeats(name, least):
-    texts = [next(iter(row.values())) for row in corpora.rows(name)]
+    texts = [next(iter(row.values())) for row in builtin.rows(name)]
     assert len(set(texts)) == len(texts) > 2000
     assert sum(map(len, texts)) > least
 

@@ -47,7 +47,7 @@ def corpus_of(tmp_path):
         path = tmp_path / f"{len(list(tmp_path.iterdir()))}.{'txt' if isinstance(content, str) else 'jsonl'}"
         path.write_text(content) if isinstance(content, str) else write_jsonl(path, content)
         limits = Limits(**{"vocab_size": 100, "length": 64} | limits)
-        columns = Columns.of(DataConfig(rules=limits.rules), bool(limits.source_length))
+        columns = Columns.of(DataConfig(), bool(limits.source_length))
         ours = tokenizer if isinstance(tokenizer, Tokenizer) else Tokenizer.from_transformers(tokenizer)
         return Corpus.of(Documents.of(sources.scoring_split(str(path)), columns), ours, limits)
 
@@ -67,7 +67,7 @@ def test_a_text_has_the_tokenizers_bos_once_and_one_eos(style, corpus_of):
     assert [rows[i].ids.tolist() for i in range(3)] == [[*expected, 2]] * 3
     assert rows[3].ids.tolist().count(1) == 1
     assert corpus_of("the cat", theirs)[0].ids.tolist() == expected
-    assert corpus_of(["the cat</s>"], theirs, rules=1)[0].ids.tolist() == [*expected[1:], 2, 2]
+    assert corpus_of(["the cat"], theirs, bos=False)[0].ids.tolist() == [*expected[1:], 2]
 
 
 def test_an_encoder_decoders_texts_end_in_one_eos(corpus_of):
@@ -148,5 +148,5 @@ def test_a_mixtures_state_stays_small_beside_a_long_document(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", ["the cat " * 40_000])
     batches = plan("tiny", None, data__mixture=[{"source": str(path)}], data__validation_fraction=0).data.batches()
     next(batches)
-    assert max(len(rest[0]) for rest in batches.get_state()["rests"]) < 40_000
+    assert max(len(rest["inputs"]) for rest in batches.get_state()["rests"]) < 40_000
     batches.close()

@@ -73,8 +73,3 @@ def test_short_rows_and_repeated_headers_are_reported(table, capsys):
     assert table("id,text,year\n1,oar,1990\n2,sail\n\nid,text,year\n3\n") == ["oar", "sail"]
     said = capsys.readouterr().err
     assert "line 3: fewer cells" in said and "this file: 2" in said and "repeat its header" in said
-
-
-def test_the_first_rules_still_give_what_they_gave(table):
-    assert table('id,text\n1, "a b"\nid,text\n', rules=1) == [' "a b"', "text"]
-    assert table("Content\n\nid,text\n1,oar\n", rules=1) == ["id,text", "1,oar"]

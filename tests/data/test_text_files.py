@@ -51,11 +51,15 @@ def test_valid_utf8_is_never_second_guessed(text, tmp_path, capsys):
     assert not capsys.readouterr().err
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"])
-@pytest.mark.parametrize("sample", ["cp1251", "cp1252"])
-def test_wide_unicode_needs_no_mark(encoding, sample, tmp_path):
-    (path := tmp_path / "a.txt").write_bytes(SAMPLES[sample].encode(encoding))
-    assert read(path) == [SAMPLES[sample]]
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_zero_bytes_are_binary_unless_a_mark_or_the_user_names_the_encoding(encoding, tmp_path):
+    text = SAMPLES["cp1252"]
+    (path := tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    with pytest.raises(UserError, match=r"binary data.*data\.encoding"):
+        read(path)
+    assert read(path, encoding=encoding) == [text]
+    path.write_bytes(f"\ufeff{text}".encode(encoding))
+    assert read(path) == [text]
 
 
 def test_a_named_encoding_settles_the_doubt(tmp_path, capsys):

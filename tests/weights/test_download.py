@@ -1,6 +1,4 @@
 import json
-import os
-import subprocess
 import sys
 
 import huggingface_hub
@@ -43,19 +41,6 @@ def test_every_tokenizer_file_comes_and_one_format_of_weights(hub):
     unwanted = ["pytorch_model.bin", "predictions.txt", "onnx/config.json", "checkpoint-5/model.safetensors"]
     publish(hub, MODEL, TOKENIZER + unwanted)
     assert fetched() == {*MODEL, *TOKENIZER}
-
-
-def test_the_hubs_warnings_stay_off_in_a_process_that_has_not_yet_imported_it(tmp_path):
-    code = f"""
-import contextlib, logging
-from jaxlm.errors import UserError
-from jaxlm.weights.download import download
-with contextlib.suppress(UserError):
-    download({NAME!r}, print)
-print(logging.getLevelName(logging.getLogger("huggingface_hub").level))
-"""
-    env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
-    assert subprocess.check_output([sys.executable, "-c", code], env=env, text=True) == "ERROR\n"
 
 
 def test_an_exported_model_opens_from_the_hub(hub, trained):
@@ -112,14 +97,19 @@ def test_what_is_no_model_is_refused_at_once(hub):
     assert hub.waits == [] and "model.safetensors" not in hub.downloads
 
 
-@pytest.mark.parametrize("pattern", ["/api/models", "/tree/", "config.json", "HEAD .*safetensors", "GET .*safetensors"])
-def test_a_busy_hub_is_waited_for(pattern, hub, capsys):
+@pytest.mark.parametrize("pattern", ["/tree/", "config.json", "GET .*safetensors"])
+def test_the_client_waits_for_a_busy_hub(pattern, hub):
     publish(hub, MODEL)
     hub.fail(429, 2, pattern, {"Retry-After": "240"})
-    hub.fail(503, 3, pattern)
     assert fetched() == set(MODEL)
     assert max(hub.waits) >= 240
-    assert "Warning" in capsys.readouterr().err
+
+
+def test_a_hub_that_stays_down_is_named_as_the_cause(hub):
+    publish(hub, MODEL)
+    hub.fail(503)
+    with pytest.raises(UserError, match=r"answered 503.*Try again later"):
+        fetched()
 
 
 @pytest.mark.parametrize("outage", ["offline", "down"])

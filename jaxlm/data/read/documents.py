@@ -1,4 +1,4 @@
-"""Rows become documents (a text, a pair of texts, or ready-made ids), and some documents are held out."""
+"""Rows become documents: a text, a pair of texts, a chat, or ready-made ids."""
 
 import dataclasses
 import functools
@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlm.data.options import RULES, DataConfig
+from jaxlm.data.options import DataConfig
 from jaxlm.data.read.chats import Chat, checked_text, exchange, is_chat, read_chat, with_system
-from jaxlm.data.read.probes import Generated
-from jaxlm.data.read.readers import TABLES, Opening, Row, column_key, has_separator
+from jaxlm.data.read.readers import TABLES, Opening, Row, has_separator
 from jaxlm.data.read.sources import Source
+from jaxlm.data.read.tables import column_key
+from jaxlm.data.read.tasks import Generated
 from jaxlm.errors import UserError, require
 from jaxlm.util import notices
 
@@ -24,6 +25,7 @@ CHAT_COLUMNS = ("messages", "conversations")
 INSTRUCTED = ("instruction", "output")  # with an `input` that is often empty
 # Beside input_ids, these say which tokens have a loss. TRL and transformers write the first four.
 LOSS_MASKS = ("completion_mask", "assistant_masks", "assistant_tokens_mask", "assistant_mask", "loss_mask")
+_ID_COLUMNS = ("input_ids", "labels", "attention_mask", *LOSS_MASKS)
 _MEANT_FOR_TRAINING = re.compile(
     r"(?!special_tokens).*masks?|seq_lengths|input|instruction|context|system|history|tools|role"
 )
@@ -45,12 +47,17 @@ class Document(NamedTuple):
     def is_empty(self) -> bool:
         return not (self.opening or self.text.strip() if self.ids is None else len(self.ids))
 
+    @property
+    def size(self) -> int:
+        """In characters, without any opening."""
+        return len(self.text) + len(self.prompt or "")
+
     def blocks(self) -> Iterator[str]:
         """The whole text."""
         return itertools.chain(self.opening or (), [self.text])
 
     def fingerprint(self, seed: int) -> int:
-        """A seeded hash of the content, so that copies of a document fall on the same side of a split."""
+        """A seeded hash of the content, so that copies fall on the same side of a split."""
         start = f"{self.prompt}\0".encode() if self.ids is None else self.ids.tobytes()
         content = hashlib.blake2b(start, digest_size=8, key=str(seed).encode())
         for block in self.blocks():
@@ -66,21 +73,20 @@ class Columns:
     input: str
     target: str
     pairs_only: bool  # an encoder-decoder cannot use plain text
-    usual: tuple[str, ...] = ()  # tried first if no other is named, such as those that the model was trained on
-    rules: int = RULES
+    usual: tuple[str, ...] = ()  # those that the model was trained on: tried first if none is named
     chat: bool = False  # chats come first, and a pair is read as one
 
     @classmethod
     def of(cls, config: DataConfig, pairs_only: bool) -> "Columns":
-        text, source, target = map(column_key, (config.text_column, config.input_column, config.target_column))
-        return cls(text, source, target, pairs_only, rules=config.rules, chat=config.chat and not pairs_only)
+        names = config.text_column, config.input_column, config.target_column
+        text, source, target = map(column_key, names)
+        return cls(text, source, target, pairs_only, chat=config.chat and not pairs_only)
 
     @property
     def wanted(self) -> frozenset[str]:
         named = {self.text, self.input, self.target, *map(column_key, self.usual)} - {""}
-        usual = "content", "input_ids", "attention_mask", "labels", *self._masks, *itertools.chain(*PAIR_COLUMNS)
-        of_chats = (*CHAT_COLUMNS, *INSTRUCTED, "system") if self.rules > 1 else ()
-        return frozenset({*named, *usual, *of_chats})
+        of_pairs = itertools.chain(*PAIR_COLUMNS, INSTRUCTED)
+        return frozenset({*named, "content", *_ID_COLUMNS, *of_pairs, *CHAT_COLUMNS, "system"})
 
     def read(self, row: Row) -> Document:
         where = row.where
@@ -93,18 +99,19 @@ class Columns:
         cells = {column_key(name): value for name, value in row.cells.items()}
         columns = self._choose(row, cells)
         if columns[0] == "input_ids":
-            ids, labels, mask = (_ids(cells, name, where) for name in ("input_ids", "labels", "attention_mask"))
-            return Document(where, "", None, ids, labels, mask, self._loss_mask(cells, where))
+            ids, labels, mask = (_ids(cells, name, where) for name in _ID_COLUMNS[:3])
+            return Document(where, "", None, ids, labels, mask, _loss_mask(cells, where))
         if self._is_instructed(columns):
-            parts = [cell_text(cells, name, where) for name in ("instruction", "input") if name in cells]
-            prompt, reply = "\n\n".join(filter(str.strip, parts)), cell_text(cells, "output", where)
-            return Document(where, reply, prompt) if self.pairs_only else _chat(exchange(prompt, reply), cells, where)
+            parts = [cell_text(cells, x, where) for x in ("instruction", "input") if x in cells]
+            prompt = "\n\n".join(filter(str.strip, parts))
+            reply = cell_text(cells, "output", where)
+            return _pair(prompt, reply, cells, where, as_chat=not self.pairs_only)
         if len(columns) == 2 and is_chat(cells[columns[0]]) and not self.pairs_only:
             history, turns = (read_chat(cells[name], where) for name in columns)
             return _chat((*(turn._replace(weight=0) for turn in history), *turns), cells, where)
         if len(columns) == 2:
             prompt, reply = (cell_text(cells, name, where) for name in columns)
-            return _chat(exchange(prompt, reply), cells, where) if self.chat else Document(where, reply, prompt)
+            return _pair(prompt, reply, cells, where, as_chat=self.chat)
         if self._holds_chat(columns, cells):
             return _chat(read_chat(cells[columns[0]], where), cells, where)
         return Document(where, cell_text(cells, columns[0], where))
@@ -117,39 +124,46 @@ class Columns:
             if isinstance(row.cells, dict):
                 names = tuple(row.cells)
                 if names not in unsaid:
-                    used = self._used(row, {column_key(name): x for name, x in row.cells.items()}, document)
-                    unsaid[names] = [x for x in names if column_key(x) not in used]
+                    unsaid[names] = self._unused(row, row.cells, document)
                     if unsaid[names] and len(unsaid) == 1:
-                        notices.remark(f"Columns not read from {name}: {notices.some(list(map(repr, unsaid[names])))}")
+                        listed = notices.some(list(map(repr, unsaid[names])))
+                        notices.remark(f"Columns not read from {name}: {listed}")
                 for column in [x for x in unsaid[names] if row.cells[x] not in ("", None)]:
                     unsaid[names].remove(column)
                     _note_unread(column, name, is_listed=column in next(iter(unsaid)))
             yield document
 
     def _choose(self, row: Row, cells: dict[str, Any]) -> tuple[str, ...]:
-        present = [columns for columns in self._preferences if all(name in cells for name in columns)]
-        if present:  # data sets of chats that were joined have each other's columns, as nulls
-            return next((x for x in present if x[0] not in CHAT_COLUMNS or cells[x[0]] is not None), present[0])
-        halved = (
-            pair for pair in (PAIR_COLUMNS[0], INSTRUCTED) if self.text == "text" and any(x in cells for x in pair)
-        )
-        sought = (self.input, self.target) if self.input else next(halved, ())
+        present = [x for x in self._preferences if all(name in cells for name in x)]
+        for columns in present:
+            # Data sets of chats that were joined have each other's columns, as nulls.
+            if columns[0] not in CHAT_COLUMNS or cells[columns[0]] is not None:
+                return columns
+        if present:
+            return present[0]
+        sought: tuple[str, ...] = (self.input, self.target) if self.input else ()
+        if not sought and self.text == "text":  # the row may have half of a pair
+            halved = (x for x in (PAIR_COLUMNS[0], INSTRUCTED) if cells.keys() & x)
+            sought = next(halved, ())
         missing = " or ".join(repr(name) for name in sought if name not in cells)
-        problem = (
-            "no columns of pairs" if self.pairs_only and not missing else f"no column {missing or repr(self.text)}"
-        )
+        problem = f"no column {missing or repr(self.text)}"
+        if self.pairs_only and not missing:
+            problem = "no columns of pairs"
         cure = "input_column and target_column" if self.pairs_only or missing else "text_column"
-        raise UserError(f"{row.where}: {problem}. Its columns are {', '.join(map(repr, row.cells))}. Set {cure}.")
+        listed = ", ".join(map(repr, row.cells))
+        raise UserError(f"{row.where}: {problem}. Its columns are {listed}. Set {cure}.")
 
-    def _used(self, row: Row, cells: dict[str, Any], document: Document) -> list[str]:
+    def _unused(self, row: Row, given: dict[str, Any], document: Document) -> list[str]:
+        cells = {column_key(name): value for name, value in given.items()}
         used = list(self._choose(row, cells))
         if self._is_instructed(tuple(used)):
             used.append("input")
         if document.ids is not None:
-            used += ["labels", "attention_mask", *self._masks]
+            used += _ID_COLUMNS
         if document.chat is not None:
-            used += ["system", *(x for x in (*CHAT_COLUMNS, *INSTRUCTED, "input") if cells.get(x) is None)]
-        return used
+            used.append("system")
+            used += [x for x in (*CHAT_COLUMNS, *INSTRUCTED, "input") if cells.get(x) is None]
+        return [name for name in given if column_key(name) not in used]
 
     def _is_instructed(self, columns: tuple[str, ...]) -> bool:
         """Named by the user, the same two columns are a plain pair."""
@@ -160,27 +174,15 @@ class Columns:
         is_named_as_text = name in (self.text, *map(column_key, self.usual)) and not self.chat
         return is_chat(cells[name]) or (name in CHAT_COLUMNS and not is_named_as_text)
 
-    @property
-    def _masks(self) -> tuple[str, ...]:
-        return LOSS_MASKS if self.rules > 1 else ()
-
-    def _loss_mask(self, cells: dict[str, Any], where: str) -> np.ndarray | None:
-        """Where every mask of the row asks for a loss."""
-        masks = {name: cells[name] for name in self._masks if cells.get(name) is not None}
-        length = len(cells.get("labels") or cells["input_ids"] or ())
-        for name, mask in masks.items():
-            is_valid = isinstance(mask, list) and len(mask) == length and all(x in (0, 1) for x in mask)
-            require(is_valid, f"{where}: {name!r} should be a list with a 0 or 1 for each of the {length} tokens.")
-        return np.all(list(masks.values()), 0) if masks else None
-
     @functools.cached_property
     def _preferences(self) -> list[tuple[str, ...]]:
-        """The columns to look for, in order. Those that the user named give way only to ready-made ids."""
+        """The columns to look for, in order. Those that the user named come first."""
         if self.input:
             return [(self.input, self.target), ("input_ids",)]
         if self.text != "text" and not self.pairs_only:
             return [(self.text,), ("input_ids",)]
-        chats = [INSTRUCTED] if self.pairs_only else [*((name,) for name in CHAT_COLUMNS), INSTRUCTED]
+        turns = [] if self.pairs_only else [(name,) for name in CHAT_COLUMNS]
+        chats = [*turns, INSTRUCTED]
         choices = [
             tuple(map(column_key, self.usual)),
             ("input_ids",),
@@ -193,6 +195,24 @@ class Columns:
         return [columns for columns in choices if columns]
 
 
+def _loss_mask(cells: dict[str, Any], where: str) -> np.ndarray | None:
+    """Where every mask of the row asks for a loss."""
+    masks = {name: cells[name] for name in LOSS_MASKS if cells.get(name) is not None}
+    length = len(cells.get("labels") or cells["input_ids"] or ())
+    for name, mask in masks.items():
+        require(
+            isinstance(mask, list) and len(mask) == length and all(x in (0, 1) for x in mask),
+            f"{where}: {name!r} should be a list with a 0 or 1 for each of the {length} tokens.",
+        )
+    return np.all(list(masks.values()), 0) if masks else None
+
+
+def _pair(prompt: str, reply: str, cells: dict[str, Any], where: str, as_chat: bool) -> Document:
+    if as_chat:
+        return _chat(exchange(prompt, reply), cells, where)
+    return Document(where, reply, prompt)
+
+
 def _chat(chat: Chat, cells: dict[str, Any], where: str) -> Document:
     if "system" in cells:
         chat = with_system(chat, cell_text(cells, "system", where), where)
@@ -202,7 +222,9 @@ def _chat(chat: Chat, cells: dict[str, Any], where: str) -> Document:
 def _note_unread(column: str, source: str, is_listed: bool) -> None:
     key = column_key(column)
     if _MEANT_FOR_TRAINING.fullmatch(key):
-        cure = "A loss mask is read beside input_ids, as loss_mask." if "mask" in key else "Join it to one that is."
+        cure = "Join it to one that is."
+        if "mask" in key:
+            cure = "A loss mask is read beside input_ids, as loss_mask."
         notices.warn(f"The column {column!r} of {source} is not used. {cure}")
     elif not is_listed:
         notices.remark(f"Not read from some rows of {source}: the column {column!r}")
@@ -211,7 +233,8 @@ def _note_unread(column: str, source: str, is_listed: bool) -> None:
 def cell_text(cells: dict[str, Any], column: str, where: str) -> str:
     value = "" if cells[column] is None else cells[column]
     if not isinstance(value, str):
-        raise UserError(f"{where}: {column!r} should hold text, not {type(value).__name__} ({str(value)[:40]}).")
+        found = f"{type(value).__name__} ({str(value)[:40]})"
+        raise UserError(f"{where}: {column!r} should hold text, not {found}.")
     return checked_text(value, where)
 
 
@@ -227,12 +250,13 @@ def _ids(cells: dict[str, Any], column: str, where: str) -> np.ndarray | None:
 
 @dataclasses.dataclass(frozen=True)
 class Documents:
-    """Documents that can be read any number of times. Nothing is read until then, so a cache can answer first."""
+    """Documents that can be read any number of times. Making them reads nothing."""
 
     name: str
     signature: Any  # JSON that changes when the documents do
     read: Callable[[], Iterable[Document]]  # empty ones too, so that they can be counted
-    is_continuous: Callable[[], bool] = lambda: False  # if so, `read` yields consecutive blocks of one text
+    source_hash: Callable[[], str]
+    is_continuous: Callable[[], bool] = lambda: False  # if so, `read` yields blocks of one text
     vocabulary: str | None = None
     generated: Generated | None = None  # of a task, whose rows need no reading
 
@@ -255,13 +279,21 @@ class Documents:
             if left_out := cap_key and max_rows and _count_rest(source, rows, max_rows):
                 notices.remark(f"Left out of {source.name} by {cap_key}={max_rows}: {left_out}")
 
-        if source.blocks is not None and (columns.input or columns.text != "text") and not columns.pairs_only:
+        names_columns = columns.input or columns.text != "text"
+        if source.blocks is not None and names_columns and not columns.pairs_only:
             notices.warn(f"{source.name} is read as plain text, which has no columns. {TABLES}")
         if max_rows and is_continuous():
-            notices.warn(f"{source.name} is one continuous text, so it is used whole, whatever the cap on rows.")
-        signature = [source.signature, dataclasses.astuple(columns), max_rows]
-        generated = None if source.generated is None else source.generated.first(max_rows)
-        return cls(source.name, signature, read, is_continuous, source.vocabulary, generated)
+            outcome = "so it is used whole, whatever the cap on rows"
+            notices.warn(f"{source.name} is one continuous text, {outcome}.")
+        return cls(
+            source.name,
+            [source.signature, dataclasses.astuple(columns), max_rows],
+            read,
+            source.content_hash,
+            is_continuous,
+            source.vocabulary,
+            source.generated and source.generated.first(max_rows),
+        )
 
     def part(self, name: str, detail: Any, read: Callable[[], Iterable[Document]]) -> "Documents":
         return dataclasses.replace(self, name=name, signature=[self.signature, detail], read=read)
@@ -280,54 +312,3 @@ def _count_rest(source: Source, rows: Iterator[Row], used: int) -> str:
     if count == _MOST_COUNTED:
         return f"at least {count:,} rows"
     return f"{count:,} of {used + count:,} rows" if count else ""
-
-
-class HoldOut:
-    """A seeded choice of validation documents. Of a continuous text, it is the end."""
-
-    def __init__(self, documents: Documents, fraction: float, most: int, seed: int) -> None:
-        self._documents, self._fraction, self._most, self._seed = documents, fraction, most, seed
-        name, detail = documents.name, [fraction, most, seed]
-        self.train = documents.part(name, ["train", *detail], lambda: self._read(held=False))
-        self.validation = documents.part(f"the validation part of {name}", detail, lambda: self._read(held=True))
-
-    def _read(self, held: bool) -> Iterator[Document]:
-        if not self._documents.is_continuous():
-            last = self._last_held_fingerprint
-            for document in self._documents.read():
-                if (not document.is_empty and document.fingerprint(self._seed) <= last) == held:
-                    yield document
-            return
-        before_cut = self._cut
-        for block in self._documents.read():
-            cut = max(before_cut, 0)
-            before_cut -= len(block.text)
-            if text := block.text[cut:] if held else block.text[:cut]:
-                yield block._replace(text=text)
-
-    @functools.cached_property
-    def _cut(self) -> int:
-        return int((1 - self._fraction) * sum(len(block.text) for block in self._documents.read()))
-
-    @functools.cached_property
-    def _last_held_fingerprint(self) -> int:
-        """The documents with the smallest fingerprints are held out, wherever they stand in the file."""
-        every = (document.fingerprint(self._seed) for document in self._documents.read() if not document.is_empty)
-        distinct, name = np.unique(np.fromiter(every, np.uint64)), self._documents.name
-        require(len(distinct), f"{name} is empty: it holds no text.")
-        require(
-            len(distinct) > 1,
-            f"{name} has only one distinct document, so none can be held out. "
-            "Set data.validation, or data.validation_fraction=0.",
-        )
-        count = min(max(round(self._fraction * len(distinct)), 1), len(distinct) - 1, self._most or len(distinct))
-        return int(distinct[count - 1])
-
-
-def excluding(documents: Documents, is_held: Callable[[Document], bool], detail: Any) -> Documents:
-    """The documents that no validation set holds. `detail` identifies those sets."""
-
-    def read() -> Iterable[Document]:
-        return documents.read() if documents.is_continuous() else itertools.filterfalse(is_held, documents.read())
-
-    return documents.part(documents.name, detail, read)

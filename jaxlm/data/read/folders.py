@@ -1,34 +1,44 @@
 """The files that a path, folder or glob names, and their splits. What is left out is named."""
 
 import glob
+import hashlib
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
-from jaxlm.data.options import RULES
 from jaxlm.data.read import readers
 from jaxlm.errors import UserError, require
 from jaxlm.util import cache, notices
 from jaxlm.util.files import cache_dir, describes_run, read_json
 
-VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "test")  # in order of preference
+# The words that name a split, as in the datasets library.
+SPLIT_WORDS = {
+    "train": ("train", "training"),
+    "validation": ("validation", "valid", "val", "dev"),
+    "test": ("test", "testing", "eval", "evaluation"),
+}
+_SHARD = re.compile(r"data/([^/]+)-\d{5}-of-\d{5}[^/]*\.[^/]*")
+_BETWEEN_WORDS = re.compile(r"[-._ 0-9/]")
 _HUB_ID = re.compile(r"[\w-][\w.-]*(/[\w.-]+)?")
-_FIRST_SPLIT_NAME = re.compile(rf"(?:^|/)(train|{'|'.join(VALIDATION_SPLITS)})[-_./]")
-_OF_A_RUN = "config.json metrics.jsonl report.html checkpoints model adapter tokenizer profile tensorboard wandb"
+_OF_A_RUN = {"config.json", "metrics.jsonl", "report.html", "checkpoints", "model", "adapter"}
+_OF_A_RUN |= {"tokenizer", "profile", "tensorboard", "wandb"}
+_HASHED_BLOCKS, _HASHED_BLOCK = 64, 2**16
 _DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 
 
-def find_files(spec: str, rules: int = RULES) -> list[Path]:
+def find_files(spec: str) -> list[Path]:
     """The files that a path, folder or glob names. Empty if it can only be a Hub id."""
     path = Path(spec).expanduser()
     if path.is_file():
         return [path]
     if path.is_dir():
-        return _data_files(path, spec, rules)
-    require(not path.exists(), f"{spec} is not a regular file. Data is read more than once, so save it to a file.")
+        return _data_files(path, spec)
+    cure = "Data is read more than once, so save it to a file."
+    require(not path.exists(), f"{spec} is not a regular file. {cure}")
     if re.search(r"[*?\[]", spec):
-        matches = sorted(Path(x) for x in glob.glob(str(path), recursive=True) if Path(x).is_file())
-        paths = [match for match in matches if not any(map(_is_ours, (match, *match.parents[:-1])))] or matches
+        matches = sorted(filter(Path.is_file, map(Path, glob.glob(str(path), recursive=True))))
+        paths = [x for x in matches if not any(map(_is_ours, (x, *x.parents[:-1])))] or matches
         _remark("jaxlm's own files", spec, sorted(set(matches) - set(paths)), Path())
         require(paths, f"No file matches {spec}.")
         return paths
@@ -37,16 +47,13 @@ def find_files(spec: str, rules: int = RULES) -> list[Path]:
     return []
 
 
-def file_splits(spec: str, rules: int = RULES) -> dict[str, list[Path]]:
-    """A folder's files by split, where their names give one. Any other files are all for training."""
-    paths, root = find_files(spec, rules), Path(spec).expanduser()
+def file_splits(spec: str) -> dict[str, list[Path]]:
+    """A folder's files by split, where their names give one. Other files are all for training."""
+    paths, root = find_files(spec), Path(spec).expanduser()
     if len(paths) < 2:
         return {"train": paths} if paths else {}
     base = root if root.is_dir() else Path(os.path.commonpath(paths))
-    names = {path: path.relative_to(base).as_posix().lower() for path in paths if path.stem.lower() != "readme"}
-    if rules == 1:
-        return (root.is_dir() and _first_splits(names)) or {"train": paths}
-
+    names = {x: x.relative_to(base).as_posix().lower() for x in paths if x.stem.lower() != "readme"}
     splits = _named_splits(names)
     held = sorted({path for split, files in splits.items() if split != "train" for path in files})
     unnamed = sorted(names.keys() - {path for files in splits.values() for path in files})
@@ -56,66 +63,70 @@ def file_splits(spec: str, rules: int = RULES) -> dict[str, list[Path]]:
     is_doubtful = "train" not in splits and unnamed and all(map(readers.is_text, paths))
     if is_doubtful or not root.is_dir():
         notices.warn(
-            f"{spec} is read as one split, with files whose names suggest another: {_listed(held, base)}. "
-            "To keep them apart, give a folder that has train/ and test/."
+            f"{spec} is read as one split, with files whose names suggest another: "
+            f"{_listed(held, base)}. To keep them apart, give a folder that has train/ and test/."
         )
         return {"train": paths}
 
     for path in held:
         found = [split for split, files in splits.items() if path in files]
-        require(len(found) == 1, f"{path} is named for the splits {' and '.join(found)}. Rename it.")
+        both = " and ".join(found)
+        require(len(found) == 1, f"{path} is named for the splits {both}. Rename it.")
     _remark("a README", spec, sorted(set(paths) - names.keys()), base)
     if unnamed and "train" not in splits:
         return {"train": unnamed} | splits
     if unnamed:
         notices.warn(
-            f"Left out of {spec}, since its other files are named after splits: {_listed(unnamed, base)}. "
-            "Put train in a name to use the file."
+            f"Left out of {spec}, since its other files are named after splits: "
+            f"{_listed(unnamed, base)}. Put train in a name to use the file."
         )
     return splits
 
 
 def canonical_split(name: str) -> str:
     """validation for dev or val, and so on."""
-    from datasets.data_files import SPLIT_KEYWORDS
+    return next((split for split, words in SPLIT_WORDS.items() if name in words), name)
 
-    return next((str(split) for split, words in SPLIT_KEYWORDS.items() if name in words), name)
+
+def sampled_hash(paths: Iterable[Path]) -> str:
+    """Of files' sizes and content. Of a file of over 4 MB, it reads evenly spread blocks."""
+    content = hashlib.sha256()
+    for path in paths:
+        size = path.stat().st_size
+        content.update(f"{size} ".encode())
+        with path.open("rb") as file:
+            for start in range(0, size, max(size // _HASHED_BLOCKS, _HASHED_BLOCK)):
+                file.seek(start)
+                content.update(file.read(_HASHED_BLOCK))
+    return content.hexdigest()
 
 
 def _named_splits(names: dict[Path, str]) -> dict[str, list[Path]]:
-    """The datasets library's rule, applied to our list of files."""
-    from datasets.data_files import _get_data_files_patterns
-    from fsspec.utils import glob_translate
-
-    def matching(pattern: str) -> list[str]:
-        return list(filter(re.compile(glob_translate(pattern)).match, names.values()))
-
-    try:
-        patterns = _get_data_files_patterns(matching)
-    except FileNotFoundError:  # only READMEs
-        return {}
-    except ValueError as error:
-        raise UserError(f"{os.path.commonpath(list(names))}: {error}") from error
-    found = {str(split): {name for x in each for name in matching(x)} for split, each in patterns.items()}
-    return {split: [path for path, name in names.items() if name in found[split]] for split in found}
-
-
-def _first_splits(names: dict[Path, str]) -> dict[str, list[Path]]:
-    """Under data.rules=1, every name must begin with a split."""
-    splits: dict[str, list[Path]] = {}
-    for path, name in names.items():
-        found = _FIRST_SPLIT_NAME.search(name)
-        splits.setdefault(found[1] if found else "", []).append(path)
-    return splits if "train" in splits and "" not in splits else {}
+    """By the first of these to name any: data/SPLIT-00000-of-00001, folders, and file names."""
+    shards = {path: found[1] for path, name in names.items() if (found := _SHARD.fullmatch(name))}
+    if shards:
+        present = set(shards.values())
+        order = [x for x in SPLIT_WORDS if x in present] + sorted(present - SPLIT_WORDS.keys())
+        return {split: [path for path in shards if shards[path] == split] for split in order}
+    folder_words = {x: _BETWEEN_WORDS.split(os.path.dirname(name)) for x, name in names.items()}
+    # The last word of a file's name is its extension.
+    file_words = {x: _BETWEEN_WORDS.split(x.name.lower())[:-1] for x in names}
+    for words in (folder_words, file_words):
+        splits = {
+            split: [path for path in names if set(words[path]) & set(keywords)]
+            for split, keywords in SPLIT_WORDS.items()
+        }
+        if any(splits.values()):
+            return {split: paths for split, paths in splits.items() if paths}
+    return {"train": list(names)}
 
 
-def _data_files(root: Path, spec: str, rules: int) -> list[Path]:
-    files = _walk(root, spec, follow_links=rules > 1)
-    paths = [path for path in files if path.is_file() and readers.format_of(path) in readers.READERS]
-    if rules == 1:
-        paths = [path for path in paths if path.suffix.lower() not in (".zst", ".xz", ".bz2")]
+def _data_files(root: Path, spec: str) -> list[Path]:
+    files = _walk(root, spec)
+    paths = [x for x in files if x.is_file() and readers.format_of(x) in readers.READERS]
     kinds = ", ".join(readers.READERS)
-    require(paths, f"The folder {spec} holds no data files ({kinds}). To read others as text, give '{spec}/*'.")
+    cure = f"To read others as text, give '{spec}/*'."
+    require(paths, f"The folder {spec} holds no data files ({kinds}). {cure}")
     if unknown := sorted(set(files) - set(paths)):
         notices.warn(
             f"Left out of {spec}: {_listed(unknown, root)}. A folder gives its {kinds} files. "
@@ -129,7 +140,7 @@ def _data_files(root: Path, spec: str, rules: int) -> list[Path]:
     return sorted(set(paths) - set(about))
 
 
-def _walk(root: Path, spec: str, follow_links: bool) -> list[Path]:
+def _walk(root: Path, spec: str) -> list[Path]:
     files: list[Path] = []
     hidden: list[Path] = []
     ours: list[Path] = []
@@ -143,7 +154,7 @@ def _walk(root: Path, spec: str, follow_links: bool) -> list[Path]:
                 ours.append(path)
             elif path.name.startswith("."):
                 hidden.append(path)
-            elif not path.is_dir() or (path.is_symlink() and not follow_links):
+            elif not path.is_dir():
                 files.append(path)
             elif path.resolve() not in seen:
                 seen.add(path.resolve())
@@ -157,7 +168,7 @@ def _is_ours(path: Path) -> bool:
     """Whether this is an export, a part of a workdir or a part of the cache."""
     if path.name in cache.KINDS and path.resolve() == cache_dir(path.name).resolve():
         return True
-    if path.name in _OF_A_RUN.split() and describes_run(_config_keys(path.parent)):
+    if path.name in _OF_A_RUN and describes_run(_config_keys(path.parent)):
         return True
     return path.is_dir() and "jaxlm" in _config_keys(path)
 

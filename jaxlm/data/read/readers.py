@@ -8,13 +8,10 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxlm.data.options import AS_USUAL, Reading
 from jaxlm.data.read.chats import is_chat
-from jaxlm.data.read.tables import TITLE_LINES as TITLE_LINES
-from jaxlm.data.read.tables import column_key as column_key
-from jaxlm.data.read.tables import table_rows
+from jaxlm.data.read.tables import column_key, table_rows
 from jaxlm.data.read.text_files import BLOCK, COMPRESSIONS, numbered_lines, open_bytes, open_text
-from jaxlm.errors import UserError, first_line, require
+from jaxlm.errors import UserError, first_line
 from jaxlm.util import notices
 
 SEPARATOR = "<|endoftext|>"  # a line that reads this ends a document in a text file
@@ -24,7 +21,7 @@ LONG = 2**22  # characters of one document that are held in memory
 
 
 class Opening:
-    """All but the end of a very long document. It waits in a temporary file, so that memory stays flat."""
+    """All but the end of a very long document. It waits in a file, so that memory stays flat."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile("w+", encoding="utf-8", errors="surrogatepass", newline="")  # noqa: SIM115
@@ -56,14 +53,14 @@ def is_text(path: Path) -> bool:
     return READERS.get(format_of(path), read_text) is read_text
 
 
-def read_rows(path: Path, wanted: Collection[str], reading: Reading = AS_USUAL) -> Iterator[Row]:
+def read_rows(path: Path, wanted: Collection[str], encoding: str) -> Iterator[Row]:
     """A file's rows. The `wanted` columns help to find a table's header."""
-    return READERS.get(format_of(path), read_text)(path, wanted, reading)
+    return READERS.get(format_of(path), read_text)(path, wanted, encoding)
 
 
-def text_blocks(path: Path, reading: Reading = AS_USUAL) -> Iterator[str]:
+def text_blocks(path: Path, encoding: str) -> Iterator[str]:
     """A text file in blocks that end, where they can, with a line."""
-    with open_text(path, reading) as file:
+    with open_text(path, encoding) as file:
         while block := file.read(BLOCK):
             yield block + file.readline(BLOCK)
 
@@ -93,40 +90,48 @@ def split_documents(blocks: Iterable[str], name: str) -> Iterator[Row]:
         yield Row(f"{name}, line {line}", text if line == 1 else text.removesuffix("\n"), opening)
 
 
-def read_text(path: Path, wanted: Collection[str], reading: Reading = AS_USUAL) -> Iterator[Row]:
-    return split_documents(text_blocks(path, reading), str(path))
+def read_text(path: Path, wanted: Collection[str], encoding: str) -> Iterator[Row]:
+    return split_documents(text_blocks(path, encoding), str(path))
 
 
-def read_json_lines(path: Path, wanted: Collection[str], reading: Reading = AS_USUAL) -> Iterator[Row]:
+def read_json_lines(path: Path, wanted: Collection[str], encoding: str) -> Iterator[Row]:
     """One row a line, or a list of rows that was saved under this extension."""
-    with open_text(path, reading) as file:
+    with open_text(path, encoding) as file:
         is_list = file.read(BLOCK).lstrip().startswith("[")
-    return read_json(path, wanted, reading) if is_list else _json_lines(path, reading)
+    return read_json(path, wanted, encoding) if is_list else _json_lines(path, encoding)
 
 
-def _json_lines(path: Path, reading: Reading) -> Iterator[Row]:
-    for number, line in numbered_lines(path, reading):
-        if line := line.lstrip("\ufeff").strip():  # files that were joined keep their byte order marks
+def _json_lines(path: Path, encoding: str) -> Iterator[Row]:
+    for number, line in numbered_lines(path, encoding):
+        if line := line.lstrip("\ufeff").strip():  # joined files keep their byte order marks
             yield _json_row(_parse_json(line, path, number), f"{path}, line {number}")
 
 
-def read_json(path: Path, wanted: Collection[str], reading: Reading = AS_USUAL) -> Iterator[Row]:
+def read_json(path: Path, wanted: Collection[str], encoding: str) -> Iterator[Row]:
     """A list of rows, an object that holds one such list, or one row a line."""
-    with open_text(path, reading) as file:
+    with open_text(path, encoding) as file:
         lines = list(itertools.islice(filter(None, map(str.strip, file)), 2))
     if not lines or (len(lines) == 2 and lines[0][-1] + lines[1][0] in ("}{", "][")):
-        yield from _json_lines(path, reading)
+        yield from _json_lines(path, encoding)
         return
-    with open_text(path, reading) as file:
+    with open_text(path, encoding) as file:
         value = _parse_json(file.read(), path, 1)
-    if isinstance(value, dict) and not any(column_key(x) in wanted and not _is_rows(value[x]) for x in value):
-        lists = [key for key, item in value.items() if isinstance(item, list)]
-        if len(lists) == 1 and not (reading.rules > 1 and is_chat(value[lists[0]])):
-            if others := [repr(key) for key in value if key not in lists]:
-                notices.remark(f"Not read from {path}, beside its list {lists[0]!r}: {notices.some(others)}")
-            value = value[lists[0]]
+    if isinstance(value, dict):
+        value = _list_inside(value, wanted, path)
     for number, item in enumerate(value if isinstance(value, list) else [value], 1):
         yield _json_row(item, f"{path}, row {number}")
+
+
+def _list_inside(value: dict[str, Any], wanted: Collection[str], path: Path) -> Any:
+    """An object's one list of rows. Or the object, if it is a row itself."""
+    is_row = any(column_key(key) in wanted and not _is_rows(x) for key, x in value.items())
+    lists = [key for key, item in value.items() if isinstance(item, list)]
+    if is_row or len(lists) != 1 or is_chat(value[lists[0]]):
+        return value
+    if others := [repr(key) for key in value if key not in lists]:
+        listed = notices.some(others)
+        notices.remark(f"Not read from {path}, beside its list {lists[0]!r}: {listed}")
+    return value[lists[0]]
 
 
 def _is_rows(value: Any) -> bool:
@@ -137,24 +142,27 @@ def _parse_json(text: str, path: Path, first_line_number: int) -> Any:
     try:
         return json.loads(text, strict=False)
     except json.JSONDecodeError as error:
-        line = first_line_number + error.lineno - 1
-        raise UserError(f"{path}, line {line}: not valid JSON ({error.msg}, column {error.colno}).") from error
+        where = f"{path}, line {first_line_number + error.lineno - 1}"
+        raise UserError(f"{where}: not valid JSON ({error.msg}, column {error.colno}).") from error
     except (RecursionError, ValueError) as error:
-        raise UserError(f"{path}, line {first_line_number}: JSON that is nested too deeply or too large.") from error
+        where = f"{path}, line {first_line_number}"
+        raise UserError(f"{where}: JSON that is nested too deeply or too large.") from error
 
 
 def _json_row(value: Any, where: str) -> Row:
     if is_chat(value):
         return Row(where, {"messages": value})
-    require(isinstance(value, dict | str | None), f'{where}: expected an object such as {{"text": "..."}}.')
+    if not isinstance(value, dict | str | None):
+        raise UserError(f'{where}: expected an object such as {{"text": "..."}}.')
     return Row(where, value or "")
 
 
-def read_table(path: Path, wanted: Collection[str], reading: Reading = AS_USUAL) -> Iterator[Row]:
-    return itertools.starmap(Row, table_rows(path, wanted, reading, is_tsv=format_of(path) == ".tsv"))
+def read_table(path: Path, wanted: Collection[str], encoding: str) -> Iterator[Row]:
+    is_tsv = format_of(path) == ".tsv"
+    return itertools.starmap(Row, table_rows(path, wanted, encoding, is_tsv))
 
 
-def read_columnar(path: Path, wanted: Collection[str], reading: Reading = AS_USUAL) -> Iterator[Row]:
+def read_columnar(path: Path, wanted: Collection[str], encoding: str) -> Iterator[Row]:
     """Parquet or Arrow, a batch of rows at a time."""
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -169,7 +177,8 @@ def read_columnar(path: Path, wanted: Collection[str], reading: Reading = AS_USU
                 batches = map(reader.get_batch, range(reader.num_record_batches))
             else:
                 batches = pa.ipc.open_stream(file)
-            yield from numbered_rows((row for batch in batches for row in batch.to_pylist()), str(path))
+            rows = (row for batch in batches for row in batch.to_pylist())
+            yield from numbered_rows(rows, str(path))
         except pa.ArrowException as error:
             raise UserError(f"Cannot read {path}: {first_line(error)}") from error
 
@@ -178,7 +187,7 @@ def numbered_rows(rows: Iterable[dict[str, Any]], name: str) -> Iterator[Row]:
     return (Row(f"{name}, row {number}", cells) for number, cells in enumerate(rows, 1))
 
 
-READERS: dict[str, Callable[[Path, Collection[str], Reading], Iterator[Row]]] = {
+READERS: dict[str, Callable[[Path, Collection[str], str], Iterator[Row]]] = {
     ".txt": read_text,
     ".md": read_text,
     ".jsonl": read_json_lines,

@@ -1,28 +1,22 @@
-"""Finds what a SOURCE names: files, a saved or Hub data set, a built-in corpus or a generated task."""
+"""Finds what a SOURCE names: files, a saved or Hub data set, a built-in corpus or a task."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxlm.data.options import AS_USUAL, RULES, Reading
-from jaxlm.data.read import corpora, probes, readers
-from jaxlm.data.read.corpora import CORPORA
-from jaxlm.data.read.folders import VALIDATION_SPLITS as VALIDATION_SPLITS
-from jaxlm.data.read.folders import canonical_split
-from jaxlm.data.read.folders import file_splits as file_splits
-from jaxlm.data.read.folders import find_files as find_files
+from jaxlm.data.read import builtin, folders, hub_datasets, readers, tasks
 from jaxlm.data.read.readers import Row
+from jaxlm.data.read.tables import column_key
 from jaxlm.errors import UserError, first_line, require, suggest
-from jaxlm.util import notices
+from jaxlm.util import hub, notices
 from jaxlm.util.files import digest, read_json
-from jaxlm.util.hub import HubData
-from jaxlm.util.hub import import_datasets as import_datasets
 
 TOKENIZER_NOTE = "jaxlm.json"  # beside a prepared data set: which vocabulary made its ids
 GIVEN_TEXT = "the given text"  # the name of a Python string, in messages and in config.json
-_NO_FILES = ("builtin:", probes.PREFIX)
+_NO_FILES = (builtin.PREFIX, tasks.PREFIX)
+_SCORED_SPLITS = (*folders.SPLIT_WORDS["validation"], "test", "train")  # in order of preference
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,16 +25,24 @@ class Source:
 
     name: str
     signature: Any  # JSON that changes when the content does: the key of the token cache
-    rows: Callable[[Collection[str]], Iterator[Row]]  # takes the wanted columns, which help to find a header
+    rows: Callable[[Collection[str]], Iterator[Row]]  # the wanted columns help to find a header
     blocks: Callable[[], Iterable[str]] | None = None  # if it is a single text
     vocabulary: str | None = None  # the fingerprint of the tokenizer that made its ids, if known
     size: int | None = None  # in rows, if known without reading them
-    first: Callable[[int], "Source"] | None = None  # of a Hub split: the same, but fetching only so many rows
-    generated: probes.Generated | None = None  # of a task
+    first: Callable[[int], "Source"] | None = None  # of a Hub split: fetches only so many rows
+    generated: tasks.Generated | None = None
+    files: Sequence[Path] = ()
+
+    def content_hash(self) -> str:
+        """Unlike the signature, it stays the same when files are copied or moved."""
+        return folders.sampled_hash(self.files) if self.files else digest(self.signature)
 
 
 def from_string(text: str) -> Source:
-    return Source(GIVEN_TEXT, digest(text), lambda _: readers.split_documents([text], GIVEN_TEXT), lambda: [text])
+    def rows(wanted: Collection[str]) -> Iterator[Row]:
+        return readers.split_documents([text], GIVEN_TEXT)
+
+    return Source(GIVEN_TEXT, digest(text), rows, lambda: [text])
 
 
 def open_splits(
@@ -48,166 +50,197 @@ def open_splits(
     subset: str = "",
     without: Collection[Path] = (),
     *,
-    reading: Reading = AS_USUAL,
+    encoding: str = "",
+    reading: str = "",  # SHIM
     subset_key: str = "data.subset",
     subset_is_optional: bool = False,
     seed: int = 0,
     split_seed: int | None = None,
 ) -> dict[str, Source]:
-    """A source's splits by name. Training leaves out the files in `without`, unless it has no others.
+    """A source's splits by name. Training leaves out the files in `without`, if it has others.
 
     The seeds are for a task's training and validation rows.
     """
-    splits = (
-        _task_splits(spec, seed, split_seed or 0) if probes.is_task(spec) else _local_splits(spec, without, reading)
-    )
-    if splits:
-        if subset and not subset_is_optional:
-            notices.warn(f"{subset_key}={subset} is not used: only a Hub data set has subsets, and {spec} is local.")
-        return splits
-    data = HubData(spec, subset, key=subset_key, subset_is_optional=subset_is_optional)
-    return {split: _from_hub(data, subset, split) for split in data.splits}
-
-
-def named_split(splits: dict[str, Source], spec: str, name: str) -> Source:
-    return splits[split_named(splits, spec, name)]
+    encoding = encoding or reading  # SHIM
+    if tasks.is_task(spec):
+        splits = _task_splits(spec, seed, split_seed or 0)
+    elif spec.startswith(builtin.PREFIX):
+        splits = {"train": _from_builtin(spec)}
+    elif _is_saved(spec):
+        splits = _saved_splits(Path(spec).expanduser())
+    elif files := folders.file_splits(spec):
+        splits = _file_splits(spec, files, without, encoding)
+    else:
+        with hub.explained(spec):
+            builder = hub_datasets.open_builder(spec, subset, None, subset_key, subset_is_optional)
+        sizes = hub_datasets.split_sizes(builder)
+        return {split: _from_hub(builder, split, size) for split, size in sizes.items()}
+    if subset and not subset_is_optional:
+        reason = f"only a Hub data set has subsets, and {spec} is local"
+        notices.warn(f"{subset_key}={subset} is not used: {reason}.")
+    return splits
 
 
 def split_named(splits: Collection[str], spec: str, name: str) -> str:
     """The split that a user's name stands for, as "dev" does for "validation"."""
-    found = name if name in splits else canonical_split(name)
+    found = name if name in splits else folders.canonical_split(name)
     require(found in splits, f"{spec} has no split {name!r}. {suggest(name, splits)}")
     return found
 
 
-def training_split(splits: dict[str, Source], spec: str, name: str = "") -> Source:
+def training_split(splits: Collection[str], spec: str, name: str, key: str) -> str:
+    """The named split. By default train, or the only one. `key` is where the user names it."""
     if name:
-        return named_split(splits, spec, name)
-    require("train" in splits or len(splits) == 1, f"{spec} has no train split. Set data.split: {', '.join(splits)}.")
-    return splits.get("train") or next(iter(splits.values()))
+        return split_named(splits, spec, name)
+    if len(splits) == 1:
+        return next(iter(splits))
+    listed = ", ".join(splits)
+    require("train" in splits, f"{spec} has no train split. Set {key} to one of: {listed}.")
+    return "train"
 
 
-def validation_split(splits: dict[str, Source], spec: str, trained: Source | None = None) -> Source | None:
-    """The split to validate on, if the source has one beside the one that is `trained` on."""
-    others = [name for name, source in splits.items() if source is not trained and len(splits) > 1]
-    name = next((name for name in VALIDATION_SPLITS if name in others), None)
+def validation_split(others: Collection[str], spec: str) -> str | None:
+    """The split to validate on, among those that are not trained on."""
+    name = next((name for name in _SCORED_SPLITS if name in others and name != "train"), None)
     if name == "test":
-        notices.warn(f"{spec} has no validation split, so its test split is used. Do not report it as unseen data.")
-    return None if name is None else splits[name]
+        advice = "Do not report it as unseen data."
+        notices.warn(f"{spec} has no validation split, so its test split is used. {advice}")
+    return name
 
 
-def scoring_split(spec: str, subset: str = "", split: str = "", *, key: str = "--split", **options: Any) -> Source:
-    """The named split. By default the one for validation, or the only one. `options` are those of `open_splits`."""
+def scoring_split(
+    spec: str,
+    subset: str = "",
+    split: str = "",
+    *,
+    key: str = "--split",
+    **options: Any,
+) -> Source:
+    """Opens a source with `open_splits`' options, and chooses the split to score."""
     return choose_for_scoring(open_splits(spec, subset, **options), spec, split, key)
 
 
 def choose_for_scoring(splits: dict[str, Source], spec: str, split: str, key: str) -> Source:
+    """The named split. By default the one for validation, or the only one."""
     if split:
-        return named_split(splits, spec, split)
-    usual = [name for name in (*VALIDATION_SPLITS, "train") if name in splits]
-    require(usual or len(splits) == 1, f"{spec} has no validation split. Set {key}: {', '.join(splits)}.")
+        return splits[split_named(splits, spec, split)]
+    usual = [name for name in _SCORED_SPLITS if name in splits]
+    listed = ", ".join(splits)
+    require(usual or len(splits) == 1, f"{spec} has no validation split. Set {key}: {listed}.")
     return splits[(usual or list(splits))[0]]
 
 
 def local_files(spec: str) -> list[Path]:
     """The user's files that a source names, if it names any."""
-    return [] if spec.startswith(_NO_FILES) else find_files(spec)
+    return [] if spec.startswith(_NO_FILES) else folders.find_files(spec)
 
 
-def scoring_files(spec: str, split: str = "", rules: int = RULES) -> list[Path]:
+def scoring_files(spec: str, split: str) -> list[Path]:
     """Those of `local_files` that `scoring_split` reads."""
-    is_files = not spec.startswith(_NO_FILES) and not _is_saved(Path(spec).expanduser())
-    splits = file_splits(spec, rules) if is_files else {}
-    names = (split, canonical_split(split)) if split else (*VALIDATION_SPLITS, "train")
+    if spec.startswith(_NO_FILES) or _is_saved(spec):
+        return []
+    splits = folders.file_splits(spec)
+    names = (split, folders.canonical_split(split)) if split else _SCORED_SPLITS
     return next((splits[name] for name in names if name in splits), [])
 
 
-def _is_saved(path: Path) -> bool:
-    return (path / "dataset_dict.json").is_file() or (path / "dataset_info.json").is_file()
-
-
 def _task_splits(spec: str, seed: int, split_seed: int) -> dict[str, Source]:
-    task = probes.parse(spec)
-    splits = (
-        probes.Generated(task, "train", seed, task.rows),
-        probes.Generated(task, "validation", split_seed, task.validation_rows),
-    )
-    return {split.split: _from_task(split, f"{spec} ({split.split})") for split in splits}
+    task = tasks.parse(spec)
+    train = tasks.Generated(task, "train", seed, task.rows)
+    validation = tasks.Generated(task, "validation", split_seed, task.validation_rows)
+    return {x.split: _from_task(x, f"{spec} ({x.split})") for x in (train, validation)}
 
 
-def _from_task(split: probes.Generated, name: str) -> Source:
+def _from_task(split: tasks.Generated, name: str) -> Source:
     def rows(wanted: Collection[str]) -> Iterator[Row]:
         arrays = map(split.row, range(split.count))
-        return readers.numbered_rows(({"input_ids": x.tolist(), "labels": y.tolist()} for x, y in arrays), name)
+        cells = ({"input_ids": ids.tolist(), "labels": labels.tolist()} for ids, labels in arrays)
+        return readers.numbered_rows(cells, name)
 
-    vocabulary = split.tokenizer.vocabulary_fingerprint
-    return Source(name, split.identity, rows, vocabulary=vocabulary, size=split.count, generated=split)
+    return Source(name, split.identity, rows, size=split.count, generated=split)
 
 
-def _local_splits(spec: str, without: Collection[Path], reading: Reading) -> dict[str, Source]:
-    if spec.startswith("builtin:"):
-        name = spec.removeprefix("builtin:")
-        require(name in CORPORA, f"There is no corpus {spec}. {suggest(spec, (f'builtin:{x}' for x in CORPORA))}")
-        source = Source(spec, corpora.signature(name), lambda _: readers.numbered_rows(corpora.rows(name), spec))
-        return {"train": source}
-    if _is_saved(path := Path(spec).expanduser()):
-        return _saved_dataset(path)
-    files = file_splits(spec, reading.rules)
+def _from_builtin(spec: str) -> Source:
+    name = spec.removeprefix(builtin.PREFIX)
+    nearest = suggest(spec, (builtin.PREFIX + x for x in builtin.CORPORA))
+    require(name in builtin.CORPORA, f"There is no corpus {spec}. {nearest}")
+    signature = builtin.signature(name)
+    return Source(spec, signature, lambda _: readers.numbered_rows(builtin.rows(name), spec))
+
+
+def _file_splits(
+    spec: str,
+    files: dict[str, list[Path]],
+    without: Collection[Path],
+    encoding: str,
+) -> dict[str, Source]:
     held = set(map(Path.resolve, without))
     if kept := [path for path in files.get("train", []) if path.resolve() not in held]:
         files["train"] = kept
     elif "train" in files:
-        notices.warn(f"{spec} is also the validation data, so that loss says nothing about unseen text.")
+        outcome = "so that loss says nothing about unseen text"
+        notices.warn(f"{spec} is also the validation data, {outcome}.")
     names = {split: f"{spec} ({split})" if len(files) > 1 else spec for split in files}
-    return {split: _from_files(names[split], paths, reading) for split, paths in files.items()}
+    return {split: _from_files(names[split], paths, encoding) for split, paths in files.items()}
 
 
 def _file_signature(paths: Iterable[Path]) -> str:
-    stats = ((path.resolve(), path.stat()) for path in paths)
-    return digest([(str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats])
+    stats = ((str(path.resolve()), path.stat()) for path in paths)
+    return digest([(path, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for path, x in stats])
 
 
-def _from_files(spec: str, paths: list[Path], reading: Reading) -> Source:
+def _from_files(name: str, paths: list[Path], encoding: str) -> Source:
     def rows(wanted: Collection[str]) -> Iterator[Row]:
-        return (row for path in paths for row in readers.read_rows(path, wanted, reading))
+        return (row for path in paths for row in readers.read_rows(path, wanted, encoding))
 
     is_one_text = len(paths) == 1 and readers.is_text(paths[0])
-    blocks = functools.partial(readers.text_blocks, paths[0], reading) if is_one_text else None
-    return Source(spec, [spec, _file_signature(paths), reading], rows, blocks)
+    blocks = functools.partial(readers.text_blocks, paths[0], encoding) if is_one_text else None
+    return Source(name, [name, _file_signature(paths), encoding], rows, blocks, files=paths)
 
 
-def _saved_dataset(path: Path) -> dict[str, Source]:
+def _is_saved(spec: str) -> bool:
+    folder = Path(spec).expanduser()
+    return (folder / "dataset_dict.json").is_file() or (folder / "dataset_info.json").is_file()
+
+
+def _saved_splits(folder: Path) -> dict[str, Source]:
+    import datasets
+
     try:
-        loaded = import_datasets().load_from_disk(str(path))
+        loaded = datasets.load_from_disk(str(folder))
     except (OSError, ValueError, KeyError) as error:
-        raise UserError(f"Cannot load the data set in {path}: {first_line(error)}") from error
-    vocabulary = read_json(path / TOKENIZER_NOTE).get("vocabulary") if (path / TOKENIZER_NOTE).exists() else None
+        raise UserError(f"Cannot load the data set in {folder}: {first_line(error)}") from error
+    note = folder / TOKENIZER_NOTE
+    vocabulary = read_json(note).get("vocabulary") if note.exists() else None
     if not isinstance(loaded, dict):
-        return {"train": _from_dataset(loaded, str(path), vocabulary)}
-    return {name: _from_dataset(dataset, f"{path} ({name})", vocabulary) for name, dataset in loaded.items()}
+        return {"train": _from_saved(loaded, str(folder), vocabulary)}
+    return {name: _from_saved(x, f"{folder} ({name})", vocabulary) for name, x in loaded.items()}
 
 
-def _from_dataset(dataset: Any, name: str, vocabulary: str | None = None) -> Source:
-    signature = [name, _file_signature(Path(entry["filename"]) for entry in dataset.cache_files)]
+def _from_saved(dataset: Any, name: str, vocabulary: str | None) -> Source:
+    files = [Path(entry["filename"]) for entry in dataset.cache_files]
+    signature = [name, _file_signature(files)]
     rows = functools.partial(_dataset_rows, dataset, name)
-    return Source(name, signature, rows, vocabulary=vocabulary, size=len(dataset))
+    return Source(name, signature, rows, vocabulary=vocabulary, size=len(dataset), files=files)
 
 
-def _from_hub(data: HubData, subset: str, split: str, most: int = 0) -> Source:
-    name = f"{data.name} ({split})"
-    load = functools.cache(lambda: data.load(split, most))
+def _from_hub(builder: Any, split: str, size: int | None, max_rows: int = 0) -> Source:
+    name = f"{builder.repo_id} ({split})"
+    load = functools.cache(lambda: hub_datasets.load_split(builder, split, max_rows))
     return Source(
         name,
-        [name, subset, data.revision, most],
+        [name, builder.config.name, builder.hash, max_rows],
         lambda wanted: _dataset_rows(load(), name, wanted),
-        size=data.rows_in(split),
-        first=functools.partial(_from_hub, data, subset, split),
+        size=size,
+        first=functools.partial(_from_hub, builder, split, size),
     )
 
 
 def _dataset_rows(dataset: Any, name: str, wanted: Collection[str]) -> Iterator[Row]:
-    # Other columns may hold images or sound, which would be decoded. They stay as names, for messages.
-    columns = [x for x in dataset.column_names if readers.column_key(x) in wanted] or dataset.column_names[:1]
-    unread = dict.fromkeys(dataset.column_names, ...)
+    # Other columns may hold images or sound. They are not read, but keep their names for messages.
+    names = dataset.column_names
+    columns = [x for x in names if column_key(x) in wanted] or names[:1]
+    unread = dict.fromkeys(names, ...)
     batches = dataset.select_columns(columns).with_format("arrow").iter(256)
-    return readers.numbered_rows((unread | row for batch in batches for row in batch.to_pylist()), name)
+    cells = (unread | row for batch in batches for row in batch.to_pylist())
+    return readers.numbered_rows(cells, name)

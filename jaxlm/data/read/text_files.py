@@ -1,4 +1,4 @@
-"""Opens a file as text. xopen unpacks it, and chardet names its encoding unless that is plainly UTF-8."""
+"""Opens a file as text. xopen unpacks it, and chardet names an encoding other than UTF-8."""
 
 import contextlib
 import functools
@@ -10,24 +10,27 @@ from typing import IO, Any
 import chardet
 from xopen import xopen
 
-from jaxlm.data.options import AS_USUAL, Reading
 from jaxlm.errors import UserError, first_line, require
 from jaxlm.util import notices
 
 BLOCK = 2**20
 MAX_RECORD = 2**26  # characters in a line or a cell
-STRAY_BYTES = 4  # more zero bytes than this at a file's start mean UTF-16 or no text
 COMPRESSIONS = (".gz", ".zst", ".xz", ".bz2")
 _SAMPLE = 200_000  # bytes shown to chardet
-_SURE = 0.1  # a few accented letters give chardet less confidence than this, in any encoding at all
+_SURE = 0.1  # a few accented letters give chardet less confidence than this, whatever it guesses
+_MARKED = ("UTF-8", "UTF-32-LE", "UTF-32-BE", "UTF-16-LE", "UTF-16-BE")  # longer marks first
+_CURE = "set data.encoding (--encoding)"
 
 
 @contextlib.contextmanager
 def open_bytes(path: Path) -> Iterator[Any]:
     """The file's content, unpacked if it is compressed."""
     try:
-        # Given no name, xopen goes by the content: a browser may have unpacked a file that is still called .gz.
-        with path.open("rb") as file, xopen(open(file.fileno(), "rb", closefd=False), "rb", threads=0) as unpacked:
+        # Given no name, xopen goes by the content. A browser may have unpacked a file named .gz.
+        with (
+            path.open("rb") as file,
+            xopen(open(file.fileno(), "rb", closefd=False), "rb", threads=0) as unpacked,
+        ):
             yield unpacked
     except UserError:
         raise
@@ -36,9 +39,12 @@ def open_bytes(path: Path) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def open_text(path: Path, reading: Reading = AS_USUAL) -> Iterator[IO[str]]:
-    """The file's text, with no byte order mark, and with every kind of line end turned into a line feed."""
-    encoding = _encoding(path, reading)
+def open_text(path: Path, encoding: str = "") -> Iterator[IO[str]]:
+    """The file's text, with no byte order mark, and a line feed for every kind of line end."""
+    if not encoding:
+        encoding = _detect(path, path.stat().st_ctime_ns, path.stat().st_size)
+        if encoding not in _MARKED:
+            notices.warn(f"{path} is not UTF-8, and is read as {encoding}. If wrong, {_CURE}.")
     with open_bytes(path) as file:
         try:
             text = io.TextIOWrapper(file, encoding=encoding)
@@ -46,54 +52,45 @@ def open_text(path: Path, reading: Reading = AS_USUAL) -> Iterator[IO[str]]:
                 text.seek(0)
             yield text
         except UnicodeError as error:
-            raise UserError(
-                f"{path}, line {_first_bad_line(path, encoding)}: bytes that are not {encoding}. "
-                "Mend that line, or set data.encoding (--encoding)."
-            ) from error
+            where = f"{path}, line {_first_bad_line(path, encoding)}"
+            cure = f"Mend that line, or {_CURE}."
+            raise UserError(f"{where}: bytes that are not {encoding}. {cure}") from error
 
 
-def numbered_lines(path: Path, reading: Reading = AS_USUAL) -> Iterator[tuple[int, str]]:
-    with open_text(path, reading) as file:
+def numbered_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
+    with open_text(path, encoding) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD + 1), ""), 1):
             if len(line) > MAX_RECORD:
-                raise UserError(f"{path}, line {number}: longer than the limit, {MAX_RECORD:,} characters.")
+                limit = f"{MAX_RECORD:,} characters"
+                raise UserError(f"{path}, line {number}: longer than the limit, {limit}.")
             yield number, line
 
 
-def _encoding(path: Path, reading: Reading) -> str:
-    if reading.encoding:
-        return reading.encoding
-    guess = _guess(path, path.stat().st_ctime_ns, path.stat().st_size)
-    if guess.startswith("UTF"):
-        return guess
-    guess = guess if reading.rules > 1 else "Windows-1252"
-    notices.warn(f"{path} is not UTF-8, and is read as {guess}. If that is wrong, set data.encoding (--encoding).")
-    return guess
-
-
 @functools.lru_cache(maxsize=4096)
-def _guess(path: Path, *version: int) -> str:
+def _detect(path: Path, *version: int) -> str:
     with open_bytes(path) as file:
-        zeros = file.peek(4096)[:4096].count(0)
-        lines = _telling_lines(file)
-    sample = b"".join(lines)
-    is_utf8 = [len(line.decode(errors="ignore").encode()) == len(line) for line in lines]
-    # Other encodings seldom make a line of valid UTF-8. Such a file has faults, which are then reported by line.
-    if zeros <= min(STRAY_BYTES, len(sample) // 4) and sum(is_utf8) >= len(lines) / 4:
+        start = file.peek(4096)[:4096]
+        for encoding in _MARKED:
+            if start.startswith("\ufeff".encode(encoding)):
+                return encoding
+        # chardet would take token ids for UTF-16.
+        require(b"\0" not in start, f"{path} holds binary data. If it is text after all, {_CURE}.")
+        lines = _lines_beyond_ascii(file)
+    # chardet would misread all of a UTF-8 file for one damaged line, which we report by number.
+    valid = [line for line in lines if line.decode(errors="ignore").encode() == line]
+    if len(valid) >= len(lines) / 4:
         return "UTF-8"
-    guess = chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB)
+    guess = chardet.detect(b"".join(lines), encoding_era=chardet.EncodingEra.MODERN_WEB)
     require(guess["encoding"], f"{path} holds binary data, not text.")
-    name = str(guess["encoding"]) if guess["confidence"] >= _SURE else "Windows-1252"
-    return name.upper() if name.startswith("utf") else name
+    return str(guess["encoding"]) if guess["confidence"] >= _SURE else "Windows-1252"
 
 
-def _telling_lines(file: IO[bytes]) -> list[bytes]:
-    """The first lines that are not plain ASCII, which says nothing of the encoding and would drown them."""
+def _lines_beyond_ascii(file: IO[bytes]) -> list[bytes]:
+    """The first such lines. Plain ASCII says nothing of the encoding, and would drown them."""
     lines: list[bytes] = []
-    while sum(map(len, lines)) < _SAMPLE and (block := file.read(BLOCK) + file.readline(MAX_RECORD)):
-        if b"\0" in block:  # probably UTF-16, where a line does not end with a byte
-            lines.append(block)
-        elif not block.isascii():
+    while sum(map(len, lines)) < _SAMPLE and (block := file.read(BLOCK)):
+        block += file.readline(MAX_RECORD)
+        if not block.isascii():
             lines += [line for line in block.splitlines(keepends=True) if not line.isascii()]
     return lines
 
@@ -102,4 +99,5 @@ def _first_bad_line(path: Path, encoding: str) -> int:
     with open_bytes(path) as first, open_bytes(path) as second:
         marked = io.TextIOWrapper(first, encoding, errors="replace")
         cleaned = io.TextIOWrapper(second, encoding, errors="ignore")
-        return next((number for number, line in enumerate(marked, 1) if line != cleaned.readline()), 1)
+        bad = (number for number, line in enumerate(marked, 1) if line != cleaned.readline())
+        return next(bad, 1)

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from jaxlm.data.read.documents import Document, Documents
-from jaxlm.data.read.probes import Generated
 from jaxlm.data.read.readers import LONG
+from jaxlm.data.read.tasks import Generated
 from jaxlm.data.text.encoding import CHUNK, CHUNKS_AT_ONCE, Encoder, Example, Limits
-from jaxlm.data.text.tokenizer import Tokenizer
+from jaxlm.data.text.tokenizer import Tokenizer, number_tokenizer
 from jaxlm.errors import UserError, require
 from jaxlm.util.cache import cached
 from jaxlm.util.console import Progress
@@ -79,19 +79,23 @@ class GeneratedCorpus(Corpus):
     is_generated = True
 
     def __init__(self, rows: Generated, name: str, tokenizer: Tokenizer, limits: Limits) -> None:
-        require(not limits.source_length, f"{name} is a task for decoders, and this model is an encoder-decoder.")
+        task = rows.task
+        problem = f"{name} is a task for decoders, and this model is an encoder-decoder."
+        require(not limits.source_length, problem)
         require(
-            tokenizer.vocabulary_fingerprint == rows.tokenizer.vocabulary_fingerprint,
-            f"{name} is written in {rows.task.vocab} number tokens, and the model has another vocabulary, of "
-            f"{tokenizer.size:,}. A task needs a model that is made for tasks of the same `vocab`.",
+            tokenizer.vocabulary_fingerprint == number_tokenizer(task.vocab).vocabulary_fingerprint,
+            f"{name} is written in {task.vocab} number tokens, and the model has another "
+            f"vocabulary, of {tokenizer.size:,}. A task needs a model that is made for tasks of "
+            "the same `vocab`.",
         )
-        require(
-            rows.task.row_length <= limits.length,
-            f"{name} has rows of {rows.task.row_length} tokens, and seq_len is {limits.length}. Raise that.",
-        )
-        self.name, self._rows = name, rows
-        self.is_continuous, self.has_chats, self.has_pairs = False, False, True
-        self.counts, self.unseen_characters = {}, 0
+        problem = f"{name} has rows of {task.row_length} tokens, and seq_len is {limits.length}."
+        require(task.row_length <= limits.length, f"{problem} Raise that.")
+        self.name = name
+        self._rows = rows
+        self.is_continuous = self.has_chats = False
+        self.has_pairs = True
+        self.counts = {}
+        self.unseen_characters = 0
         self.fingerprint = digest(rows.identity)
         self.lengths = np.broadcast_to(rows.task.row_length, rows.count)
         self.source_lengths = np.broadcast_to(0, rows.count)
@@ -189,6 +193,6 @@ def _groups(documents: Iterable[Document]) -> Iterator[list[Document]]:
             yield group
             group, size = [], 0
         group.append(document)
-        size += LONG if _is_long(document) else len(document.text) + len(document.prompt or "")
+        size += LONG if _is_long(document) else document.size
     if group:
         yield group

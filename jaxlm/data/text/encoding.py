@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlm.data.options import IGNORED as IGNORED
-from jaxlm.data.options import RULES
+from jaxlm.data.options import IGNORED
 from jaxlm.data.read.documents import Document
 from jaxlm.data.text.chat_format import TRAINING_DAY, ChatFormat, reply_mask
 from jaxlm.data.text.tokenizer import Tokenizer
@@ -44,7 +43,7 @@ class Limits:
     prefix: str = ""
     truncate: bool = False
     min_tokens: int = 0
-    rules: int = RULES
+    rules: int = 2  # SHIM
     bos: bool = True  # whether a decoder's text starts with BOS, if its tokenizer adds one
     skip_unseen: bool = False  # leave out the characters that a trained tokenizer lacks, rather than refuse them
 
@@ -122,7 +121,7 @@ class Encoder:
 
     def long_document(self, document: Document) -> Iterator[np.ndarray]:
         """What a call would give for a plain text, in parts."""
-        blocks = document._replace(text=self._unended(document.text)).blocks()
+        blocks = document._replace(text=self.tokenizer.without_eos(document.text)).blocks()
         room = self.limits.length + 1 if self.limits.truncate else 2**62
         for ids in itertools.chain(self.continuous(blocks, document.where), [self._eos]):
             yield ids[:room]
@@ -165,17 +164,14 @@ class Encoder:
         places = [document.where for document in documents]
         # A prompt is encoded on its own, so that it has the ids that it will have when generating.
         prompts = ["" if x.prompt is None else with_prefix(x.prompt, self.limits.prefix) for x in documents]
-        texts = [self._unended("".join(document.blocks())) for document in documents]
+        texts = [self.tokenizer.without_eos("".join(x.blocks())) for x in documents]
         if self.limits.source_length:
-            prompts = list(map(self._unended, prompts))
+            prompts = list(map(self.tokenizer.without_eos, prompts))
         text_ids = self.encode_texts(texts, places, None if self.limits.source_length else prompts)
         return list(map(self._example, documents, self.encode_texts(prompts, places), text_ids))
 
-    def _unended(self, text: str) -> str:
-        return self.tokenizer.without_eos(text) if self.limits.rules > 1 else text
-
     def _started(self, ids: np.ndarray) -> np.ndarray:
-        return self.tokenizer.with_bos(ids) if self.limits.rules > 1 and self.limits.bos else ids
+        return self.tokenizer.with_bos(ids) if self.limits.bos else ids
 
     def _in_parts(self, blocks: Iterable[str], place: str, before: str = "") -> Iterator[np.ndarray]:
         parts = chunks(blocks)
@@ -190,7 +186,7 @@ class Encoder:
             for text in (text for text, kept in zip(texts, seen) if text != kept):
                 self.unseen.update(tokenizer.unknown_in(text))
             texts = seen
-        encoded = tokenizer.encode(texts, places, [text[-1:] for text in after] if self.limits.rules > 1 else None)
+        encoded = tokenizer.encode(texts, places, [text[-1:] for text in after])
         for text, place, ids in zip(texts, places, encoded):
             check_ids(ids, self.limits.vocab_size, place)
             if tokenizer.unknown_id is not None and tokenizer.unknown_id in ids:
@@ -246,8 +242,8 @@ class Encoder:
     ) -> tuple[Example, int, bool]:
         limits, eos, length = self.limits, self.tokenizer.eos_id, len(prompt)
         if document.ids is None:
-            if limits.rules > 1:
-                prompt, text = without_frame(self.tokenizer, prompt), without_frame(self.tokenizer, text)
+            prompt = without_frame(self.tokenizer, prompt)
+            text = without_frame(self.tokenizer, text)
             source, source_cut = framed(self.tokenizer, prompt, limits.source_length)
             target, target_cut = framed(self.tokenizer, text, limits.length)
             scored = target

@@ -4,7 +4,6 @@ import functools
 import hashlib
 import importlib.metadata
 import json
-import logging
 import os
 import re
 import tempfile
@@ -16,11 +15,11 @@ import numpy as np
 import tokenizers
 
 from jaxlm.data.read.readers import SEPARATOR
+from jaxlm.data.read.tasks import BLANK
 from jaxlm.errors import UserError, first_line, require
-from jaxlm.util import borrowed
+from jaxlm.util import hub
 from jaxlm.util.cache import cached
 from jaxlm.util.files import digest
-from jaxlm.util.hub import patiently
 
 EOS, PAD = SEPARATOR, "<pad>"
 _BACKEND_FILE, _SETTINGS_FILE = "tokenizer.json", "tokenizer_config.json"
@@ -42,7 +41,7 @@ class Tokenizer:
     def __init__(self, files: dict[str, bytes]) -> None:
         self._files = files
         self._spec, self._settings = json.loads(files[_BACKEND_FILE]), json.loads(files[_SETTINGS_FILE])
-        self._backend = tokenizers.Tokenizer.from_buffer(files[_BACKEND_FILE])
+        self._backend = tokenizers.Tokenizer.from_str(files[_BACKEND_FILE].decode())
         self._backend.no_padding()
         self._backend.no_truncation()
         self._vocabulary: dict[str, int] = self._backend.get_vocab()
@@ -83,9 +82,9 @@ class Tokenizer:
     def _from_auto_class(cls, name: str) -> Self:
         import transformers
 
-        borrowed.log_level("transformers", logging.ERROR)
-        load = functools.partial(transformers.AutoTokenizer.from_pretrained, trust_remote_code=False)
-        tokenizer = patiently(f"a tokenizer from {name}", lambda: load(os.path.expanduser(name)))
+        with hub.explained(f"a tokenizer from {name}"):
+            path = os.path.expanduser(name)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=False)
         # Given a model's folder with no tokenizer files, transformers makes an empty tokenizer and says nothing.
         require(len(tokenizer) > len(set(tokenizer.all_special_tokens)) + 1, f"{name} holds no tokenizer files.")
         folder = Path(name).expanduser()
@@ -302,6 +301,16 @@ class Tokenizer:
     def _added(self) -> re.Pattern[str]:
         tokens = sorted((token["content"] for token in self._spec["added_tokens"]), key=len, reverse=True)
         return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+
+
+@functools.cache
+def number_tokenizer(size: int) -> Tokenizer:
+    """That of the generated tasks."""
+    words = {"_": BLANK} | {str(i): i for i in range(1, size)}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="_"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    backend.add_tokens(["_"])  # so that a blank is not reported as an unknown word
+    return Tokenizer.from_backend(backend)
 
 
 def _read_files(folder: Path, patterns: Sequence[str]) -> dict[str, bytes]:

@@ -21,7 +21,11 @@ _WORD = r" ?[\p{L}\p{M}]+| ?\p{N}+| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+"
 
 
 def make_tokenizer(
-    config: TokenizerConfig, train: Sequence[Documents], others: Sequence[Documents], prefix: str, *, needs_pad: bool
+    config: TokenizerConfig,
+    train: Sequence[Documents],
+    others: Sequence[Documents],
+    prefix: str,
+    needs_pad: bool,
 ) -> Tokenizer:
     """A trained tokenizer takes its alphabet from all the documents, and its merges from `train` alone."""
     if config.name not in TRAINED:

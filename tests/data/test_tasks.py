@@ -66,7 +66,7 @@ def test_split_seed_keeps_the_held_out_documents_whatever_the_seed(documents_fil
         ("tiny", "task:recall:pair=3", "Did you mean pairs"),
         ("tiny", "task:recall:8", "sizes are written as"),
         ("tiny", "task:recall:pairs=200", "needs vocab=402"),
-        ("tiny", "task:copy:tokens=0", "tokens must be from 1"),
+        ("tiny", "task:copy:tokens=0", "tokens must be at least 1"),
         ("tiny", "task:recall:pairs=8", "rows of 31 tokens, and seq_len is 16"),
         ("pegasus", "task:recall", "decoder"),
     ],

@@ -1,4 +1,4 @@
-"""Real text that every CPython carries, read at run time. The source is parsed, never imported."""
+"""The built-in corpora: text that every CPython carries. Its source is parsed, never imported."""
 
 import ast
 import importlib.util
@@ -6,16 +6,19 @@ import re
 import sys
 import sysconfig
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from jaxlm.errors import require
 from jaxlm.util.cache import cached
 from jaxlm.util.files import digest, read_json, write_json
 
-# Tests and generated tables are not typical code, and distributions differ in whether they ship them.
-_SKIPPED = {"site-packages", "dist-packages", "test", "tests", "idle_test", "lib2to3", "encodings", "pydoc_data"}
-_DRAWING = re.compile(r"^ *([|+].*[|+]|[-=*~]{4,})$\n?", re.MULTILINE)  # a line of a table, or an underline
+PREFIX = "builtin:"
+# Tests and generated tables are not typical code, and not every distribution ships them.
+_SKIPPED = {"site-packages", "dist-packages", "test", "tests", "idle_test", "lib2to3"}
+_SKIPPED |= {"encodings", "pydoc_data"}
+# A line of a table, or an underline.
+_DRAWING = re.compile(r"^ *([|+].*[|+]|[-=*~]{4,})$\n?", re.MULTILINE)
 _DEFINITION = re.compile(r"\n\n+(?=(?:    )?(?:def |async def |class |@))")
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
@@ -31,11 +34,15 @@ def _parse(source: str) -> ast.Module:
 
 def _sources() -> Iterator[str]:
     root = _library()
-    folders = [path for path in root.iterdir() if (path / "__init__.py").is_file() and path.name not in _SKIPPED]
-    paths = sorted([*root.glob("*.py"), *(path for folder in folders for path in folder.rglob("*.py"))])
-    require(paths, f"The built-in corpora need the standard library's source, and {root} has none. Set data.train.")
-    for path in paths:
-        if not _SKIPPED & set(path.relative_to(root).parts) and not path.name.startswith("_sysconfigdata"):
+    paths = list(root.glob("*.py"))
+    for folder in root.iterdir():
+        if (folder / "__init__.py").is_file() and folder.name not in _SKIPPED:
+            paths += folder.rglob("*.py")
+    problem = f"The built-in corpora need the standard library's source, and {root} has none."
+    require(paths, f"{problem} Set data.train.")
+    for path in sorted(paths):
+        is_skipped = _SKIPPED & set(path.relative_to(root).parts)
+        if not is_skipped and not path.name.startswith("_sysconfigdata"):
             yield importlib.util.decode_source(path.read_bytes())
 
 
@@ -43,7 +50,7 @@ def _docstrings() -> Iterator[str]:
     def within(node: ast.AST) -> Iterator[str]:
         if isinstance(node, _DOCUMENTED) and (text := ast.get_docstring(node)):
             yield text
-        for block in ("body", "orelse", "finalbody"):  # expressions hold no docstrings, and are most of the tree
+        for block in ("body", "orelse", "finalbody"):  # expressions hold no docstrings
             for statement in getattr(node, block, ()):
                 yield from within(statement)
 
@@ -56,13 +63,13 @@ def _topics() -> Iterator[str]:
     for node in _parse((_library() / "pydoc_data" / "topics.py").read_text(encoding="utf-8")).body:
         if isinstance(node, ast.Assign) and isinstance(node.value, ast.Dict):
             for topic in ast.literal_eval(node.value).values():
-                # Topics include one another. Cut at each underlined heading, so that the repeats can be dropped.
+                # Topics include one another. Cut at each heading, so that repeats can be dropped.
                 yield from (part.strip() for part in re.split(r"\n\n(?=.+\n[*=-]{4,}\n)", topic))
 
 
 def _distinct(texts: Iterable[str]) -> Iterator[dict[str, str]]:
     for text in dict.fromkeys(texts):
-        if text.strip() and not re.search("[\ud800-\udfff]", text):  # a docstring can spell out half a character
+        if text.strip() and not re.search("[\ud800-\udfff]", text):  # half a character
             yield {"text": text}
 
 
@@ -85,7 +92,7 @@ def docstrings() -> Iterator[dict[str, str]]:
     return ({"prompt": body + "\n", "completion": summary} for body, summary in pairs.items())
 
 
-CORPORA: dict[str, Callable[[], Iterator[dict[str, str]]]] = {"prose": prose, "code": code, "docstrings": docstrings}
+CORPORA = {"prose": prose, "code": code, "docstrings": docstrings}
 
 
 def signature(name: str) -> str:

@@ -1,0 +1,194 @@
+"""The ways to fill rows from a corpus. A step's rows depend only on the seed and the step, so resuming is instant."""
+
+import dataclasses
+import functools
+import itertools
+import threading
+from collections.abc import Generator, Iterator
+
+import numpy as np
+
+from jaxlm.data.batch import Batch, Piece, Row, Shape, collate, first_fit
+from jaxlm.data.text.corpus import Corpus
+from jaxlm.util.arithmetic import ceil_div
+
+MAX_POSITION = 2**30  # positions in a stream stop counting here, well inside int32
+State = dict[str, int]
+
+
+def _random(*seeds: int) -> np.random.RandomState:
+    return np.random.RandomState(seeds)  # unlike Generator, promised to give the same numbers in every NumPy
+
+
+class Tape:
+    """A corpus's examples end to end, in some order."""
+
+    def __init__(self, corpus: Corpus, order: np.ndarray) -> None:
+        self._corpus, self._order, self._ends = corpus, order, np.cumsum(corpus.lengths[order])
+
+    def span(self, start: int, stop: int, carried_from: int | None = None) -> Row:
+        """The pieces in a stretch. Positions go on from `carried_from`, where this row's stream began."""
+        row, i, stop = [], int(np.searchsorted(self._ends, start, "right")), min(stop, self._ends[-1])
+        while start < stop:
+            index = self._order[i]
+            origin = self._ends[i] - self._corpus.lengths[index]
+            position = 0 if carried_from is None else min(start - max(origin, carried_from), MAX_POSITION)
+            row.append(Piece.of(self._corpus[index], start - origin, stop - origin, position))
+            start, i = self._ends[i], i + 1
+        return row
+
+
+class Cuts:
+    """A corpus's examples, each cut from its own start into pieces of at most `length`."""
+
+    def __init__(self, corpus: Corpus, length: int) -> None:
+        self._corpus, self._length, self._ends = corpus, length, np.cumsum(ceil_div(corpus.lengths, length))
+
+    def __len__(self) -> int:
+        return int(self._ends[-1])
+
+    def __getitem__(self, i: int) -> Piece:
+        index = int(np.searchsorted(self._ends, i, "right"))
+        start = (i - (self._ends[index - 1] if index else 0)) * self._length
+        return Piece.of(self._corpus[index], start, start + self._length)
+
+
+def _fitted(shape: Shape, corpus: Corpus) -> Shape:
+    return shape.shrunk_to(corpus.lengths.max(), corpus.source_lengths.max())
+
+
+@dataclasses.dataclass
+class Layout:
+    """The training batches of one corpus, by step. An epoch's last batch may have empty rows."""
+
+    corpus: Corpus
+    shape: Shape
+    leading: tuple[int, int]  # (micro-batches, rows in each)
+    seed: int
+    shuffle: bool
+    buckets: int
+
+    def __post_init__(self) -> None:
+        self.rows_per_step = self.leading[0] * self.leading[1]
+        self.total = int(self.corpus.lengths.sum())
+        self._tape = functools.lru_cache(1)(lambda epoch: Tape(self.corpus, self._order(len(self.corpus), epoch)))
+        self._row_order = functools.lru_cache(1)(lambda epoch: self._order(self.rows_per_epoch, epoch, 1))
+
+    @property
+    def rows_per_epoch(self) -> int:
+        return ceil_div(self.total, self.shape.length)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return ceil_div(self.rows_per_epoch, self.rows_per_step)
+
+    @property
+    def shapes(self) -> list[Shape]:
+        """Those that its batches may have, the largest first."""
+        return [self.shape]
+
+    @property
+    def start(self) -> State:
+        return {"step": 0}
+
+    def batches(
+        self,
+        state: State,
+        closing: threading.Event,
+    ) -> Generator[tuple[Batch, State], None, None]:
+        """Endless batches from `state` on, each with the state that follows it."""
+        for step in itertools.count(state["step"]):
+            yield self.batch(step), {"step": step + 1}
+
+    def batch(self, step: int) -> Batch:
+        return collate(self.rows(*divmod(step, self.steps_per_epoch)), self.leading, self.shape)
+
+    def rows(self, epoch: int, step: int) -> list[Row]:
+        chosen = self._row_order(epoch)[step * self.rows_per_step :][: self.rows_per_step]
+        return [self.row(epoch, int(i)) for i in chosen]
+
+    def row(self, epoch: int, i: int) -> Row:
+        raise NotImplementedError
+
+    def _order(self, count: int, epoch: int, purpose: int = 0) -> np.ndarray:
+        return _random(self.seed, epoch, purpose).permutation(count) if self.shuffle else np.arange(count)
+
+
+class Windows(Layout):
+    """Each row starts at a random token. An epoch is as many tokens as the corpus has."""
+
+    def rows(self, epoch: int, step: int) -> list[Row]:
+        length = self.shape.length
+        starts = _random(self.seed, epoch, step, 2).randint(max(self.total - length, 0) + 1, size=self.rows_per_step)
+        return [self._tape(0).span(start, start + length) for start in starts]
+
+
+class Packed(Layout):
+    """Documents end to end, cut into full rows."""
+
+    def row(self, epoch: int, i: int) -> Row:
+        return self._tape(epoch).span(i * self.shape.length, (i + 1) * self.shape.length)
+
+
+class Streams(Layout):
+    """As Packed, but each row goes on where the same row of the step before stopped, so state can be carried."""
+
+    def rows(self, epoch: int, step: int) -> list[Row]:
+        tape, length, share = self._tape(epoch), self.shape.length, ceil_div(self.total, self.rows_per_step)
+        stop = min((step + 1) * length, share)
+        return [tape.span(at + step * length, at + stop, at) for at in range(0, share * self.rows_per_step, share)]
+
+
+class Padded(Layout):
+    """One example a row, in the shortest bucket that holds the batch."""
+
+    @functools.cached_property
+    def _cuts(self) -> Cuts:
+        return Cuts(self.corpus, self.shape.length)
+
+    @property
+    def rows_per_epoch(self) -> int:
+        return len(self._cuts)
+
+    def row(self, epoch: int, i: int) -> Row:
+        return [self._cuts[i]]
+
+    def batch(self, step: int) -> Batch:
+        rows = self.rows(*divmod(step, self.steps_per_epoch))
+        return collate(rows, self.leading, self._longest.bucket(rows, self.buckets))
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return self._longest.halvings(self.buckets)
+
+    @functools.cached_property
+    def _longest(self) -> Shape:
+        return _fitted(self.shape, self.corpus)
+
+
+class PackedPairs(Layout):
+    """Whole examples, several to a row. They are packed once, and the rows are shuffled for each epoch."""
+
+    @functools.cached_property
+    def _plan(self) -> tuple[Cuts, np.ndarray, list[list[int]]]:
+        cuts = Cuts(self.corpus, self.shape.length)
+        order = self._order(len(cuts), 0)
+        return cuts, order, list(first_fit((cuts[i].size for i in order), self.shape))
+
+    @property
+    def rows_per_epoch(self) -> int:
+        return len(self._plan[2])
+
+    def row(self, epoch: int, i: int) -> Row:
+        cuts, order, rows = self._plan
+        return [cuts[order[j]] for j in rows[i]]
+
+
+def evaluation_batches(corpus: Corpus, shape: Shape, size: int, *, pack: bool, most: int = 0) -> Iterator[Batch]:
+    """Every target once, or a fixed subset of `most` batches. A piece's loss does not depend on what shares its row."""
+    cuts, shape = Cuts(corpus, shape.length), _fitted(shape, corpus)
+    order = _random(0).permutation(len(cuts)) if most else np.arange(len(cuts))
+    plan = first_fit((cuts[i].size for i in order), shape) if pack else ([i] for i in range(len(cuts)))
+    rows = ([cuts[order[i]] for i in row] for row in plan)
+    batches = iter(lambda: list(itertools.islice(rows, size)), [])
+    return (collate(batch, (size,), shape) for batch in itertools.islice(batches, most or None))

@@ -1,0 +1,287 @@
+"""The documents that a `data` config names, divided into training and validation."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+
+import numpy as np
+
+from jaxlm.data.options import DataConfig, Ingredient, TokenizerConfig
+from jaxlm.data.read import folders, sources, streams, tasks
+from jaxlm.data.read.documents import Columns, Document, Documents
+from jaxlm.data.text.tokenizer import EOS, Tokenizer, number_tokenizer
+from jaxlm.data.text.vocabulary import TRAINED, make_tokenizer
+from jaxlm.errors import require
+from jaxlm.util import notices
+from jaxlm.util.console import log
+
+STREAM_VALIDATION_ROWS = 1000
+STREAM_SAMPLE_ROWS = 10_000  # a trained tokenizer learns from this many rows of each stream
+_VALIDATION_CAP = "data.max_validation_rows"
+
+
+@dataclasses.dataclass
+class Part:
+    """One source of training documents."""
+
+    label: str
+    weight: float
+    config: DataConfig
+    columns: Columns
+    train: Documents | None  # None if it is streamed
+    validation: Documents | None
+    others: dict[str, Documents]  # its other splits, which a trained tokenizer must also encode
+    start: streams.Position = streams.Position()  # if it is streamed  # noqa: RUF009
+
+    def source_hash(self) -> str:
+        if self.train is None:
+            return streams.source_hash(self.config, self.start)
+        return self.train.source_hash()
+
+
+class DataSplits:
+    """A config's documents, divided into training and validation."""
+
+    def __init__(
+        self,
+        config: DataConfig,
+        seed: int,
+        *,
+        pairs_only: bool,
+        text: str | None = None,
+        revisions: Mapping[str, str] | None = None,
+        given: Mapping[str, sources.Source] | None = None,
+        splits: Mapping[str, sources.Source] | None = None,  # SHIM
+    ) -> None:
+        """`text`, or the splits in `given`, stand in for `data.train`.
+
+        `revisions` pins streamed repositories, by name, to the commits that a run began with.
+        """
+        given = given or splits  # SHIM
+        has_data = config.train or config.mixture or text is not None
+        require(has_data, "There is no data. Set data.train.")
+        self.config = config
+        self.seed = seed
+        self.revisions = dict(revisions or {})
+        self._pairs_only = pairs_only
+        self._held_out = bool(config.validation_fraction) and not config.validation
+        self._split_seed = seed if config.split_seed is None else config.split_seed
+        self.notices = notices.Notices()
+        with self.notices:
+            self._open(given if text is None else {"train": sources.from_string(text)})
+
+    @property
+    def task_tokenizer(self) -> Tokenizer | None:
+        """That of the generated task, if the run trains on one."""
+        for part in self.parts:
+            if part.train and part.train.generated:
+                return number_tokenizer(part.train.generated.task.vocab)
+        return None
+
+    def _open(self, given: Mapping[str, sources.Source] | None) -> None:
+        config = self.config
+        self.parts = [] if config.mixture else [self._part("", 1.0, config, given)]
+        total = sum(ingredient.weight for ingredient in config.mixture)
+        labels = [ingredient.label for ingredient in config.mixture]
+        for number, ingredient in enumerate(config.mixture, 1):
+            label = ingredient.label
+            if labels.count(label) > 1:
+                label += f"-{number}"
+            self.parts.append(self._ingredient(ingredient, label, ingredient.weight / total))
+        self.validation = {part.label: part.validation for part in self.parts if part.validation}
+        if config.validation:
+            self.validation = {"": self._other_source()}
+        if config.mixture:  # one source's validation document may also stand in another source
+            for part in self.parts:
+                part.train = part.train and self._without_held(part.train)
+
+    def is_held(self, document: Document) -> bool:
+        return not document.is_empty and document.fingerprint(self._split_seed) in self._held
+
+    def make_tokenizer(self, config: TokenizerConfig) -> Tokenizer:
+        if self.task_tokenizer is not None:
+            return self.task_tokenizer
+        others = list(self.validation.values())
+        others += [documents for part in self.parts for documents in part.others.values()]
+        train = []
+        with self.notices:
+            if config.name in TRAINED:
+                train = [part.train or self._stream_sample(part) for part in self.parts]
+            tokenizer = make_tokenizer(config, train, others, self.config.prefix, self._pairs_only)
+            return self.with_eos(tokenizer)
+
+    def with_eos(self, tokenizer: Tokenizer) -> Tokenizer:
+        """Documents need an EOS, which a tokenizer made for a continuous text lacks."""
+        trains = [part.train for part in self.parts]
+        every = filter(None, [*trains, *self.validation.values()])
+        if tokenizer.eos_id is not None or any(x.vocabulary or x.generated for x in every):
+            return tokenizer  # ready-made ids are left alone
+        with self.notices:
+            if all(documents and documents.is_continuous() for documents in trains):
+                return tokenizer
+        log.info(f"The tokenizer has no EOS token to end documents with, so {EOS} is added.")
+        return tokenizer.with_special_tokens([EOS])
+
+    @functools.cached_property
+    def _held(self) -> frozenset[int]:
+        documents = (document for source in self.validation.values() for document in source.read())
+        return frozenset(document.fingerprint(self._split_seed) for document in documents)
+
+    def _without_held(self, documents: Documents) -> Documents:
+        def read() -> Iterable[Document]:
+            if documents.is_continuous():
+                return documents.read()
+            return itertools.filterfalse(self.is_held, documents.read())
+
+        signatures = [held.signature for held in self.validation.values()]
+        return documents.part(documents.name, [signatures, self._split_seed], read)
+
+    def _stream_sample(self, part: Part) -> Documents:
+        sample = streams.first_documents(part.config, part.columns, STREAM_SAMPLE_ROWS, part.start)
+        return self._without_held(sample)
+
+    def _ingredient(self, ingredient: Ingredient, label: str, share: float) -> Part:
+        config = self.config.for_ingredient(ingredient)
+        rows = config.max_validation_rows or (STREAM_VALIDATION_ROWS if ingredient.streaming else 0)
+        if rows:
+            config = dataclasses.replace(config, max_validation_rows=max(round(rows * share), 1))
+        if ingredient.streaming:
+            return self._streamed_part(label, share, config)
+        return self._part(label, share, config)
+
+    def _streamed_part(self, label: str, share: float, config: DataConfig) -> Part:
+        spec = config.train
+        require(not tasks.is_task(spec), f"{spec} is generated as it is read. Turn streaming off.")
+        folders.file_splits(spec)  # to say what a folder's stream leaves out
+        if config.max_rows:
+            notices.remark(f"Left out of {spec} by max_rows={config.max_rows}: any later rows")
+        start = streams.start_of(config, self.revisions.get(spec))
+        if start.revision is not None:
+            self.revisions[spec] = start.revision
+        columns = Columns.of(config, self._pairs_only)
+        validation = None
+        if self._held_out:  # drawn from the stream's start, by the same rule as from a file
+            needed = round(config.max_validation_rows / config.validation_fraction)
+            count = max(min(needed, STREAM_SAMPLE_ROWS), 2)
+            first = streams.first_documents(config, columns, count, start)
+            validation = _HoldOut(first, config, self._split_seed).validation
+        return Part(label, share, config, columns, None, validation, {}, start)
+
+    def _other_source(self) -> Documents:
+        config = self.config
+        source = sources.scoring_split(
+            config.validation,
+            config.validation_subset or config.subset,
+            config.validation_split,
+            key="data.validation_split",
+            encoding=config.encoding,
+            subset_key="data.validation_subset",
+            subset_is_optional=not config.validation_subset,
+            split_seed=config.split_seed,
+        )
+        columns = Columns.of(config, self._pairs_only)
+        return Documents.of(source, columns, config.max_validation_rows, _VALIDATION_CAP)
+
+    def _part(
+        self,
+        label: str,
+        share: float,
+        config: DataConfig,
+        given: Mapping[str, sources.Source] | None = None,
+    ) -> Part:
+        spec = config.train
+        splits = self._splits(config) if given is None else given
+        columns = Columns.of(config, self._pairs_only)
+        trained = sources.training_split(splits, spec, config.split, "data.split")
+        cap_key = "max_rows" if label else "data.max_rows"
+        train = Documents.of(splits[trained], columns, config.max_rows, cap_key)
+        others = {name: source for name, source in splits.items() if name != trained}
+
+        own = validation = None
+        if config.validation_split and not config.validation:
+            own = sources.split_named(splits, spec, config.validation_split)
+            problem = f"data.validation_split names the split that is trained on, {train.name}."
+            require(own != trained, problem)
+        elif self._held_out:
+            own = sources.validation_split(others, spec)
+        if own is not None:
+            cap = config.max_validation_rows
+            validation = Documents.of(splits[own], columns, cap, _VALIDATION_CAP)
+        elif self._held_out:
+            problem = f"{spec} has fresh validation rows of its own. Unset data.split."
+            require(train.generated is None, problem)
+            split = _HoldOut(train, config, self._split_seed)
+            train, validation = split.train, split.validation
+
+        idle = ", ".join(name for name in others if name != own)
+        if idle and config.validation != spec:
+            notices.remark(f"Splits of {spec} that are neither trained nor validated on: {idle}")
+        # With a cap, a whole split of the Hub is not worth a download just for its alphabet.
+        documents = {
+            name: Documents.of(source, columns, config.max_rows if source.first else 0, "")
+            for name, source in others.items()
+        }
+        return Part(label, share, config, columns, train, validation, documents)
+
+    def _splits(self, config: DataConfig) -> dict[str, sources.Source]:
+        held = []
+        if config.validation:
+            held = sources.scoring_files(config.validation, config.validation_split)
+        return sources.open_splits(
+            config.train,
+            config.subset,
+            held,
+            encoding=config.encoding,
+            subset_key="its subset in data.mixture" if self.config.mixture else "data.subset",
+            seed=self.seed,
+            split_seed=config.split_seed,
+        )
+
+
+class _HoldOut:
+    """A seeded choice of validation documents. Of a continuous text, it is the end."""
+
+    def __init__(self, documents: Documents, config: DataConfig, seed: int) -> None:
+        self._documents = documents
+        self._fraction = config.validation_fraction
+        self._most = config.max_validation_rows
+        self._seed = seed
+        detail = [self._fraction, self._most, seed]
+        self.train = documents.part(documents.name, ["train", *detail], lambda: self._read(False))
+        name = f"the validation part of {documents.name}"
+        self.validation = documents.part(name, detail, lambda: self._read(True))
+
+    def _read(self, held: bool) -> Iterator[Document]:
+        if not self._documents.is_continuous():
+            last = self._last_held_fingerprint
+            for document in self._documents.read():
+                if (not document.is_empty and document.fingerprint(self._seed) <= last) == held:
+                    yield document
+            return
+        before_cut = self._cut
+        for block in self._documents.read():
+            cut = max(before_cut, 0)
+            before_cut -= len(block.text)
+            if text := block.text[cut:] if held else block.text[:cut]:
+                yield block._replace(text=text)
+
+    @functools.cached_property
+    def _cut(self) -> int:
+        return int((1 - self._fraction) * sum(len(block.text) for block in self._documents.read()))
+
+    @functools.cached_property
+    def _last_held_fingerprint(self) -> int:
+        """The documents with the smallest fingerprints are held out, wherever they stand."""
+        name = self._documents.name
+        every = (x.fingerprint(self._seed) for x in self._documents.read() if not x.is_empty)
+        distinct = np.unique(np.fromiter(every, np.uint64))
+        require(len(distinct), f"{name} is empty: it holds no text.")
+        require(
+            len(distinct) > 1,
+            f"{name} has only one distinct document, so none can be held out. "
+            "Set data.validation, or data.validation_fraction=0.",
+        )
+        wanted = max(round(self._fraction * len(distinct)), 1)
+        count = min(wanted, len(distinct) - 1, self._most or wanted)
+        return int(distinct[count - 1])

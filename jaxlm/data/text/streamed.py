@@ -1,0 +1,99 @@
+"""A streamed source's examples, tokenised a block at a time as training goes."""
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator
+
+from jaxlm.data.options import DataConfig
+from jaxlm.data.read import streams
+from jaxlm.data.read.documents import Columns, Document
+from jaxlm.data.read.readers import Row
+from jaxlm.data.read.streams import Position
+from jaxlm.data.text.corpus import describe_counts
+from jaxlm.data.text.encoding import Encoder, Example
+from jaxlm.data.text.tokenizer import UnknownCharacter
+from jaxlm.errors import UserError, require
+from jaxlm.util.console import log
+
+BLOCK_DOCUMENTS = 64  # tokenised in one call, which spreads them over the cores
+BLOCK_CHARACTERS = 2**19  # a block of long documents ends early, to bound the tokenizer's memory
+
+
+@dataclasses.dataclass
+class Stream:
+    config: DataConfig
+    columns: Columns
+    encoder: Encoder
+    is_held: Callable[[Document], bool]
+    start: Position
+    _reported: int = 0  # documents that were dropped or cut, as last logged
+    _has_warned: bool = False
+
+    def resumed_at(self, saved: Position) -> Position:
+        if saved.file_sizes not in (None, self.start.file_sizes):
+            name = self.config.train
+            log.warning(f"The files of {name} have changed, so the run goes on with other rows.")
+        revision = saved.revision or self.start.revision
+        return saved._replace(revision=revision, file_sizes=self.start.file_sizes)
+
+    def examples(
+        self,
+        position: Position,
+        closing: threading.Event,
+    ) -> Generator[tuple[Example, Position], None, None]:
+        """Pass after pass from `position` on, each example with the position after it."""
+        while True:
+            found_any = False
+            with contextlib.closing(streams.read_rows(self.config, position, closing)) as rows:
+                for block in self._blocks(rows):
+                    for example, after in zip(self._encode(list(block.values())), block):
+                        if example is not None:
+                            found_any = True
+                            yield example, after
+            problem = f"{self.config.train} has no usable row for training. See data.min_tokens."
+            require(found_any or position.row > 0, problem)
+            position = self.start._replace(revision=position.revision)
+
+    def _blocks(self, rows: Iterable[tuple[Row, Position]]) -> Iterator[dict[Position, Document]]:
+        """The documents that are not held out, by the position after each."""
+        size = min(BLOCK_DOCUMENTS, self.config.shuffle_window)  # a small window saves memory
+        block: dict[Position, Document] = {}
+        characters = 0
+        try:
+            for row, after in rows:
+                document = self.columns.read(row)
+                if self.is_held(document):
+                    continue
+                block[after] = document
+                characters += document.size
+                if len(block) == size or characters >= BLOCK_CHARACTERS:
+                    yield block
+                    block = {}
+                    characters = 0
+        except Exception:
+            yield block  # a run that ends before the bad row must not fail
+            raise
+        yield block
+
+    def _encode(self, documents: list[Document]) -> Iterable[Example | None]:
+        try:
+            examples = self.encoder(documents)
+        except UserError:  # one at a time and lazily, so that only the document at fault fails
+            return map(self._encode_one, documents)
+        # No plan has counted a stream, so its counts are logged each time that they grow tenfold.
+        counts = +self.encoder.counts
+        if documents and counts.total() > 10 * self._reported:
+            self._reported = counts.total()
+            where = documents[-1].where
+            log.info(f"Of the documents streamed so far, up to {where}: {describe_counts(counts)}")
+        return examples
+
+    def _encode_one(self, document: Document) -> Example | None:
+        try:
+            return self.encoder([document])[0]
+        except UnknownCharacter as error:  # a trained tokenizer has seen only the stream's start
+            if not self._has_warned:
+                log.warning(f"{error} Such documents are skipped.")
+            self._has_warned = True
+            return None
