@@ -47,7 +47,7 @@ class LanguageModel:
     """A model with its tokenizer and generation defaults."""
 
     def __init__(self, card: Card, params: Params, origin: PathLike = "") -> None:
-        """`origin` is what it was loaded from."""
+        """`origin` is the MODEL that it was loaded from."""
         self._card = card
         self._name = os.fspath(origin)
         self._origin = Path(origin).expanduser().absolute() if origin else None
@@ -56,11 +56,15 @@ class LanguageModel:
         self.model: Model = card.blueprint.build(params)
 
     def __repr__(self) -> str:
-        blueprint, config = self._card.blueprint, self._card.blueprint.config
+        blueprint = self._card.blueprint
+        config = blueprint.config
         facts = [family_name(blueprint.family), f"{blueprint.size:,} parameters"]
-        facts += [f"mixers={'+'.join(config.mixers)}"] if isinstance(config, HybridConfig) else []
-        facts += [f"{name}={getattr(config, name)}" for name in ("d_model", "n_layers", "vocab_size")]
-        facts += [self.model.product_dtype.name, *([f"from {self._name!r}"] if self._name else [])]
+        if isinstance(config, HybridConfig):
+            facts.append(f"mixers={'+'.join(config.mixers)}")
+        facts += [f"{key}={getattr(config, key)}" for key in ("d_model", "n_layers", "vocab_size")]
+        facts.append(self.model.product_dtype.name)
+        if self._name:
+            facts.append(f"from {self._name!r}")
         return f"LanguageModel({', '.join(facts)})"
 
     @functools.cached_property
@@ -69,14 +73,14 @@ class LanguageModel:
         return self._card.tokenizer.to_transformers()
 
     def logits(self, ids: ArrayLike, decoder_ids: ArrayLike | None = None) -> jax.Array:
-        """int [batch, time] -> float32 [batch, time, vocab]. An encoder-decoder takes source ids, then decoder ids.
+        """int [batch, time] -> float32 [batch, time, vocab]. Every id counts: there is no padding.
 
-        Every id counts as a real token: there is no padding here.
+        An encoder-decoder takes source ids, then decoder ids.
         """
-        return logits_of(self._card.blueprint, params_of(self.model), *self._inputs(ids, decoder_ids))
+        return logits_of(self._card.blueprint, self._params, *self._inputs(ids, decoder_ids))
 
     def hidden_states(self, ids: ArrayLike, decoder_ids: ArrayLike | None = None) -> dict[str, jax.Array]:
-        """[batch, time, d_model] by name: "embeddings", each block's output, and the head's input, "final"."""
+        """[batch, time, d_model] by name: "embeddings", each block's output, and "final"."""
         return self._inside(ids, decoder_ids, attention=False)
 
     def attention_maps(self, ids: ArrayLike, decoder_ids: ArrayLike | None = None) -> dict[str, jax.Array]:
@@ -86,30 +90,30 @@ class LanguageModel:
     def generate(
         self, prompts: Sequence[str] | str, *, show: Callable[[str], None] | None = None, **options: Any
     ) -> list[str]:
-        """The new text for each prompt. `show` is called with each part of a single result as it is produced."""
+        """The new text for each prompt. `show` is given a single result part by part."""
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-        require(
-            all(isinstance(prompt, str) for prompt in prompts), "Prompts must be strings. For ids, use generate_ids."
-        )
-        return Generator(self._card, params_of(self.model), options).texts(prompts, show)
+        are_strings = all(isinstance(prompt, str) for prompt in prompts)
+        require(are_strings, "Prompts must be strings. For ids, use generate_ids.")
+        return Generator(self._card, self._params, options).texts(prompts, show)
 
     def generate_ids(self, prompts: Sequence[Sequence[int]], **options: Any) -> list[list[int]]:
         """As `generate`, from ids to new ids. A final EOS is included."""
         require(all(len(ids) for ids in prompts), "Every prompt needs at least one id.")
-        inputs = [self._checked([ids], any_length=not self.model.is_encoder_decoder)[0] for ids in prompts]
-        return [ids.tolist() for ids in Generator(self._card, params_of(self.model), options).ids(inputs)]
+        can_slide = not self.model.is_encoder_decoder
+        inputs = [self._checked([ids], any_length=can_slide)[0] for ids in prompts]
+        return [ids.tolist() for ids in Generator(self._card, self._params, options).ids(inputs)]
 
     def chat(
         self, messages: Sequence[Mapping[str, Any]] | str, *, show: Callable[[str], None] | None = None, **options: Any
     ) -> str:
-        """The assistant's reply. `messages` are dicts of "role" and "content", or one string from the user.
+        """The assistant's reply to dicts of "role" and "content", or to one string from the user.
 
-        What the last call read is not read again. `show` and the `options` are those of `generate`.
+        The KV cache of the last call is reused. `show` and the `options` are those of `generate`.
         """
         given = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         with self._told:
             chat = read_chat(given, "The chat")
-            generator = ChatGenerator(self._card, params_of(self.model), options, self._chat_memory)
+            generator = ChatGenerator(self._card, self._params, options, self._chat_memory)
             if not self._card.tokenizer.has_chat_template:
                 notices.warn(chat_format.PLAIN_NOTE)
             return generator.reply(chat, show)
@@ -117,13 +121,11 @@ class LanguageModel:
     def score(self, prompts: Sequence[str] | str, completions: Sequence[str] | str) -> list[float]:
         """The log-probability of each completion after its prompt, in nats. No EOS is added."""
         prompts, completions = _strings(prompts, "Prompts"), _strings(completions, "Completions")
-        require(
-            len(prompts) == len(completions), f"There are {len(prompts)} prompts but {len(completions)} completions."
-        )
+        counts = f"There are {len(prompts)} prompts but {len(completions)} completions."
+        require(len(prompts) == len(completions), counts)
         with notices.Notices():
-            scores = score_ids(
-                self._card.blueprint, params_of(self.model), encode_pairs(self._card, prompts, completions)
-            )
+            pairs = encode_pairs(self._card, prompts, completions)
+            scores = score_ids(self._card.blueprint, self._params, pairs)
         return [score.log_probability for score in scores]
 
     def evaluate(
@@ -146,10 +148,11 @@ class LanguageModel:
         predictions: bool = False,
         **options: Any,
     ) -> dict[str, Any]:
-        """Scores a source, or rows as `fit` takes them. An encoder-decoder also writes each target, by the `options`.
+        """Scores a source, or rows as `fit` takes them.
 
-        Returns loss, perplexity, bits_per_byte, accuracy, tokens, examples and the model's own metrics. For an
-        encoder-decoder, also rouge1, rouge2, rougeL, rougeLsum and predictions.
+        Returns loss, perplexity, bits_per_byte, accuracy, tokens, examples and the model's own
+        metrics. An encoder-decoder also writes each target, by the generation `options`, and
+        adds rouge1, rouge2, rougeL, rougeLsum and predictions.
 
         Args:
             split: "validation" of a run's training data is the part that it held out.
@@ -164,10 +167,10 @@ class LanguageModel:
             f"Only an encoder-decoder is evaluated with {', '.join(options)}, unless predictions are asked for.",
         )
         splits = None if isinstance(data, str | os.PathLike) else in_memory.splits_of(data)
-        data = data if splits is None else in_memory.GIVEN_DATA
-        is_task = probes.is_task(os.fspath(data))
+        source = os.fspath(data) if splits is None else in_memory.GIVEN_DATA
+        is_task = probes.is_task(source)
         if is_task and seq_len is None:
-            seq_len = probes.parse(os.fspath(data)).row_length
+            seq_len = probes.parse(source).row_length
         if (by_position or is_task) and seq_len is not None:
             card = stretched(card, seq_len)
         if prefix is not None:
@@ -176,7 +179,7 @@ class LanguageModel:
         if len(pair) == 2 and (input_column or target_column):
             input_column, target_column = input_column or pair[0], target_column or pair[1]
         keys = {
-            "train": os.fspath(data),
+            "train": source,
             "seq_len": usual_length(card) if seq_len is None else seq_len,
             "target_len": card.usage.target_len if target_len is None else target_len,
             "text_column": text_column or "text",
@@ -192,7 +195,7 @@ class LanguageModel:
         usual = [text_column] if text_column and not seq2seq else card.usage.columns
         return evaluate_source(
             card,
-            params_of(self.model),
+            self._params,
             config,
             dataclasses.replace(Columns.of(config, seq2seq), usual=tuple(usual)),
             origin=self._origin,
@@ -215,16 +218,17 @@ class LanguageModel:
         chat: bool = False,
         **options: Any,
     ) -> dict[str, dict[str, Any]]:
-        """Each of lm-eval's tasks, and its metrics. `include_path` is a folder of task files of your own.
+        """Each of lm-eval's tasks, and its metrics. `include_path` is a folder of your own tasks.
 
-        `seq_len` is the window of tasks that score whole documents. `chat` puts each prompt in the chat template.
-        The generation `options` override a task's.
+        `seq_len` is the window of tasks that score whole documents. `chat` puts each prompt in
+        the chat template. The generation `options` override a task's.
         """
+        names = [name.strip() for name in schema.convert(tasks, tuple[str, ...], "tasks")]
         require(seq_len is None or seq_len > 0, "seq_len must be at least 1.")
         return run_tasks(
             self._card,
-            params_of(self.model),
-            [name.strip() for name in schema.convert(tasks, tuple[str, ...], "tasks") if name.strip()],
+            self._params,
+            [name for name in names if name],
             window=self._card.limits(seq_len or usual_length(self._card)).length,
             include_path=None if include_path is None else Path(include_path).expanduser(),
             num_fewshot=num_fewshot,
@@ -236,16 +240,21 @@ class LanguageModel:
     def save(self, folder: PathLike, *, for_transformers: bool = False, dtype: str = "float32") -> None:
         """Writes a folder that `load` opens, and transformers too if it has the architecture.
 
-        `for_transformers` folds the tiny transformer's head bias into its other weights, so that it opens as GPT-2.
-        `dtype` is "float32", "bfloat16", "float16" or "source", which is that of the checkpoint that was loaded.
+        `for_transformers` folds the tiny transformer's head bias into its other weights, so that
+        it opens as GPT-2. `dtype` is "float32", "bfloat16", "float16" or "source", as loaded.
         """
         require(dtype in DTYPES, f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}.")
         check_destination(folder := local_path(folder))
-        export(self._card, params_of(self.model), folder, for_transformers=for_transformers, dtype=dtype)
+        export(self._card, self._params, folder, for_transformers=for_transformers, dtype=dtype)
+
+    @property
+    def _params(self) -> Params:
+        return params_of(self.model)
 
     def _inside(self, ids: ArrayLike, decoder_ids: ArrayLike | None, attention: bool) -> dict[str, jax.Array]:
-        blueprint, inputs = self._card.blueprint.with_default_kernels(), self._inputs(ids, decoder_ids)
-        return dict(look_inside(blueprint, params_of(self.model), *inputs, attention=attention))
+        blueprint = self._card.blueprint.with_default_kernels()
+        inputs = self._inputs(ids, decoder_ids)
+        return dict(look_inside(blueprint, self._params, *inputs, attention=attention))
 
     def _inputs(self, ids: ArrayLike, decoder_ids: ArrayLike | None) -> tuple[np.ndarray, np.ndarray | None]:
         """The decoder's ids, and any source's."""
@@ -262,16 +271,13 @@ class LanguageModel:
             array = np.asarray(ids)
         except ValueError:  # rows of unequal length
             array = np.zeros(0)
-        require(
-            array.ndim == 2 and array.size and array.dtype.kind in "iu", "ids must be integers of shape [batch, time]."
-        )
+        is_batch = array.ndim == 2 and array.size and array.dtype.kind in "iu"
+        require(is_batch, "ids must be integers of shape [batch, time].")
         for i, row in enumerate(array):
             check_ids(row, self.model.config.vocab_size, f"Row {i}")
-        most = None if any_length else self.model.max_positions
-        require(
-            array.shape[1] <= (most or np.inf),
-            f"There are {array.shape[1]} tokens, but the model has {most} positions.",
-        )
+        most, length = self.model.max_positions, array.shape[1]
+        fits = any_length or most is None or length <= most
+        require(fits, f"There are {length} tokens, but the model has {most} positions.")
         return array.astype(np.int32)
 
 
@@ -282,27 +288,34 @@ def _strings(texts: Sequence[str] | str, what: str) -> list[str]:
 
 
 def load(model: PathLike, *, tokenizer: PathLike | None = None, dtype: str = "auto", **options: Any) -> LanguageModel:
-    """Opens a workdir or a checkpoint in it, an exported folder, a PEFT adapter, a Hugging Face id or a PyTorch file.
+    """Opens a workdir or its checkpoint, an export, a PEFT adapter, a Hub id or a PyTorch file.
 
     Args:
         tokenizer: a Hub id or a folder, for a checkpoint that has none.
-        dtype: "float32" or "bfloat16", for holding and multiplying the large weights. "auto" is bfloat16 for a
-            checkpoint that is stored so, on an accelerator that has it.
-        options: model options that do not depend on the weights, such as the recursive model's `halt_threshold`.
+        dtype: "float32" or "bfloat16", for holding and multiplying the large weights. "auto" is
+            bfloat16 for a checkpoint that is stored so, on an accelerator that has it.
+        options: model options that leave the weights alone, such as `halt_threshold`.
     """
     process.avoid_unwritable_xla_caches()
     known = "auto", "float32", "bfloat16", "bf16"
     require(dtype in known, f"dtype must be auto, float32 or bfloat16, not {dtype!r}.")
     stored = open_model(os.fspath(model), None if tokenizer is None else os.fspath(tokenizer))
-    blueprint, adjustable = stored.card.blueprint, stored.card.blueprint.config.ADJUSTABLE
-    for name in options:
-        require(name in adjustable, f"This model has no adjustable option {name}. {suggest(name, adjustable)}")
-    config = schema.build(type(blueprint.config), dataclasses.asdict(blueprint.config) | options, "model.")
-    card = dataclasses.replace(stored.card, blueprint=dataclasses.replace(blueprint, config=config))
+    card = _with_options(stored.card, options)
     held = "float32" if dtype == "auto" and card.dtype != "bfloat16" else compute_dtype(dtype)
-    size = sum(x.size * x.dtype.itemsize for x in blueprint.held_shapes(held).values())
-    require_room(size, f"The weights of {model}", "Use dtype=bfloat16, a smaller model or a larger machine.")
+    size = sum(x.size * x.dtype.itemsize for x in card.blueprint.held_shapes(held).values())
+    cure = "Use dtype=bfloat16, a smaller model or a larger machine."
+    require_room(size, f"The weights of {model}", cure)
     return LanguageModel(card, stored.read(dtype=held), model)
+
+
+def _with_options(card: Card, options: dict[str, Any]) -> Card:
+    config = card.blueprint.config
+    adjustable = config.ADJUSTABLE
+    for name in options:
+        refusal = f"This model has no adjustable option {name}. {suggest(name, adjustable)}"
+        require(name in adjustable, refusal)
+    config = schema.build(type(config), dataclasses.asdict(config) | options, "model.")
+    return dataclasses.replace(card, blueprint=dataclasses.replace(card.blueprint, config=config))
 
 
 def fit(
@@ -314,17 +327,19 @@ def fit(
     callbacks: Sequence[Callable[[dict[str, Any]], Any]] = (),
     optimizer: Any = None,
     stop_after: int | None = None,
+    new_data: bool = False,
 ) -> LanguageModel:
     """Trains, or continues the run in `workdir`, and returns the model that it exports.
 
     Args:
-        config: a ConfigDict, a dict of its sections, or a config's name or file such as "tiny:quick".
+        config: a ConfigDict, a dict of its sections, or a name or file such as "tiny:quick".
         workdir: by default a new folder under runs/.
         text: a text to train on, in place of the config's data.
-        data: rows in its place: a list of strings or of dicts, a Dataset, a DataFrame, or a dict of those by split.
-        callbacks: each gets every line of metrics. If one returns True, the run is evaluated, saved and paused.
-        optimizer: an optax transformation of a flat dict of weights, in place of the config's whole `optim` section.
+        data: rows in its place: strings or dicts, a Dataset, a DataFrame, or a dict of splits.
+        callbacks: each gets every line of metrics. True from one saves and pauses the run.
+        optimizer: an optax transformation of a flat dict of weights, in place of all of `optim`.
         stop_after: save and pause at this step.
+        new_data: let the run in `workdir` go on although its data has changed.
     """
     from jaxlm.config import freeze, load_config
     from jaxlm.reports.html import write_run_report
@@ -335,25 +350,38 @@ def fit(
     require(text is None or isinstance(text, str), "text must be one string. Give rows as data=.")
     require(text is None or data is None, "Give text or data, not both.")
     splits = None if data is None else in_memory.splits_of(data)
-    given = Given(splits, [callbacks] if callable(callbacks) else list(callbacks or ()), optimizer)
+    callbacks = [callbacks] if callable(callbacks) else list(callbacks or ())
     overrides = {}
-    if text is not None or data is not None:
-        overrides["data.train"] = in_memory.GIVEN_DATA if text is None else sources.GIVEN_TEXT
-    config = load_config(os.fspath(config)) if isinstance(config, str | os.PathLike) else config
+    if text is not None:
+        overrides["data.train"] = sources.GIVEN_TEXT
+    elif data is not None:
+        overrides["data.train"] = in_memory.GIVEN_DATA
+    if isinstance(config, str | os.PathLike):
+        config = load_config(os.fspath(config))
     if workdir is not None:
         Workdir(local_path(workdir)).require_plugins()
+    data_keys = config.get("data", {})
+    if splits is not None and "validation" not in splits and data_keys.get("validation"):
+        # Given data replaces a config's sources, but its validation source is to stay.
+        overrides |= {f"data.{x}": y for x, y in data_keys.items() if x.startswith("validation")}
     frozen = freeze(config, overrides)
-    if splits is not None and "validation" not in splits and config.get("data", {}).get("validation"):
-        kept = {f"data.{key}": value for key, value in config["data"].items() if key.startswith("validation")}
-        frozen = freeze(config, overrides | kept)
     path = new_workdir(frozen.model.family) if workdir is None else local_path(workdir)
-    run(frozen, path, write_report=write_run_report, text=text, stop_after=stop_after, given=given)
+    run(
+        frozen,
+        path,
+        write_report=write_run_report,
+        text=text,
+        stop_after=stop_after,
+        new_data=new_data,
+        given=Given(splits, callbacks, optimizer),
+    )
     return load(path)
 
 
 def new_workdir(name: str) -> Path:
     """A path under runs/ that is not in use."""
-    require(jax.process_count() == 1, "Several hosts need a workdir that all of them can reach. Give one.")
+    is_one_host = jax.process_count() == 1
+    require(is_one_host, "Several hosts need a workdir that all of them can reach. Give one.")
     while (path := Path("runs") / f"{name}-{secrets.token_hex(2)}").exists():
         pass
     log.info(f"Workdir: {path}")

@@ -1,4 +1,4 @@
-"""Saves any model as a folder of safetensors, which transformers opens too if it has the architecture."""
+"""Saves any model as safetensors, which transformers opens too if it has the architecture."""
 
 import sys
 from collections.abc import Sequence

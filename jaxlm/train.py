@@ -28,6 +28,7 @@ def _parser() -> cli.Parser:
     parser.add_argument("--target", metavar="GPU:N", help="With --dry_run, compile for such a machine, as in h100:8.")
     parser.add_switch("--json", "With --dry_run, print one JSON object.")
     parser.add_argument("--stop_after", type=int, metavar="STEP", help="Save and pause there. The schedule stays.")
+    parser.add_switch("--new_data", "Resume although the data has changed. The best loss starts afresh.")
     hosts = parser.add_argument_group("several hosts")
     hosts.add_argument("--coordinator", metavar="HOST:PORT", help="Process 0's address, or auto (TPU pods, Slurm).")
     hosts.add_argument("--num_processes", type=int, metavar="N")
@@ -40,9 +41,8 @@ def train(argv: Sequence[str]) -> None:
     args, overrides = parser.parse(argv, "config", with_plugins=False)
     if args.help:
         cli.run_plugins(args)
-        print(
-            parser.format_help() + _key_help(args.config and freeze(load_config(args.config), overrides).model.family)
-        )
+        family = freeze(load_config(args.config), overrides).model.family if args.config else None
+        print(parser.format_help() + _key_help(family))
         return
     require(args.config, "Give a config, as in --config=configs/mingru.py. See `jaxlm train --help`.")
     require(args.dry_run or not (args.target or args.json), "--target and --json go with --dry_run.")
@@ -51,12 +51,13 @@ def train(argv: Sequence[str]) -> None:
     process.reuse_freed_memory()
     with process.importing():
         from jaxlm.parallel import hosts
-        from jaxlm.training.compilation import gpus as targets
+        from jaxlm.training.compilation import gpus
 
-        target = None if args.target is None else targets.Target.parse(args.target)
+        target = None if args.target is None else gpus.Target.parse(args.target)
         if target is not None:
-            targets.stay_on_the_cpu()
-        # Only the first host would write its cache, and after a restart the others would wait for it in vain.
+            gpus.stay_on_the_cpu()
+        # Only the first host would write its cache, and after a restart the others would wait
+        # for it in vain.
         if args.coordinator is None and target is None:
             process.cache_compilations()
         hosts.join(args.coordinator, args.num_processes, args.process_id)
@@ -82,7 +83,7 @@ def train(argv: Sequence[str]) -> None:
         raise
     if args.dry_run:
         devices = mesh.Mesh(config.parallel, None if target is None else target.devices())
-        planned = plan.make_plan(config, folder, None, devices)
+        planned = plan.make_plan(config, folder, mesh=devices, new_data=args.new_data)
         forecast = dry_run.Forecast(planned, devices, planned.record.kernels, target)
         if args.json:
             cli.print_json(forecast.to_json())
@@ -90,13 +91,19 @@ def train(argv: Sequence[str]) -> None:
             print(forecast.describe())
         return
 
-    path = args.workdir or new_workdir(name if variant in ("quick", "full", "") else f"{name}-{variant}")
+    label = name if variant in ("quick", "full", "") else f"{name}-{variant}"
+    path = args.workdir or new_workdir(label)
     again = _resume_command(argv, None if args.workdir else path)
     if not args.workdir:
         log.info(f"To resume it: {again}", extra=AS_IT_IS)
     try:
         outcome = run.run(
-            config, path, write_report=write_run_report, stop_after=args.stop_after, recipe=Recipe(name, variant)
+            config,
+            path,
+            write_report=write_run_report,
+            stop_after=args.stop_after,
+            recipe=Recipe(name, variant),
+            new_data=args.new_data,
         )
     except (Interrupted, TrainingError) as error:
         if not isinstance(error, Diverged):
@@ -109,7 +116,7 @@ def train(argv: Sequence[str]) -> None:
 def choose_variant(
     spec: str, kept: str | None = None, platform: str | None = None, file: ConfigFile | None = None
 ) -> str:
-    """The variant asked for, or the workdir's own, or the file's own, or the one that suits the device."""
+    """The variant asked for, or the workdir's, or the file's own, or the one for the device."""
     import jax
 
     name, asked = split_spec(spec)
@@ -133,9 +140,15 @@ def choose_variant(
 
 
 def _resume_command(argv: Sequence[str], generated_workdir: Path | None) -> str:
-    pauses = [i + j for i, flag in enumerate(argv) if flag.startswith("--stop_after") for j in range(2 - ("=" in flag))]
-    flags = [flag for i, flag in enumerate(argv) if i not in pauses]
-    return shlex.join([*_program("train"), *flags, *([f"--workdir={generated_workdir}"] if generated_workdir else [])])
+    flags, words = [], iter(argv)
+    for word in words:
+        if word == "--stop_after":
+            next(words)  # its value
+        elif not word.startswith("--stop_after="):
+            flags.append(word)
+    if generated_workdir:
+        flags.append(f"--workdir={generated_workdir}")
+    return shlex.join([*_program("train"), *flags])
 
 
 def _program(command: str) -> list[str]:
@@ -143,11 +156,9 @@ def _program(command: str) -> list[str]:
     found, python = shutil.which("jaxlm"), Path(sys.executable)
     if found and Path(found).parent == python.parent:
         return ["jaxlm", command]
-    return [
-        str(python.relative_to(Path.cwd()) if python.is_relative_to(Path.cwd()) else python),
-        "-m",
-        f"jaxlm.{command}",
-    ]
+    if python.is_relative_to(Path.cwd()):
+        python = python.relative_to(Path.cwd())
+    return [str(python), "-m", f"jaxlm.{command}"]
 
 
 def _farewell(outcome: "Outcome", path: Path, again: str, plugins: Sequence[Path]) -> str:
@@ -158,21 +169,24 @@ def _farewell(outcome: "Outcome", path: Path, again: str, plugins: Sequence[Path
     if history.step >= plan.steps:
         lines = [f"Finished {history.step:,} steps. The model is in {path / 'model'}."]
     elif history.is_out_of_patience(patience):
-        lines = [f"Finished early, at step {history.step:,}: no new best within train.patience={patience}."]
+        reason = f"no new best within train.patience={patience}"
+        lines = [f"Finished early, at step {history.step:,}: {reason}."]
         lines.append(f"The model is in {path / 'model'}.")
     else:
         return f"Paused at step {history.step} of {plan.steps}. To go on:\n  {again}"
     if (path / "adapter").exists():
         lines.append(f"Its adapter alone, for PEFT, is in {path / 'adapter'}.")
     if history.best_step is not None:
-        lines.append(f"The best validation loss was {history.best_loss:.4f}, at step {history.best_step}.")
+        best = f"{history.best_loss:.4f}, at step {history.best_step}"
+        lines.append(f"The best validation loss was {best}.")
     if history.best_step == 0 and plan.config.train.export == "best":
         log.warning("Training never improved on step 0, so model/ holds the initial weights. See train.export.")
     last = next((row for row in reversed(read_metrics(path)) if "sample" in row), None)
     if last:
         lines += ["", "Sample (the prompt is in brackets):", set_apart(sample_text(last))]
     command, *flags = _next_step(outcome, last["sample_prompt"] if last else "Your text")
-    words = [*_program(command), f"--model={path}", *(f"--plugin={file}" for file in plugins), *flags]
+    plugin_flags = [f"--plugin={file}" for file in plugins]
+    words = [*_program(command), f"--model={path}", *plugin_flags, *flags]
     return "\n".join([*lines, "", "Next, try:", f"  {shlex.join(words)}"])
 
 
@@ -185,15 +199,14 @@ def _next_step(outcome: "Outcome", prompt: str) -> list[str]:
         return ["evaluate", f"--data={data.texts.parts[0].config.train}", "--by_position"]
     if any(corpus.has_pairs for corpus in data.train.values()):
         return ["generate", f"--prompt={prompt}"]
-    start = max(prompt.splitlines() or [prompt], key=len).strip()[:40]  # any will do, so take a short one
-    return ["generate", f"--prompt={start}", "--do_sample"]
+    longest_line = max(prompt.splitlines() or [prompt], key=len)
+    return ["generate", f"--prompt={longest_line.strip()[:40]}", "--do_sample"]
 
 
 def _key_help(family: str | None) -> str:
-    lines = [f"  {key:<28}{option.help} [{option.default!r}]" for key, option in keys(family).items()]
-    return "\nconfig keys, each set by --config.KEY=VALUE (a config file changes these [defaults]):\n" + "\n".join(
-        lines
-    )
+    title = "config keys, each set by --config.KEY=VALUE (a config file changes these [defaults]):"
+    lines = [f"  {key:<28}{x.help} [{x.default!r}]" for key, x in keys(family).items()]
+    return "\n".join(["", title, *lines])
 
 
 main = cli.command(train)

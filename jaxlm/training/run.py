@@ -43,7 +43,8 @@ def run(
     require_installed(config.tracking)
     hosts.require_joined()
     workdir, mesh = Workdir(path), devices.Mesh(config.parallel)
-    devices.barrier()  # on CPUs, hosts must first meet within 30 s of each other, and planning can take longer
+    # On CPUs, hosts must first meet within 30 s of each other, and planning can take longer.
+    devices.barrier()
     hosts.require_shared(path)
     with explaining_full_disk(path), contextlib.ExitStack() as stack:
         # An existing run is locked before it is planned. A new folder is made only once the
@@ -76,13 +77,20 @@ def run(
 def summary(plan: Plan, mesh: devices.Mesh) -> list[str]:
     blueprint, train, limits = plan.card.blueprint, plan.config.train, plan.data.limits
     trained = sum(blueprint.shapes[name].size for name in blueprint.trainable)
-    size = f"{blueprint.size:,} parameters" + (f" ({trained:,} trained)" if trained != blueprint.size else "")
-    origin = f" from {plan.config.model.pretrained}" if plan.config.model.pretrained else ""
-    rows = f"{train.batch_size}" + (f" x {train.accumulation_steps}" if train.accumulation_steps > 1 else "")
+    model = family_name(blueprint.family)
+    if plan.config.model.pretrained:
+        model += f" from {plan.config.model.pretrained}"
+    model += f", {blueprint.size:,} parameters"
+    if trained != blueprint.size:
+        model += f" ({trained:,} trained)"
+    rows = str(train.batch_size)
+    if train.accumulation_steps > 1:
+        rows += f" x {train.accumulation_steps}"
     lengths = f"{limits.source_length} + {limits.length}" if limits.source_length else limits.length
+    dtype = devices.compute_dtype(train.precision, mesh.device)
     return [
-        f"Devices: {mesh.describe()}, computing in {devices.compute_dtype(train.precision, mesh.device)}",
-        f"Model: {family_name(blueprint.family)}{origin}, {size}, vocabulary {blueprint.config.vocab_size:,}",
+        f"Devices: {mesh.describe()}, computing in {dtype}",
+        f"Model: {model}, vocabulary {blueprint.config.vocab_size:,}",
         *plan.data.describe(),
         f"Steps: {plan.steps:,}, each {rows} rows of {lengths} tokens ({plan.data.batching})",
     ]

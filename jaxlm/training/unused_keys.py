@@ -10,25 +10,26 @@ from jaxlm.util import schema
 from jaxlm.weights.card import Card
 
 
-def unused_keys(config: RunConfig, card: Card, data: TrainingData, *, has_own_optimizer: bool = False) -> list[str]:
+def unused_keys(config: RunConfig, card: Card, data: TrainingData, *, has_own_optimizer: bool) -> list[str]:
     """A line of the plan for each reason."""
     lines = []
     if has_own_optimizer:
         lines.append("Not used, since an optimizer is given: all of optim, with its schedule and clipping")
         config = dataclasses.replace(config, optim=OptimConfig())
-    for reason, keys in _needless(config, card, data).items():
-        if given := [f"{key}={value}" for key in keys.split() if (value := _changed(config, key)) is not None]:
+    for reason, keys in _unread(config, card, data).items():
+        values = {key: _changed(config, key) for key in keys}
+        if given := [f"{key}={value}" for key, value in values.items() if value is not None]:
             lines.append(f"Not used, {reason}: {', '.join(given)}")
     if config.model.pretrained:
         used = dataclasses.asdict(card.blueprint.config)
         usual = schema.options_of(FAMILIES[config.model.family].Config)
-        asked = {key: value for key, value in config.model_options.items() if value != usual[key].default}
-        if given := [f"model.{key}={value}" for key, value in asked.items() if used.get(key) != value]:
+        asked = config.model_options.items()
+        if given := [f"model.{x}={y}" for x, y in asked if y not in (usual[x].default, used.get(x))]:
             lines.append(f"Not used, since model.pretrained decides: {', '.join(given)}")
     return lines
 
 
-def _needless(config: RunConfig, card: Card, data: TrainingData) -> dict[str, str]:
+def _unread(config: RunConfig, card: Card, data: TrainingData) -> dict[str, list[str]]:
     """The keys that such a run never reads, by reason."""
     optim, parts = config.optim, data.texts.parts
     is_continuous = all(part.train and data.train[part.label].is_continuous for part in parts)
@@ -52,11 +53,7 @@ def _needless(config: RunConfig, card: Card, data: TrainingData) -> dict[str, st
         (optim.schedule != "trapezoid", "unless the schedule is a trapezoid", "optim.decay_fraction"),
         (optim.schedule == "constant", "by a constant schedule", "optim.final_fraction"),
     ]
-    needless: dict[str, str] = {}
-    for applies, reason, keys in rules:
-        if applies:
-            needless[reason] = f"{needless.get(reason, '')} {keys}"
-    return needless
+    return {reason: keys.split() for applies, reason, keys in rules if applies}
 
 
 def _changed(config: RunConfig, key: str) -> Any:

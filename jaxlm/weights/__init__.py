@@ -1,1 +1,1 @@
-"""Weights in and out: safetensors and PyTorch files, and one name table for each foreign layout."""
+"""Weights in and out: safetensors and PyTorch files, and a name table for each foreign layout."""

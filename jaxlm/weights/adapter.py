@@ -1,4 +1,4 @@
-"""Merges a LoRA adapter, as PEFT saves it, into a checkpoint's tensors while they still have their foreign names."""
+"""Merges a LoRA adapter, as PEFT saves it, into tensors that still have their foreign names."""
 
 import collections
 import math
@@ -13,18 +13,18 @@ from jaxlm.errors import UserError, require
 from jaxlm.util import schema
 from jaxlm.util.files import read_json
 from jaxlm.weights.layout import Json, Layout
-from jaxlm.weights.tensors import ADAPTER_CONFIG, ADAPTER_FILES, Tensor, open_file
+from jaxlm.weights.tensors import ADAPTER_CONFIG, ADAPTER_FILES, Tensor, first_file, open_file
 from jaxlm.weights.wrappers import without_wrappers
 
-# The options that we apply, or that leave a trained adapter's maths alone. Any other must be unset.
+# Options that we apply, or that leave a trained adapter's maths alone. Any other must be unset.
 _UNDERSTOOD = re.compile(
-    r"r|lora_alpha|use_rslora|use_dora|(rank|alpha)_pattern|modules_to_save|peft_type|init_lora_weights"
-    r"|base_model_name_or_path|revision"
+    r"r|lora_alpha|use_rslora|use_dora|(rank|alpha)_pattern|modules_to_save|peft_type"
+    r"|init_lora_weights|base_model_name_or_path|revision"
     # What these say can be read from the adapter's tensors and its base's.
     r"|(target|exclude)_modules|layers_(to_transform|pattern)|bias|ensure_weight_tying|fan_in_fan_out"
     # These matter only to training, or to another option.
-    r"|lora_dropout|inference_mode|merge_weights|task_type|auto_mapping|peft_version|megatron_core|qalora_group_size"
-    r"|(runtime|eva|corda|loftq)_config"
+    r"|lora_dropout|inference_mode|merge_weights|task_type|auto_mapping|peft_version"
+    r"|megatron_core|qalora_group_size|(runtime|eva|corda|loftq)_config"
 )
 # Other values of init_lora_weights, such as "pissa", also change the base's weights.
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "mica")
@@ -94,17 +94,18 @@ class PeftAdapter:
             if weight is None:
                 raise UserError(f"{self._where} adapts {module}, which its base lacks. Is it another model's?")
             # PEFT too goes by the kind of layer, whatever fan_in_fan_out says.
-            is_in_out = f"{module}.lora_embedding_A" in saved or bool(re.match(layout.stores_kernels_as_we_do, weight))
+            is_table = f"{module}.lora_embedding_A" in saved
+            is_in_out = is_table or bool(re.match(layout.stores_kernels_as_we_do, weight))
             tensors[weight] = self._merged(module, tensors[weight], parts, is_in_out)
         return tensors
 
     def _tensors(self) -> dict[str, Tensor]:
-        path = next((self.folder / name for name in ADAPTER_FILES if (self.folder / name).is_file()), None)
+        path = first_file(self.folder, ADAPTER_FILES)
         if path is None:
             raise UserError(f"{self._where} has no weights: it needs {' or '.join(ADAPTER_FILES)}.")
-        tensors = {without_wrappers(x).removeprefix("base_model.model."): y for x, y in open_file(path).items()}
-        require(tensors, f"{path} holds no tensors. Save the adapter again.")
-        return tensors
+        saved = open_file(path)
+        require(saved, f"{path} holds no tensors. Save the adapter again.")
+        return {without_wrappers(x).removeprefix("base_model.model."): saved[x] for x in saved}
 
     def _is_copied(self, name: str) -> bool:
         """Whether PEFT trained a copy of this tensor's module, which unties it."""
@@ -132,17 +133,18 @@ class PeftAdapter:
             floats = {part: np.asarray(tensor.read(), np.float32) for part, tensor in parts.items()}
             merged = (scale * floats["up"]) @ floats["down"]  # [out, in]
             merged += np.asarray(value.T if is_in_out else value, np.float32)
-            if "magnitude" in floats:  # DoRA learns the length of each output's weights apart from their direction
+            if "magnitude" in floats:  # DoRA learns each output's norm apart from its direction
                 merged *= (floats["magnitude"] / np.linalg.norm(merged, axis=1))[:, None]
             return merged.T if is_in_out else merged
 
         return Tensor(weight.shape, read)
 
     def _setting(self, module: str, key: str, patterns_key: str, kind: type) -> Any:
-        """That of the first pattern that ends the module's name, or else the general one, whose default is 8."""
+        """That of the first pattern that ends the module's name, or else the general one."""
         patterns = self._config.get(patterns_key) or {}
         try:
-            matches = [value for pattern, value in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module)]
+            matches = [y for x, y in patterns.items() if re.fullmatch(rf"(.*\.)?({x})", module)]
         except (re.error, AttributeError) as error:
             raise UserError(f"{self._where}: {patterns_key} should map regular expressions to numbers.") from error
-        return schema.convert(matches[0] if matches else self._config.get(key, 8), kind, f"{self._where}: {key}")
+        value = matches[0] if matches else self._config.get(key, 8)  # PEFT's default for both
+        return schema.convert(value, kind, f"{self._where}: {key}")

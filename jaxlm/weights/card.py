@@ -11,7 +11,7 @@ from jaxlm.models import FAMILIES
 from jaxlm.models.params import Blueprint
 from jaxlm.util import schema
 
-# The key of our section in any config.json, and the model_type of families that transformers lacks.
+# Our section of any config.json, and the model_type of families that transformers lacks.
 NATIVE = "jaxlm"
 EXPORT_FORMAT = 1
 

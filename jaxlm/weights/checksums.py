@@ -1,7 +1,7 @@
 """Notices damage to an export.
 
-The weights carry their own checksum, so one rename replaces both. A run's model/ also lists those of its other files,
-but for the two that are the user's to edit. The first release wrote neither.
+The weights carry their own checksum, so one rename replaces both. A run's model/ also lists those
+of its other files, but for the ones that are the user's to edit. The first release wrote neither.
 """
 
 import json
@@ -15,12 +15,16 @@ import safetensors.numpy
 
 from jaxlm.errors import UserError
 from jaxlm.util.files import read_json, write_json
+from jaxlm.weights.tensors import ADAPTER_CONFIG, read_tensor
 
-WEIGHTS, GENERATION, CARD, LIST = "model.safetensors", "generation_config.json", "README.md", "checksums.json"
-EXPORTED = "checkpoints/exported.json"  # in a workdir: the step in model/, which is null while that is being replaced
+WEIGHTS = "model.safetensors"
+GENERATION = "generation_config.json"
+CARD = "README.md"
+LIST = "checksums.json"
+EXPORTED = "checkpoints/exported.json"  # the step in model/, or null while that is being replaced
 _KEY = "jaxlm_crc32"
-_JSON_FILES = ("config.json", GENERATION, "tokenizer.json", "tokenizer_config.json")  # every export has these
-_UNLISTED = (WEIGHTS, GENERATION, CARD, "adapter_config.json")  # the last is the user's to edit when its base moves
+_IN_EVERY_EXPORT = ("config.json", GENERATION, "tokenizer.json", "tokenizer_config.json")
+_UNLISTED = (WEIGHTS, GENERATION, CARD, ADAPTER_CONFIG)
 _LENGTH_BYTES = 8  # a safetensors file starts with the length of its JSON header
 
 
@@ -31,15 +35,15 @@ def save_weights(tensors: dict[str, np.ndarray], path: Path) -> None:
     with path.open("r+b") as file:  # safetensors writes the metadata's keys in a random order
         length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
         header = json.loads(file.read(length)) | {"__metadata__": metadata}
+        text = json.dumps(header, separators=(",", ":"), ensure_ascii=False)
         file.seek(_LENGTH_BYTES)
-        file.write(json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode().ljust(length))
+        file.write(text.encode().ljust(length))
 
 
 def list_files(folder: Path) -> None:
     """Records the checksums of what is in `folder`."""
-    files = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
-    listed = {name: zlib.crc32(x.read_bytes()) for name, x in files.items() if name not in _UNLISTED}
-    write_json(folder / LIST, listed)
+    names = sorted(x.relative_to(folder).as_posix() for x in folder.rglob("*") if x.is_file())
+    write_json(folder / LIST, {x: _file_checksum(folder / x) for x in names if x not in _UNLISTED})
 
 
 def owning_run(folder: Path) -> Path | None:
@@ -59,19 +63,15 @@ def weights_damage(folder: Path, weights: str = WEIGHTS) -> str | None:
     path = folder / weights
     if not path.is_file():
         return f"{path} is missing."
-
-    def read(name: str) -> np.ndarray:
-        with safetensors.safe_open(path, "numpy") as file:  # mapped anew, so that its pages do not stay in memory
-            return file.get_tensor(name)
-
     try:
-        # A run may replace the file while it is read, so a mismatch counts only if it is still the same file.
+        # A run may replace the file while it is read, so a mismatch counts only in the same file.
         before = path.stat().st_ino
         if (stored := _stored_checksum(path)) is None:
             return None
         with safetensors.safe_open(path, "numpy") as file:
             names = sorted(file.keys())
-        is_sound = _checksum(map(read, names)) == stored or path.stat().st_ino != before
+        found = _checksum(read_tensor(path, name) for name in names)
+        is_sound = found == stored or path.stat().st_ino != before
     except safetensors.SafetensorError:
         is_sound = False
     return None if is_sound else f"{path} is damaged: it has been cut short or altered."
@@ -84,13 +84,14 @@ def run_damage(workdir: Path) -> str | None:
     if (folder / LIST).exists():
         if not is_json(folder / LIST):
             return f"{folder / LIST} is damaged."
-        if not _is_being_replaced(workdir):  # a kill may then have left some files new and some old, each of them whole
+        # A kill during an export may have left some files new and some old, each of them whole.
+        if not _is_being_replaced(workdir):
             listed = read_json(folder / LIST)
-    for name in (*_JSON_FILES, *listed):
+    for name in (*_IN_EVERY_EXPORT, *listed):
         path = folder / name
         if not path.is_file():
             return f"{path} is missing."
-        if not (zlib.crc32(path.read_bytes()) == listed[name] if name in listed else is_json(path)):
+        if not (_file_checksum(path) == listed[name] if name in listed else is_json(path)):
             return f"{path} is damaged: it has been cut short or altered."
     return weights_damage(folder)
 
@@ -99,8 +100,7 @@ def is_as_listed(folder: Path) -> bool:
     """Whether a folder has its list of checksums, and those files are whole."""
     if not is_json(folder / LIST):
         return False
-    listed = read_json(folder / LIST).items()
-    return all((folder / x).is_file() and zlib.crc32((folder / x).read_bytes()) == value for x, value in listed)
+    return all(_file_checksum(folder / x) == y for x, y in read_json(folder / LIST).items())
 
 
 def is_json(path: Path) -> bool:
@@ -114,6 +114,10 @@ def is_json(path: Path) -> bool:
 
 def _is_being_replaced(workdir: Path) -> bool:
     return is_json(workdir / EXPORTED) and read_json(workdir / EXPORTED).get("step") is None
+
+
+def _file_checksum(path: Path) -> int | None:
+    return zlib.crc32(path.read_bytes()) if path.is_file() else None
 
 
 def _stored_checksum(path: Path) -> str | None:

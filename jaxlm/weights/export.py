@@ -19,32 +19,32 @@ from jaxlm.weights.layout import Json, Layout
 from jaxlm.weights.load import LAYOUTS, native_layout
 from jaxlm.weights.tensors import open_file
 
-DTYPES = ("float32", "bfloat16", "float16", "source")  # the last is that of the checkpoint that the model came from
+DTYPES = ("float32", "bfloat16", "float16", "source")  # source: as the model was imported
 _SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _WRITTEN = ("config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "README.md")
-# Keys of an imported config that describe the old files, or that now belong in generation_config.json alone.
+# Keys of an imported config that describe the old files.
 _STALE = {"_name_or_path", "auto_map", "dtype", "torch_dtype", "transformers_version"}
 
 
 def check_destination(folder: Path) -> None:
     """Refuses to replace files, unless they are an earlier export."""
-    require(folder.is_dir() or not folder.exists(), f"{folder} is a file. A model is saved as a folder.")
+    require(not folder.is_file(), f"{folder} is a file. A model is saved as a folder.")
     clashes = [name for name in _WRITTEN if (folder / name).exists()]
     run = checksums.owning_run(folder)
     require(run is None, f"{folder} belongs to the run in {run}. Use a new folder.")
     require(
-        not folders.has_adapter(folder), f"{folder} has an adapter, which would change the model. Use a new folder."
+        not folders.has_adapter(folder),
+        f"{folder} has an adapter, which would change the model. Use a new folder.",
     )
     config = read_json(folder / "config.json") if "config.json" in clashes else {}
-    is_export = NATIVE in config and "transformers_version" not in config  # PyTorch keeps our key when it saves
-    require(is_export or not clashes, f"Saving in {folder} would replace its {', '.join(clashes)}. Use a new folder.")
+    # transformers keeps our key when it saves, but adds its version.
+    is_export = NATIVE in config and "transformers_version" not in config
+    refusal = f"Saving in {folder} would replace its {', '.join(clashes)}. Use a new folder."
+    require(is_export or not clashes, refusal)
 
 
 def export(card: Card, params: Params, folder: Path, *, for_transformers: bool = False, dtype: str = "float32") -> None:
-    """Adapters are merged. `for_transformers` also rewrites the weights, if that lets transformers open the model.
-
-    `dtype` is one of `DTYPES`.
-    """
+    """Merges any adapters. `for_transformers` folds a head's bias, if transformers needs that."""
     dtype = card.dtype if dtype == "source" else dtype
     blueprint, params = card.blueprint.with_default_kernels().merge_adapters(params)
     if for_transformers and gpt2.has_head_bias(blueprint):
@@ -65,7 +65,7 @@ def write_weights(tensors: dict[str, np.ndarray], path: Path, dtype: str = "floa
         too_large = dtype == "float16" and np.abs(value).max() > np.finfo(np.float16).max
         require(not too_large, f"{name} has values that float16 cannot hold. Use bfloat16.")
     # safetensors writes a transposed view's memory as it lies, so each tensor is made contiguous.
-    tensors = {name: np.asarray(value, jnp.dtype(dtype), order="C") for name, value in tensors.items()}
+    tensors = {name: np.asarray(x, jnp.dtype(dtype), order="C") for name, x in tensors.items()}
     path.touch()
     usual_mode = path.stat().st_mode
     try:
@@ -76,9 +76,9 @@ def write_weights(tensors: dict[str, np.ndarray], path: Path, dtype: str = "floa
 
 
 def write_companions(card: Card, library: str, staged: Path, edited: Path | None) -> None:
-    """The tokenizer, the generation config and the model card. The user's changes to the last two in `edited` stay."""
+    """The tokenizer, generation config and README. A user's changes to those in `edited` stay."""
     card.tokenizer.save(staged)
-    if edited is None or not checksums.is_json(edited / checksums.GENERATION):  # a run never changes it
+    if edited is None or not checksums.is_json(edited / checksums.GENERATION):
         write_json(staged / checksums.GENERATION, _generation(card))
     if edited is None or not readme.is_edited(edited / checksums.CARD):
         (staged / checksums.CARD).write_bytes(readme.text_for(card, library).encode())
@@ -89,7 +89,9 @@ def holds_weights(card: Card, params: Params, folder: Path) -> bool:
     blueprint, params = card.blueprint.merge_adapters(params)
     expected = dict(layout_of(blueprint, card)[1].export(blueprint, params))
     found = open_file(folder / checksums.WEIGHTS)
-    return found.keys() == expected.keys() and all(np.array_equal(found[x].read(), expected[x]) for x in found)
+    if found.keys() != expected.keys():
+        return False
+    return all(np.array_equal(found[x].read(), expected[x]) for x in found)
 
 
 def mend_readme(card: Card, folder: Path, usage: Usage) -> None:
@@ -124,7 +126,8 @@ def _config(card: Card, kind: str, layout: Layout) -> Json:
     else:
         generation = _generation(card)
         dropped = {*_STALE, *layout.aliases, *layout.replaced}
-        dropped |= {key for key in generation if not key.endswith("_token_id") or key.startswith("forced")}
+        # These now belong in generation_config.json alone.
+        dropped |= {x for x in generation if not x.endswith("_token_id") or x.startswith("forced")}
         config = {key: value for key, value in card.foreign.items() if key not in dropped}
         config |= {key: generation.get(key) for key in _SPECIAL_IDS}
         config |= layout.foreign_config(card.blueprint.config)

@@ -9,7 +9,7 @@ from jaxlm.errors import UserError, require
 from jaxlm.util.console import log
 from jaxlm.weights.tensors import ADAPTER_CONFIG, ADAPTER_FILES, WEIGHT_FILES
 
-ADAPTER_USAGE = "jaxlm_usage.json"  # beside our adapters, as PEFT warns of any key that it does not know
+ADAPTER_USAGE = "jaxlm_usage.json"  # a file apart, as PEFT warns of keys that it does not know
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
 _MOST_PADDING = 1024  # rows that an embedding may have beyond its tokenizer, to reach a round size
 
@@ -33,7 +33,7 @@ def stands_for_its_folder(file: Path) -> bool:
 
 
 def refuse_parent_of_checkpoints(folder: Path, where: str) -> None:
-    """For a folder with no model of its own, which may be the output_dir of transformers' Trainer."""
+    """For a folder with no model of its own, which may be a Trainer's output_dir."""
     saved = [path for path in folder.iterdir() if _is_trainer_checkpoint(path)]
     whole = [path for path in saved if has_weights(path) or has_adapter(path)]
     if whole:
@@ -52,8 +52,9 @@ def borrowed_tokenizer(name: str | None, vocab_size: int, where: str) -> Tokeniz
     """The tokenizer that a user names for a checkpoint that has none."""
     if name is None:
         raise UserError(
-            f"{where} has no tokenizer files. Name the tokenizer that it was trained with, as a Hub id or a folder: "
-            "tokenizer.name in a training config, or --tokenizer in other commands."
+            f"{where} has no tokenizer files. Name the tokenizer that it was trained with, "
+            "as a Hub id or a folder: tokenizer.name in a training config, "
+            "or --tokenizer in other commands."
         )
     tokenizer = Tokenizer.from_pretrained(name)
     sizes = f"The tokenizer {name} has {tokenizer.size:,} tokens, and {where} has {vocab_size:,}."

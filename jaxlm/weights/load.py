@@ -56,27 +56,28 @@ class Stored:
         place: Callable[[str, np.ndarray], Any] | None = None,
         dtype: str = "float32",
     ) -> Params:
-        """Reads the weights, once. Given a blueprint with a larger vocabulary, grows them to fit it.
+        """Reads the weights, once, and grows them to any larger vocabulary in `blueprint`.
 
         Matrices and tables are held in `dtype`, and the rest in float32.
         """
         blueprint = blueprint or self.card.blueprint
         shapes, kinds = blueprint.held_shapes(dtype), blueprint.kinds
         params, sums = {}, {}
-        # A tensor is held twice while it is converted, so the largest go first, while there is most room.
+        # A tensor is held twice while it is converted, so the largest go first.
         for name in sorted(self.tensors, key=lambda name: -np.prod(self.tensors[name].shape)):
             value = np.asarray(self.tensors.pop(name).read(), np.float32, order="C")
             sums[name] = zlib.crc32(value.data)
             if value.shape != shapes[name].shape:
                 value = _grown(value, kinds[name].axes.index("vocab"), shapes[name].shape)
             value = value.astype(shapes[name].dtype, copy=False)
-            params[name] = jax.block_until_ready(place(name, value) if place else jax.device_put(value))
+            placed = place(name, value) if place else jax.device_put(value)
+            params[name] = jax.block_until_ready(placed)
         self.checksum = digest(sums)
         return params
 
 
 def _grown(value: np.ndarray, axis: int, shape: tuple[int, ...]) -> np.ndarray:
-    """New tokens get the mean of the old ones. With the mean logit, they take almost no probability."""
+    """New tokens get the mean of the old ones. Its logit takes almost no probability."""
     mean = value.mean(axis, keepdims=True, dtype=np.float64).astype(np.float32)
     return np.concatenate([value, mean.repeat(shape[axis] - value.shape[axis], axis)], axis)
 
@@ -130,7 +131,8 @@ def native_layout(blueprint: Blueprint) -> Layout:
 def _layout_for(config: Json, where: str) -> Layout:
     require(not config.get("quantization_config"), f"{where}: quantization_config is not supported.")
     kind = config.get("model_type")
-    if "simple_recursion_steps" in config or kind == "recursive_language_model":  # the script's may have another name
+    # The recursive script's checkpoints may have any model_type.
+    if "simple_recursion_steps" in config or kind == "recursive_language_model":
         return recursive.RECURSIVE
     require(
         isinstance(kind, str) and kind in LAYOUTS,
@@ -153,7 +155,7 @@ def _match(
         log.info(f"Merging the LoRA adapter in {where}.")
         tensors = adapter.applied(layout, tensors)
     options, tensors = ties.gathered(layout, described.config, tensors, where)
-    if adapter is not None and tables[0] in tensors:  # it brings the tables along if tokens were added
+    if adapter is not None and tables[0] in tensors:  # it has them if tokens were added
         options["vocab_size"] = tensors[tables[0]].shape[0]
         if (bias := layout.names(described.config).get("logits_bias", "")) in tensors:
             tensors[bias] = _resized_bias(tensors[bias], options["vocab_size"])
@@ -187,20 +189,22 @@ def open_torch_file(path: Path, tokenizer_name: str | None) -> Stored:
     blueprint, tensors = _match(
         gpt2.TINY, saved["model_config"], from_state_dict(saved["model_state"], path), str(path)
     )
-    return Stored(Card(blueprint, gpt2.tiny_tokenizer(saved["tokenizer"], str(path))), tensors, path.absolute())
+    tokenizer = gpt2.tiny_tokenizer(saved["tokenizer"], str(path))
+    return Stored(Card(blueprint, tokenizer), tensors, path.absolute())
 
 
 def _generation(homes: list[Path], config: Json) -> Json:
-    path = next((home / checksums.GENERATION for home in homes if (home / checksums.GENERATION).is_file()), None)
+    path = next(filter(Path.is_file, (home / checksums.GENERATION for home in homes)), None)
     # Configs from before generation_config.json hold the generation options themselves.
     options = _generation_keys(config) if path is None else read_json(path)
-    return {key: value for key, value in options.items() if value is not None and not key.startswith("_")}
+    return {key: x for key, x in options.items() if x is not None and not key.startswith("_")}
 
 
 def _generation_keys(config: Json) -> Json:
     pattern = (
-        r"(max|min)_(length|new_tokens)|do_sample|early_stopping|num_beams|num_beam_groups|temperature|top_[kp]|typical_p"
-        r"|(encoder_)?(repetition_penalty|no_repeat_ngram_size)|(exponential_decay_)?length_penalty"
+        r"(max|min)_(length|new_tokens)|do_sample|early_stopping|num_beams|num_beam_groups"
+        r"|temperature|top_[kp]|typical_p|(exponential_decay_)?length_penalty"
+        r"|(encoder_)?(repetition_penalty|no_repeat_ngram_size)"
         r"|num_return_sequences|bad_words_ids|(begin_)?suppress_tokens|\w+_token_id"
     )
     return {key: value for key, value in config.items() if re.fullmatch(pattern, key)}

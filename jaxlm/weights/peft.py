@@ -1,4 +1,4 @@
-"""Our LoRA adapters in PEFT's terms: which layers its names stand for, and a folder that it opens."""
+"""Our LoRA adapters in PEFT's terms: its names for layers, and a folder that it opens."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -18,15 +18,17 @@ _ALL = "all-linear"  # PEFT's word for our default
 
 
 def chosen_layers(card: Card, targets: Sequence[str]) -> tuple[str, ...] | None:
-    """The layers that `model.lora_targets` names, by whole parts of their names here or in transformers."""
+    """The layers that `targets` name, by whole parts of their names here or in transformers."""
     if not targets or _ALL in targets:
         return None
     theirs = _foreign_modules(card)
+    known = ", ".join(sorted({_last_part(name) for name in [*theirs, *theirs.values()]}))
     chosen = set()
     for target in targets:
-        found = {ours for ours in theirs if any(f".{target}." in f".{name}." for name in (ours, theirs[ours]))}
-        known = ", ".join(sorted({name.rpartition(".")[2] for pair in theirs.items() for name in pair}))
-        require(found, f"model.lora_targets has {target!r}, which names no layer. This model has {known}.")
+        part = f".{target}."
+        found = {ours for ours in theirs if part in f".{ours}." or part in f".{theirs[ours]}."}
+        refusal = f"model.lora_targets has {target!r}, which names no layer. This model has {known}."
+        require(found, refusal)
         chosen |= found
     return tuple(ours for ours in theirs if ours in chosen)
 
@@ -36,7 +38,7 @@ def has_peft_form(card: Card) -> bool:
 
 
 def export_adapter(card: Card, params: Params, folder: Path, base: str, *, with_tables: bool = False) -> None:
-    """`base` is a Hub id or a folder. `with_tables` is for an embedding that has grown beyond the base's."""
+    """`base` is a Hub id or a folder. `with_tables` is for an embedding that has grown."""
     blueprint, modules = card.blueprint, _foreign_modules(card)
     plain = blueprint.without_adapters()
     layout = export.layout_of(plain, card)[1]
@@ -44,11 +46,12 @@ def export_adapter(card: Card, params: Params, folder: Path, base: str, *, with_
     adapted = [layer for layer in modules if f"{layer}.adapter.down" in params]
     tensors = {}
     for layer in adapted:
-        tensors[f"{modules[layer]}.lora_A.weight"] = np.asarray(params[f"{layer}.adapter.down"]).T  # [rank, in]
-        tensors[f"{modules[layer]}.lora_B.weight"] = np.asarray(params[f"{layer}.adapter.up"]).T  # [out, rank]
+        down, up = (np.asarray(params[f"{layer}.adapter.{part}"]) for part in ("down", "up"))
+        tensors[f"{_PREFIX}{modules[layer]}.lora_A.weight"] = down.T  # [rank, in]
+        tensors[f"{_PREFIX}{modules[layer]}.lora_B.weight"] = up.T  # [out, rank]
     if with_tables:
         tables = layout.token_tables(blueprint.config)
-        tensors |= {name: value for name, value in layout.export(plain, params) if name in tables}
+        tensors |= {_PREFIX + name: x for name, x in layout.export(plain, params) if name in tables}
     alpha = round(blueprint.lora_scale * blueprint.lora_rank, 9)
     config = {
         "peft_type": "LORA",
@@ -58,13 +61,13 @@ def export_adapter(card: Card, params: Params, folder: Path, base: str, *, with_
         "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": _target_modules([modules[layer] for layer in adapted], list(modules.values())),
+        "target_modules": _target_modules([modules[x] for x in adapted], list(modules.values())),
         "fan_in_fan_out": not table[f"{adapted[0]}.kernel"][1],
         "inference_mode": True,
     }
     with staged_folder(folder) as staged:
         write_json(staged / ADAPTER_CONFIG, config)
-        export.write_weights({_PREFIX + name: value for name, value in tensors.items()}, staged / ADAPTER_FILES[0])
+        export.write_weights(tensors, staged / ADAPTER_FILES[0])
         write_json(staged / folders.ADAPTER_USAGE, card.usage.section())
         export.write_companions(dataclasses.replace(card, blueprint=plain), "peft", staged, folder)
         checksums.list_files(staged)
@@ -79,5 +82,10 @@ def _foreign_modules(card: Card) -> dict[str, str]:
 
 def _target_modules(adapted: list[str], every: list[str]) -> list[str]:
     """PEFT matches the ends of names. Their last parts will do, unless other layers share them."""
-    endings = sorted({name.rpartition(".")[2] for name in adapted})
-    return endings if [name for name in every if name.rpartition(".")[2] in endings] == adapted else adapted
+    endings = sorted(set(map(_last_part, adapted)))
+    matched = [name for name in every if _last_part(name) in endings]
+    return endings if matched == adapted else adapted
+
+
+def _last_part(name: str) -> str:
+    return name.rpartition(".")[2]

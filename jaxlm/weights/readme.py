@@ -48,7 +48,7 @@ def is_edited(path: Path) -> bool:
 
 
 def mend(path: Path, text: str) -> None:
-    """Writes the card again if it is missing, has zeros or is cut off in mid-line. Anything else is an edit."""
+    """Rewrites it if it is missing, has zeros or ends in mid-line. Anything else is an edit."""
     found = path.read_bytes() if path.exists() else b""
     is_cut_off = text.encode().startswith(found) and not found.endswith(b"\n")
     if is_cut_off or b"\0\0\0\0" in found:  # UTF-16 has shorter runs of zeros
@@ -84,7 +84,9 @@ def _snippet(card: Card, library: str) -> list[str]:
 def _prompt(card: Card, wanted: str) -> str:
     """One that a trained tokenizer has the characters for."""
     tokenizer = card.tokenizer
-    return wanted if tokenizer.without_unseen(wanted) == wanted else tokenizer.decode(range(tokenizer.size))[-1:]
+    if tokenizer.without_unseen(wanted) == wanted:
+        return wanted
+    return tokenizer.decode(range(tokenizer.size))[-1:]
 
 
 def _training(run: TrainingSummary) -> list[str]:

@@ -2,7 +2,7 @@
 
 import functools
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +22,8 @@ WEIGHT_FILES = (
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _HALVES = {"BF16": "bfloat16", "torch.bfloat16": "bfloat16", "F16": "float16", "torch.float16": "float16"}
-_STATE_KEYS = ("state_dict", "model_state_dict", "model", "module")  # where trainers keep it beside their own state
+# Where trainers keep the state dict, beside their own state.
+_STATE_KEYS = ("state_dict", "model_state_dict", "model", "module")
 
 
 class Tensor(NamedTuple):
@@ -33,13 +34,17 @@ class Tensor(NamedTuple):
 
 def stored_dtype(tensors: Mapping[str, Tensor]) -> str:
     """That of a checkpoint's matrices, or float32 if they differ."""
-    found = {tensor.dtype for tensor in tensors.values() if len(tensor.shape) == 2 and min(tensor.shape) > 1}
+    found = {x.dtype for x in tensors.values() if len(x.shape) == 2 and min(x.shape) > 1}
     return found.pop() if len(found) == 1 else "float32"
+
+
+def first_file(folder: Path, names: Sequence[str]) -> Path | None:
+    return next((folder / name for name in names if (folder / name).is_file()), None)
 
 
 def open_tensors(folder: Path) -> dict[str, Tensor]:
     """The tensors of a model's folder, by their names in the file."""
-    path = next((folder / name for name in WEIGHT_FILES if (folder / name).is_file()), None)
+    path = first_file(folder, WEIGHT_FILES)
     if path is None:
         raise UserError(f"{folder} has no weights: it needs model.safetensors or pytorch_model.bin.")
     tensors: dict[str, Tensor] = {}
@@ -51,7 +56,9 @@ def open_tensors(folder: Path) -> dict[str, Tensor]:
 
 
 def open_file(path: Path) -> dict[str, Tensor]:
-    return _from_safetensors(path) if path.suffix == ".safetensors" else from_state_dict(load_torch(path), path)
+    if path.suffix == ".safetensors":
+        return _from_safetensors(path)
+    return from_state_dict(load_torch(path), path)
 
 
 def shard_names(index: Path) -> list[str]:
@@ -61,22 +68,22 @@ def shard_names(index: Path) -> list[str]:
     return sorted(set(shards.values()))
 
 
+def read_tensor(path: Path, name: str) -> np.ndarray:
+    """The file is mapped anew each time. Kept open, every page read would stay in memory."""
+    with safetensors.safe_open(path, "numpy") as file:
+        return file.get_tensor(name)
+
+
 def _from_safetensors(path: Path) -> dict[str, Tensor]:
-    def reader(name: str) -> Callable[[], np.ndarray]:
-        def read() -> np.ndarray:
-            # The file is mapped anew each time. Kept open, every page read would stay in this process's memory.
-            with safetensors.safe_open(path, "numpy") as file:
-                return file.get_tensor(name)
-
-        return read
-
+    tensors = {}
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            return {
-                name: Tensor(tuple(x.get_shape()), reader(name), _HALVES.get(x.get_dtype(), "float32"))
-                for name, x in slices.items()
-            }
+            for name in file.keys():  # noqa: SIM118
+                stored = file.get_slice(name)
+                read = functools.partial(read_tensor, path, name)
+                dtype = _HALVES.get(stored.get_dtype(), "float32")
+                tensors[name] = Tensor(tuple(stored.get_shape()), read, dtype)
+        return tensors
     except (safetensors.SafetensorError, OSError) as error:
         raise UserError(f"{path} is damaged or is not a safetensors file: {first_line(error)}") from error
 
@@ -97,7 +104,7 @@ def load_torch(path: Path) -> Any:
 
 
 def from_state_dict(state: Any, path: Path) -> dict[str, Tensor]:
-    """PyTorch's tensors. Each is let go once it has been read, so the weights are not held twice."""
+    """Each tensor is let go once it has been read, so the weights are not held twice."""
     if isinstance(state, Mapping):
         state = next((state[key] for key in _STATE_KEYS if isinstance(state.get(key), Mapping)), state)
     is_state = isinstance(state, Mapping) and all(hasattr(value, "numpy") for value in state.values())
