@@ -95,8 +95,9 @@ def plan(recipe, data, **changes):
     return make_plan(small_config(recipe, data, **changes))
 
 
-def train(recipe, workdir, data, stop_after=None, **changes):
-    return run(small_config(recipe, data, **changes), workdir, write_report=write_run_report, stop_after=stop_after)
+def train(recipe, workdir, data, stop_after=None, new_data=False, **changes):
+    config = small_config(recipe, data, **changes)
+    return run(config, workdir, write_report=write_run_report, stop_after=stop_after, new_data=new_data)
 
 
 def train_flags(recipe, workdir, data, **changes):

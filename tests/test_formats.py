@@ -5,22 +5,22 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import optax
 import pytest
 
 import jaxlm
 from jaxlm.errors import UserError
 from jaxlm.models import FAMILIES
 from tests.helpers import curve, snapshot
-from tests.release.record import OWN_FAMILIES, PAUSED, last_logits
+from tests.release.record import OWN_FAMILIES, last_logits, own_optimizer
 
 FIXTURES = Path(__file__).parent / "fixtures"
 # minGRU has Muon, carried state and a streamed mixture. Pegasus has Adafactor and transformers'
-# layout. `bos` was trained without its tokenizer's BOS. The second `lora` leaves out its base.
-RUNS = [
-    *(f"version-1/{run}" for run in ("mingru", "pegasus", *PAUSED, "bos")),
-    *(f"version-2/{run}" for run in ("lora", "hybrid", "mixture", "own-optimizer")),
-]
+# layout. `bos` was trained without its tokenizer's BOS. From version 2, `lora` leaves out its base.
+VERSIONS = {
+    "version-1": "mingru pegasus transformer minlstm recursive bart t5 lora near bos",
+    "version-2": "lora hybrid mixture own-optimizer",
+}
+RUNS = [f"{version}/{run}" for version, runs in VERSIONS.items() for run in runs.split()]
 
 
 @pytest.fixture
@@ -46,8 +46,7 @@ def continued(run, **options):
         config["model"].pop(key, None)
     config["data"].pop("rules", None)
     if run.name == "own-optimizer":
-        lion = optax.lion(optax.linear_schedule(0.02, 0.01, 4))
-        options["optimizer"] = optax.chain(optax.clip_by_global_norm(1.0), lion)
+        options["optimizer"] = own_optimizer()
     return jaxlm.fit(config, run, **options)
 
 
@@ -68,6 +67,19 @@ def test_a_stored_run_opens_and_continues_on_its_curve(name, copy_of, capsys):
     if "last" in expected:
         np.testing.assert_allclose(last_logits(finished), expected["last"], atol=1e-4)
     assert json.loads((run / "config.json").read_text())["format_version"] == 3
+
+
+def test_a_run_whose_file_now_gives_other_tokens_goes_on_with_new_data(copy_of):
+    """The first release took the header that is repeated in this file for a row."""
+    run, expected = copy_of("version-1/csv")
+    for model in (run, run / "checkpoints/2"):
+        np.testing.assert_allclose(last_logits(jaxlm.load(model)), expected["logits"], atol=1e-5)
+    with pytest.raises(UserError, match=r"either .* has changed, or .* other tokens.*--new_data"):
+        continued(run)
+    continued(run, new_data=True)
+    losses = list(curve(run).values())
+    assert losses[:2] == expected["losses"][:2] and len(losses) == 4
+    assert losses[2:] != pytest.approx(expected["losses"][2:], abs=1e-4)
 
 
 def test_an_old_checkpoint_is_resumed_after_the_workdir_has_been_upgraded(copy_of, capsys):

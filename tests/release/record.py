@@ -1,18 +1,15 @@
-"""Records what a release stores and offers. Run it with that release first on PYTHONPATH:
+"""Records paused runs in today's format, with their logits and their curves to the end:
 
-    PYTHONPATH=RELEASE python tests/release/record.py tests/fixtures/version-1
+    python tests/release/record.py tests/fixtures/version-N
 
-The tests import it too, to measure today's code in the same way.
+The tests import it too, to measure today's code as the releases were measured.
 """
 
 import contextlib
-import functools
 import importlib
-import inspect
 import io
 import json
 import os
-import pkgutil
 import random
 import re
 import runpy
@@ -22,9 +19,9 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import optax
 
 import jaxlm
-from jaxlm.__main__ import COMMANDS
 from jaxlm.config import freeze, keys, load_config
 from jaxlm.models import FAMILIES
 from jaxlm.store.metrics import read_metrics
@@ -35,16 +32,19 @@ OWN_FAMILIES, OWN_PARTS = (
 )
 RECIPES = ["mingru", "tiny", "recursive", "pegasus", "gpt2"]
 TEXT, PAIRS = {"train": "documents.jsonl"}, {"train": "pairs.jsonl"}
+MIXTURE = [{"source": "documents.jsonl"}, {"source": "pairs.jsonl", "text_column": "prompt", "streaming": True}]
 # name: (its model, its data, its optimiser). Each is paused at step 2 of 4, with dropout on.
 PAUSED = {
-    "transformer": ({"family": "transformer", "n_layers": 2, "n_heads": 2}, TEXT | {"batching": "windows"}, "adamw"),
-    "minlstm": ({"family": "minlstm"}, TEXT | {"batching": "streams"}, "adamw"),
-    "recursive": ({"family": "recursive", "n_heads": 2}, TEXT, "muon"),
-    "bart": ({"family": "bart", "n_heads": 2}, PAIRS, "adamw"),
-    "t5": ({"family": "t5", "n_heads": 2}, PAIRS | {"batching": "packed"}, "muon"),
-    "lora": ({"pretrained": "transformer", "lora_rank": 2}, TEXT, "adamw"),
-    "near": ({"family": "near", "n_heads": 2}, TEXT, "muon"),
+    "mingru": ({"family": "mingru"}, {"mixture": MIXTURE, "batching": "streams", "shuffle_window": 4}, "muon"),
+    "pegasus": ({"family": "pegasus", "n_heads": 2}, PAIRS, "adafactor"),
+    "own-optimizer": ({"family": "transformer", "n_heads": 2}, TEXT, "adamw"),
+    "lora": ({"pretrained": "base", "lora_rank": 2}, TEXT, "adamw"),
 }
+
+
+def own_optimizer():
+    lion = optax.lion(optax.linear_schedule(0.02, 0.01, 4))
+    return optax.chain(optax.clip_by_global_norm(1.0), lion)
 
 
 def paused_config(model, data, optimiser):
@@ -85,40 +85,9 @@ def quick_curve(recipe, folder):
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     changes = {"data.train": str(folder / "rows.jsonl"), "train.steps": 10, "train.log_every": 1}
     changes |= {"train.eval_batches": 1, "train.sample_every": 0}
-    if "train.eval_carry_state" in keys(None):  # the release validates from zero state
-        changes["train.eval_carry_state"] = False
+    changes["train.eval_carry_state"] = False  # as in the first release
     run(freeze(load_config(f"{recipe}:quick"), changes), folder / "run", write_report=lambda path: None)
     return [*losses(folder / "run"), read_metrics(folder / "run")[-1]["eval/loss"]]
-
-
-def parameters(function):
-    """As `name`, `name=` if it has a default, and `*` before those that are keywords only."""
-    marks = {inspect.Parameter.KEYWORD_ONLY: "*"}
-    named = [x for x in inspect.signature(function).parameters.values() if "VAR" not in x.kind.name]
-    return " ".join(f"{marks.get(x.kind, '')}{x.name}{'' if x.default is x.empty else '='}" for x in named)
-
-
-def names():
-    """Every name without an underscore that a module defines, and a class's members, with any parameters."""
-    found = {}
-    for info in pkgutil.walk_packages(jaxlm.__path__, "jaxlm."):
-        module = importlib.import_module(info.name)
-        defined = re.findall(r"^(?:def |class )?([A-Za-z]\w*)(?:[(:]| =)", inspect.getsource(module), re.MULTILINE)
-        for name in sorted({*defined, *getattr(module, "__all__", ())} & vars(module).keys()):
-            value = getattr(module, name)
-            found[f"{info.name}:{name}"] = parameters(value) if inspect.isfunction(value) else None
-            if inspect.isclass(value) and value.__module__ == info.name:
-                found |= {f"{info.name}:{name}.{member}": x for member, x in members(value).items()}
-    return found
-
-
-def members(cls):
-    found = {}
-    for name in vars(cls):
-        if not name.startswith("_") or name in ("__init__", "__call__"):
-            value = getattr(cls, name, None)
-            found[name] = parameters(value) if inspect.isfunction(value) or inspect.ismethod(value) else None
-    return found
 
 
 def flags(command):
@@ -131,31 +100,26 @@ def defaults(family):
     return {key: repr(option.default) for key, option in keys(family).items()}
 
 
-def write(path, values):
-    path.write_text("{\n" + ",\n".join(f"{json.dumps(x)}: {json.dumps(y)}" for x, y in values.items()) + "\n}\n")
-
-
 def main(folder):
+    folder.mkdir(parents=True)
+    for file in Path(__file__).parent.parent.glob("fixtures/version-1/[dp]*.jsonl"):
+        shutil.copy(file, folder)
     os.chdir(folder)
-    interface = {"flags": {x: flags(x) for x in COMMANDS}} | {f"keys of {x}": defaults(x) for x in FAMILIES}
-    write(Path("interface.json"), interface)
-    write(Path("names.json"), names())
-    FAMILIES.update(OWN_FAMILIES | OWN_PARTS)
-    expected = json.loads(Path("expected.json").read_text())
-    with tempfile.TemporaryDirectory() as scratch:
-        fresh = functools.partial(tempfile.mkdtemp, dir=scratch)
-        for name in (x for x in PAUSED if x not in expected):
-            config, unbroken = paused_config(*PAUSED[name]), fresh()
-            paused = jaxlm.fit(config, name, stop_after=2)
-            finished = jaxlm.fit(config, unbroken)
-            expected[name] = {"logits": last_logits(paused), "losses": losses(unbroken), "last": last_logits(finished)}
-            for spare in ("report.html", ".lock"):
-                Path(name, spare).unlink(missing_ok=True)
-            shutil.rmtree(unbroken)
-        write(Path("expected.json"), expected)
-        write(Path("own_families.json"), {name: own_family_run(name, fresh()) for name in OWN_FAMILIES | OWN_PARTS})
-        write(Path("curves.json"), {recipe: quick_curve(recipe, Path(fresh())) for recipe in RECIPES})
+    expected = {}
+    for name, arguments in PAUSED.items():
+        config = paused_config(*arguments)
+        optimizer = own_optimizer() if name == "own-optimizer" else None
+        paused = jaxlm.fit(config, name, stop_after=2, optimizer=optimizer)
+        with tempfile.TemporaryDirectory() as unbroken:
+            finished = jaxlm.fit(config, unbroken, optimizer=optimizer)
+            expected[name] = {"logits": last_logits(paused), "losses": losses(unbroken)}
+        expected[name]["last"] = last_logits(finished)
+        for spare in ("report.html", ".lock"):
+            Path(name, spare).unlink(missing_ok=True)
+        if name == "own-optimizer":
+            paused.save("base")
+    Path("runs.json").write_text(json.dumps(expected) + "\n")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(Path(sys.argv[1]))

@@ -1,4 +1,4 @@
-"""Programs written against a release keep working, and its recipes keep their results. record.py made the records."""
+"""The first release's flags and keys keep working, and its recipes keep their results."""
 
 import json
 import shutil
