@@ -13,7 +13,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxlm.data.options import DataConfig
-from jaxlm.data.read import in_memory, probes, sources
+from jaxlm.data.read import in_memory, sources
+from jaxlm.data.read import tasks as generated_tasks
 from jaxlm.data.read.chats import checked_text, read_chat
 from jaxlm.data.read.documents import Columns
 from jaxlm.data.text import chat_format
@@ -168,9 +169,9 @@ class LanguageModel:
         )
         splits = None if isinstance(data, str | os.PathLike) else in_memory.splits_of(data)
         source = os.fspath(data) if splits is None else in_memory.GIVEN_DATA
-        is_task = probes.is_task(source)
+        is_task = generated_tasks.is_task(source)
         if is_task and seq_len is None:
-            seq_len = probes.parse(source).row_length
+            seq_len = generated_tasks.parse(source).row_length
         if (by_position or is_task) and seq_len is not None:
             card = stretched(card, seq_len)
         if prefix is not None:

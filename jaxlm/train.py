@@ -196,7 +196,7 @@ def _next_step(outcome: "Outcome", prompt: str) -> list[str]:
     if data.has_chats:
         return ["chat"]
     if data.is_generated:
-        return ["evaluate", f"--data={data.texts.parts[0].config.train}", "--by_position"]
+        return ["evaluate", f"--data={data.splits.parts[0].config.train}", "--by_position"]
     if any(corpus.has_pairs for corpus in data.train.values()):
         return ["generate", f"--prompt={prompt}"]
     longest_line = max(prompt.splitlines() or [prompt], key=len)

@@ -12,7 +12,8 @@ from typing import Any
 import jax
 
 from jaxlm.data.batch import collate
-from jaxlm.data.pipeline import Texts, TrainingData
+from jaxlm.data.pipeline import TrainingData
+from jaxlm.data.splits import DataSplits
 from jaxlm.data.text import chat_format
 from jaxlm.data.text.tokenizer import Tokenizer, UnknownCharacter
 from jaxlm.errors import UserError, require
@@ -95,15 +96,15 @@ def make_plan(
     earlier = EarlierRun.find(workdir, new_data)
     if earlier is not None:
         config = earlier.as_begun(config)
-    card, texts, pretrained = _plan_model(config, earlier, text, given)
+    card, splits, pretrained = _plan_model(config, earlier, text, given)
     values = _values(config, card)
     if earlier is not None:
         earlier.require_same_keys(config, values)
 
-    data = _plan_data(config, earlier, card, texts)
+    data = _plan_data(config, earlier, card, splits)
     if data.has_chats:
         if not card.tokenizer.has_chat_template:
-            texts.notices.remarks.append(f"{chat_format.PLAIN_NOTE} It is saved with the model.")
+            splits.notices.remarks.append(f"{chat_format.PLAIN_NOTE} It is saved with the model.")
         card = make_card.for_chat(card)
     record = RunRecord(
         run_id=secrets.token_hex(8),
@@ -113,8 +114,8 @@ def make_plan(
         total_steps=_plan_steps(config, data),
         parameters=card.blueprint.size,
         fingerprints=data.fingerprints,
-        # SHIM file_hashes
-        revisions=texts.revisions,
+        file_hashes=data.file_hashes(),
+        revisions=splits.revisions,
         optimizer=given.optimizer_record(card.blueprint),
     )
     if earlier is not None:
@@ -126,7 +127,7 @@ def make_plan(
     require(is_encoder_decoder or not config.train.rouge_rows, "train.rouge_rows needs an encoder-decoder.")
     require(data.validation or not config.train.patience, "train.patience needs validation data.")
     has_own_optimizer = given.optimizer is not None
-    texts.notices.remarks += unused_keys(config, card, data, has_own_optimizer=has_own_optimizer)
+    splits.notices.remarks += unused_keys(config, card, data, has_own_optimizer=has_own_optimizer)
     return Plan(config, card, data, record.total_steps, pretrained, given, record, earlier)
 
 
@@ -149,32 +150,32 @@ def _continued(now: RunRecord, then: RunRecord, is_on_new_data: bool) -> RunReco
 
 def _plan_model(
     config: RunConfig, earlier: EarlierRun | None, text: str | None, given: Given
-) -> tuple[Card, Texts, Stored | None]:
-    """The family decides how the texts are read, and they may decide the tokenizer and its size."""
+) -> tuple[Card, DataSplits, Stored | None]:
+    """The family decides how the data is read, and the data may decide the tokenizer."""
     card = None if earlier is None else _card_of_run(config, earlier)
     pretrained = None
     if card is None and config.model.pretrained:
         pretrained = open_model(config.model.pretrained, config.tokenizer.name)
         card = pretrained.card
     family = FAMILIES[config.model.family] if card is None else card.blueprint.family
-    texts = Texts(
+    splits = DataSplits(
         config.data,
         config.seed,
         pairs_only=family.is_encoder_decoder,
         text=text,
         revisions=None if earlier is None else earlier.record.revisions,
-        splits=given.splits,
+        given=given.splits,
     )
 
     if card is None:
-        card = make_card.from_scratch(config, texts.make_tokenizer(config.tokenizer))
+        card = make_card.from_scratch(config, splits.make_tokenizer(config.tokenizer))
     elif pretrained is not None:
         tokenizer = card.tokenizer.with_special_tokens(config.tokenizer.special_tokens)
         tokenizer = chat_format.with_template_file(tokenizer, config.tokenizer.chat_template)
-        card = make_card.from_pretrained(config, card, texts.with_eos(tokenizer))
+        card = make_card.from_pretrained(config, card, splits.with_eos(tokenizer))
     bos = earlier is None or earlier.record.model.usage.bos
     card = make_card.with_usage(config, card, bos=bos)
-    return make_card.with_adapters(config, card), texts, pretrained
+    return make_card.with_adapters(config, card), splits, pretrained
 
 
 def _card_of_run(config: RunConfig, earlier: EarlierRun) -> Card | None:
@@ -195,11 +196,11 @@ def _card_of_run(config: RunConfig, earlier: EarlierRun) -> Card | None:
     return make_card.from_scratch(config, card.tokenizer)
 
 
-def _plan_data(config: RunConfig, earlier: EarlierRun | None, card: Card, texts: Texts) -> TrainingData:
+def _plan_data(config: RunConfig, earlier: EarlierRun | None, card: Card, splits: DataSplits) -> TrainingData:
     model = card.blueprint.abstract
     try:
         return TrainingData(
-            texts,
+            splits,
             card.tokenizer,
             card.training_limits(config.data),
             (config.train.accumulation_steps, config.train.batch_size),

@@ -39,7 +39,7 @@ def _settings(plan: Plan) -> dict[str, Any]:
 
 def _sources(plan: Plan) -> dict[str, list[str]]:
     training, validation = [], []
-    for part in plan.data.texts.parts:
+    for part in plan.data.splits.parts:
         training.append(_public(part.config.train))
         if part.validation:
             validation.append(f"held out of {training[-1]}")

@@ -114,7 +114,8 @@ class EarlierRun:
         rules = "this jaxlm turns it into other tokens than the one that began the run"
         if self.record.file_hashes is None:
             return f"either {files}, or {rules}"
-        if self.record.file_hashes == data.file_hashes():
+        is_read_alike = config.data.encoding == self.record.config["data.encoding"]
+        if is_read_alike and self.record.file_hashes == data.file_hashes():
             return f"the text of {source} seems unchanged, but {rules}"
         return files
 
@@ -137,11 +138,7 @@ def _free_keys(config: RunConfig, family: str) -> set[str]:
     if family in FAMILIES:
         sections.append(("model", FAMILIES[family].Config))
     free = {f"{section}.{key}" for section, cls in sections for key in marked(cls, MAY_CHANGE)}
-    return (
-        free
-        | {f"model.{x}" for x in ("remat", "scan_layers", "scan", "attention")}
-        | {f"data.{x}" for x in ("train", "validation", "retries", "encoding")}
-    )  # SHIM
+    return free | {f"model.{x}" for x in ("remat", "scan_layers", "scan", "attention")}  # SHIM
 
 
 def _with_mixture_spread(values: dict[str, Any]) -> dict[str, Any]:
@@ -151,6 +148,6 @@ def _with_mixture_spread(values: dict[str, Any]) -> dict[str, Any]:
     spread["data.mixture's number of sources"] = len(mixture)
     for i, entry in enumerate(mixture):
         for key, value in entry.items():
-            if key not in (*marked(Ingredient, MAY_CHANGE), "source", "encoding"):  # SHIM
+            if key not in marked(Ingredient, MAY_CHANGE):
                 spread[f"data.mixture[{i}].{key}"] = value
     return spread

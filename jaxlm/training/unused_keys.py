@@ -31,7 +31,7 @@ def unused_keys(config: RunConfig, card: Card, data: TrainingData, *, has_own_op
 
 def _unread(config: RunConfig, card: Card, data: TrainingData) -> dict[str, list[str]]:
     """The keys that such a run never reads, by reason."""
-    optim, parts = config.optim, data.texts.parts
+    optim, parts = config.optim, data.splits.parts
     is_continuous = all(part.train and data.train[part.label].is_continuous for part in parts)
     is_pretrained = bool(config.model.pretrained)
     rules = [

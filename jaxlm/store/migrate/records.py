@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import pydantic
 
 from jaxlm.errors import UserError, require
+from jaxlm.store.migrate.streams import migrate_data_state
 from jaxlm.store.record import FORMAT_VERSION, RunRecord, by_dotted_key
 from jaxlm.weights.card import NATIVE, Usage
 
@@ -58,7 +59,7 @@ def progress(saved: Json, record: RunRecord) -> tuple[Json, int]:
     version = _checked_version(values.pop("format_version", 2), "A checkpoint")
     data_edition = values.pop("data_edition", 0)
     if version < 3:
-        # SHIM streams
+        values["data"] = migrate_data_state(values["data"], record.migrated_from)
         if "loss" in values["window"]:  # the only loss was the cross-entropy
             values["window"] = values["window"] | {"cross_entropy": values["window"]["loss"]}
     return values, data_edition
