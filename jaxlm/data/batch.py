@@ -13,12 +13,12 @@ OPEN_ROWS = 32  # rows that whole pieces may still go into
 
 
 class Batch(NamedTuple):
-    """Arrays of [rows, time], or [micro-batches, rows, time] in training. Padding is known by its segment alone."""
+    """Arrays of [rows, time], or [micro-batches, rows, time] in training."""
 
     inputs: Any
     targets: Any
     weights: Any  # 1.0 where a target counts
-    segments: Any  # 1, 2, ... for a row's documents; 0 for padding
+    segments: Any  # 1, 2, ... for a row's documents; 0 for padding, which no token id marks
     positions: Any
     source: Any = None  # an encoder-decoder's (ids, segments, positions), each [rows, source time]
 
@@ -33,8 +33,8 @@ class Piece(NamedTuple):
 
     @classmethod
     def of(cls, example: Example, start: int = 0, stop: int | None = None, first_position: int = 0) -> "Piece":
-        labels = example.ids if example.labels is None else example.labels
-        return cls(example.ids[:-1][start:stop], labels[1:][start:stop], example.source, first_position)
+        inputs, targets = example.ids[:-1], example.targets
+        return cls(inputs[start:stop], targets[start:stop], example.source, first_position)
 
     @property
     def size(self) -> tuple[int, int]:
@@ -52,28 +52,30 @@ class Shape:
     source_length: int = 0
 
     def holds(self, row: Row) -> bool:
-        length, source_length = map(sum, zip((0, 0), *(piece.size for piece in row)))
+        length = sum(piece.size[0] for piece in row)
+        source_length = sum(piece.size[1] for piece in row)
         return length <= self.length and source_length <= self.source_length
 
     def shrunk_to(self, length: int, source_length: int) -> "Shape":
         """No longer than the given lengths need, in multiples of 8."""
-        return Shape(
-            min(self.length, round_up(int(length), 8)), min(self.source_length, round_up(int(source_length), 8))
-        )
+        length = min(self.length, round_up(int(length), 8))
+        return Shape(length, min(self.source_length, round_up(int(source_length), 8)))
 
     def bucket(self, rows: Sequence[Row], buckets: int) -> "Shape":
         """The smallest of this shape and its `buckets - 1` halvings that holds the rows."""
-        return next((shape for shape in reversed(self.halvings(buckets)) if all(map(shape.holds, rows))), self)
+        smallest_first = reversed(self.halvings(buckets))
+        return next((shape for shape in smallest_first if all(map(shape.holds, rows))), self)
 
     def halvings(self, buckets: int) -> list["Shape"]:
         """This shape, and then ever smaller ones."""
-        return [self, *(self.shrunk_to(self.length >> i, self.source_length >> i) for i in range(1, buckets))]
+        return [self.shrunk_to(self.length >> i, self.source_length >> i) for i in range(buckets)]
 
 
 def collate(rows: Sequence[Row], leading: tuple[int, ...], shape: Shape) -> Batch:
     """A batch of [*leading, time], with empty rows after the given ones."""
     count = int(np.prod(leading))
-    decoder, source = np.zeros((4, count, shape.length), np.int32), np.zeros((3, count, shape.source_length), np.int32)
+    decoder = np.zeros((4, count, shape.length), np.int32)  # ids, segments, positions, labels
+    source = np.zeros((3, count, shape.source_length), np.int32)  # the first three of those
     decoder[3] = IGNORED
     for i, row in enumerate(rows):
         at = source_at = 0
@@ -86,7 +88,8 @@ def collate(rows: Sequence[Row], leading: tuple[int, ...], shape: Shape) -> Batc
             at, source_at = at + length, source_at + source_length
     inputs, segments, positions, labels = decoder.reshape(4, *leading, -1)
     sources = tuple(source.reshape(3, *leading, -1)) if shape.source_length else None
-    return Batch(inputs, np.maximum(labels, 0), (labels != IGNORED).astype(np.float32), segments, positions, sources)
+    weights = (labels != IGNORED).astype(np.float32)
+    return Batch(inputs, np.maximum(labels, 0), weights, segments, positions, sources)
 
 
 def _lay(slots: np.ndarray, ids: np.ndarray, segment: int, first_position: int) -> None:
@@ -94,15 +97,18 @@ def _lay(slots: np.ndarray, ids: np.ndarray, segment: int, first_position: int) 
 
 
 def first_fit(sizes: Iterable[tuple[int, int]], shape: Shape) -> Iterator[list[int]]:
-    """Packs whole pieces, given by their sizes, into rows. Yields each row as indices into `sizes`."""
+    """Packs whole pieces into rows. Yields each row as indices into `sizes`."""
     rows: list[tuple[list[int], list[int]]] = []  # (indices, [room, source room])
     for i, (length, source_length) in enumerate(sizes):
-        row = next((row for row in rows if row[1][0] >= length and row[1][1] >= source_length), None)
-        if row is None:
-            rows.append(row := ([], [shape.length, shape.source_length]))
-        row[0].append(i)
-        row[1][0] -= length
-        row[1][1] -= source_length
+        for indices, room in rows:  # noqa: B007
+            if room[0] >= length and room[1] >= source_length:
+                break
+        else:
+            indices, room = [], [shape.length, shape.source_length]
+            rows.append((indices, room))
+        indices.append(i)
+        room[0] -= length
+        room[1] -= source_length
         if len(rows) > OPEN_ROWS:
             yield rows.pop(0)[0]
     yield from (indices for indices, _ in rows)

@@ -1,10 +1,9 @@
-"""The ways to fill rows from a corpus. A step's rows depend only on the seed and the step, so resuming is instant."""
+"""The ways to fill rows from a corpus. A step's rows depend only on the seed and the step."""
 
 import dataclasses
 import functools
 import itertools
-import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -13,26 +12,30 @@ from jaxlm.data.text.corpus import Corpus
 from jaxlm.util.arithmetic import ceil_div
 
 MAX_POSITION = 2**30  # positions in a stream stop counting here, well inside int32
-State = dict[str, int]
 
 
 def _random(*seeds: int) -> np.random.RandomState:
-    return np.random.RandomState(seeds)  # unlike Generator, promised to give the same numbers in every NumPy
+    return np.random.RandomState(seeds)  # unlike Generator, it is the same in every NumPy
 
 
 class Tape:
     """A corpus's examples end to end, in some order."""
 
     def __init__(self, corpus: Corpus, order: np.ndarray) -> None:
-        self._corpus, self._order, self._ends = corpus, order, np.cumsum(corpus.lengths[order])
+        self._corpus, self._order = corpus, order
+        self._ends = np.cumsum(corpus.lengths[order])
 
     def span(self, start: int, stop: int, carried_from: int | None = None) -> Row:
-        """The pieces in a stretch. Positions go on from `carried_from`, where this row's stream began."""
-        row, i, stop = [], int(np.searchsorted(self._ends, start, "right")), min(stop, self._ends[-1])
+        """The pieces in a stretch. Positions count from `carried_from`, where the row began."""
+        row = []
+        i = int(np.searchsorted(self._ends, start, "right"))
+        stop = min(stop, self._ends[-1])
         while start < stop:
             index = self._order[i]
             origin = self._ends[i] - self._corpus.lengths[index]
-            position = 0 if carried_from is None else min(start - max(origin, carried_from), MAX_POSITION)
+            position = 0
+            if carried_from is not None:
+                position = min(start - max(origin, carried_from), MAX_POSITION)
             row.append(Piece.of(self._corpus[index], start - origin, stop - origin, position))
             start, i = self._ends[i], i + 1
         return row
@@ -42,7 +45,8 @@ class Cuts:
     """A corpus's examples, each cut from its own start into pieces of at most `length`."""
 
     def __init__(self, corpus: Corpus, length: int) -> None:
-        self._corpus, self._length, self._ends = corpus, length, np.cumsum(ceil_div(corpus.lengths, length))
+        self._corpus, self._length = corpus, length
+        self._ends = np.cumsum(ceil_div(corpus.lengths, length))
 
     def __len__(self) -> int:
         return int(self._ends[-1])
@@ -71,8 +75,8 @@ class Layout:
     def __post_init__(self) -> None:
         self.rows_per_step = self.leading[0] * self.leading[1]
         self.total = int(self.corpus.lengths.sum())
-        self._tape = functools.lru_cache(1)(lambda epoch: Tape(self.corpus, self._order(len(self.corpus), epoch)))
-        self._row_order = functools.lru_cache(1)(lambda epoch: self._order(self.rows_per_epoch, epoch, 1))
+        self._tape = functools.lru_cache(1)(self._make_tape)
+        self._row_order = functools.lru_cache(1)(lambda i: self._order(self.rows_per_epoch, i, 1))
 
     @property
     def rows_per_epoch(self) -> int:
@@ -87,19 +91,6 @@ class Layout:
         """Those that its batches may have, the largest first."""
         return [self.shape]
 
-    @property
-    def start(self) -> State:
-        return {"step": 0}
-
-    def batches(
-        self,
-        state: State,
-        closing: threading.Event,
-    ) -> Generator[tuple[Batch, State], None, None]:
-        """Endless batches from `state` on, each with the state that follows it."""
-        for step in itertools.count(state["step"]):
-            yield self.batch(step), {"step": step + 1}
-
     def batch(self, step: int) -> Batch:
         return collate(self.rows(*divmod(step, self.steps_per_epoch)), self.leading, self.shape)
 
@@ -110,8 +101,13 @@ class Layout:
     def row(self, epoch: int, i: int) -> Row:
         raise NotImplementedError
 
+    def _make_tape(self, epoch: int) -> Tape:
+        return Tape(self.corpus, self._order(len(self.corpus), epoch))
+
     def _order(self, count: int, epoch: int, purpose: int = 0) -> np.ndarray:
-        return _random(self.seed, epoch, purpose).permutation(count) if self.shuffle else np.arange(count)
+        if not self.shuffle:
+            return np.arange(count)
+        return _random(self.seed, epoch, purpose).permutation(count)
 
 
 class Windows(Layout):
@@ -119,7 +115,8 @@ class Windows(Layout):
 
     def rows(self, epoch: int, step: int) -> list[Row]:
         length = self.shape.length
-        starts = _random(self.seed, epoch, step, 2).randint(max(self.total - length, 0) + 1, size=self.rows_per_step)
+        last_start = max(self.total - length, 0)
+        starts = _random(self.seed, epoch, step, 2).randint(last_start + 1, size=self.rows_per_step)
         return [self._tape(0).span(start, start + length) for start in starts]
 
 
@@ -131,12 +128,14 @@ class Packed(Layout):
 
 
 class Streams(Layout):
-    """As Packed, but each row goes on where the same row of the step before stopped, so state can be carried."""
+    """As Packed, but a row goes on where it stopped in the step before, so state can be carried."""
 
     def rows(self, epoch: int, step: int) -> list[Row]:
-        tape, length, share = self._tape(epoch), self.shape.length, ceil_div(self.total, self.rows_per_step)
-        stop = min((step + 1) * length, share)
-        return [tape.span(at + step * length, at + stop, at) for at in range(0, share * self.rows_per_step, share)]
+        share = ceil_div(self.total, self.rows_per_step)  # of the tape, for each row
+        start = step * self.shape.length
+        stop = min(start + self.shape.length, share)
+        origins = range(0, share * self.rows_per_step, share)
+        return [self._tape(epoch).span(at + start, at + stop, at) for at in origins]
 
 
 class Padded(Layout):
@@ -167,7 +166,7 @@ class Padded(Layout):
 
 
 class PackedPairs(Layout):
-    """Whole examples, several to a row. They are packed once, and the rows are shuffled for each epoch."""
+    """Whole examples, several to a row. They are packed once, and each epoch shuffles rows."""
 
     @functools.cached_property
     def _plan(self) -> tuple[Cuts, np.ndarray, list[list[int]]]:
@@ -185,10 +184,12 @@ class PackedPairs(Layout):
 
 
 def evaluation_batches(corpus: Corpus, shape: Shape, size: int, *, pack: bool, most: int = 0) -> Iterator[Batch]:
-    """Every target once, or a fixed subset of `most` batches. A piece's loss does not depend on what shares its row."""
-    cuts, shape = Cuts(corpus, shape.length), _fitted(shape, corpus)
+    """Every target once, or a fixed subset of `most` batches."""
+    cuts = Cuts(corpus, shape.length)
+    shape = _fitted(shape, corpus)
     order = _random(0).permutation(len(cuts)) if most else np.arange(len(cuts))
-    plan = first_fit((cuts[i].size for i in order), shape) if pack else ([i] for i in range(len(cuts)))
+    sizes = (cuts[i].size for i in order)
+    plan = first_fit(sizes, shape) if pack else ([i] for i in range(len(cuts)))
     rows = ([cuts[order[i]] for i in row] for row in plan)
     batches = iter(lambda: list(itertools.islice(rows, size)), [])
     return (collate(batch, (size,), shape) for batch in itertools.islice(batches, most or None))

@@ -1,5 +1,6 @@
 """From a config's documents and a tokenizer to training batches."""
 
+import itertools
 import threading
 from typing import Any
 
@@ -95,9 +96,15 @@ class TrainingData:
         from jaxlm.store.migrate.streams import migrate_data_state  # SHIM
 
         state = migrate_data_state(state, vars(self.splits.config))  # SHIM
-        state = state or self._batches.start
+        source = self._batches
         closing = threading.Event()
-        return Prefetcher(self._batches.batches(state, closing), state, PREFETCHED_BATCHES, closing)
+        if isinstance(source, Mixture):
+            state = state or source.start
+            batches = source.batches(state, closing)
+        else:
+            state = state or {"step": 0}
+            batches = ((source.batch(i), {"step": i + 1}) for i in itertools.count(state["step"]))
+        return Prefetcher(batches, state, PREFETCHED_BATCHES, closing)
 
     def realised_mix(self, state: dict[str, Any]) -> dict[str, float]:
         """Each source's share of the documents drawn up to that state of the batches."""

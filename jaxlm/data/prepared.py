@@ -1,7 +1,7 @@
-"""A run's tokens as a DatasetDict in transformers' convention: input_ids, attention_mask and unshifted labels."""
+"""A run's tokens as a DatasetDict of input_ids, attention_mask and unshifted labels."""
 
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from jaxlm.util.files import staged_folder, write_json
 
 
 def save_prepared(data: TrainingData, folder: Path) -> None:
-    """The tokenizer is saved beside the splits, so that `tokenizer.name` can be the same folder."""
+    """The tokenizer is saved beside the splits, so `tokenizer.name` can be the same folder."""
     import datasets
 
     problem = "A mixture is drawn during training. Prepare its sources one at a time."
@@ -40,9 +40,9 @@ def save_prepared(data: TrainingData, folder: Path) -> None:
 
 
 def _splits(data: TrainingData) -> dict[str, Corpus]:
-    splits = {
-        name: corpora[""] for name, corpora in (("train", data.train), ("validation", data.validation)) if corpora
-    }
+    splits = {"train": data.train[""]}
+    if data.validation:
+        splits["validation"] = data.validation[""]
     for name, documents in data.splits.parts[0].others.items():
         if name not in splits:
             try:
@@ -54,13 +54,15 @@ def _splits(data: TrainingData) -> dict[str, Corpus]:
 
 def _examples(corpus: Corpus, length: int) -> Iterator[Example]:
     """A continuous text becomes windows that overlap by one token, so that every target stays."""
-    examples: Iterable[Example] = (corpus[i] for i in range(len(corpus)))
-    if corpus.is_continuous:
-        examples = (Example(corpus[0].ids[at : at + length + 1]) for at in range(0, corpus.lengths[0], length))
-    return iter(examples)
+    if not corpus.is_continuous:
+        return (corpus[i] for i in range(len(corpus)))
+    ids = corpus[0].ids
+    return (Example(ids[at : at + length + 1]) for at in range(0, len(ids) - 1, length))
 
 
 def _row(example: Example) -> dict[str, Any]:
     labels = example.ids if example.labels is None else example.labels
-    ids, labels = (example.ids, labels) if example.source is None else (example.source, labels[1:])
+    ids = example.ids
+    if example.source is not None:
+        ids, labels = example.source, labels[1:]
     return {"input_ids": ids, "attention_mask": np.ones_like(ids), "labels": labels}

@@ -1,6 +1,6 @@
-"""What a user should know about their input. Files are read several times, and often only their cache is.
+"""What a user should know about their input, said once however often a file is read.
 
-So a notice goes to every open `Notices`, which drops repeats and lets a cache say it all again.
+A notice goes to every open `Notices`. The cache keeps those of an entry, and repeats them on a hit.
 """
 
 import contextvars
@@ -26,7 +26,7 @@ class Notices:
         _listening.set(_listening.get()[:-1])
 
 
-_listening: contextvars.ContextVar[tuple[Notices, ...]] = contextvars.ContextVar("listening", default=())
+_listening = contextvars.ContextVar[tuple[Notices, ...]]("listening", default=())
 
 
 def warn(message: str) -> None:

@@ -12,7 +12,7 @@ from jaxlm.util import hub
 from jaxlm.util.console import log
 from jaxlm.weights.tensors import ADAPTER_CONFIG, ADAPTER_FILES, WEIGHT_FILES, shard_names
 
-# Configs, and what transformers' tokenizers read. Other text files may be a run's large logs or predictions.
+# Configs, and what transformers' tokenizers read. Other text files may be large logs.
 _SMALL_FILES = [
     "*.json",
     "*vocab*.txt",
@@ -30,12 +30,14 @@ _MORE_TEMPLATES = "additional_chat_templates"  # the only subfolder that belongs
 
 
 def download(name: str, check: Callable[[Path], None], revision: str | None = None) -> Path:
-    """Fetches a Hub model's configs and tokenizer, then, unless `check` refuses those, its weights in one format.
+    """Fetches a model's configs and tokenizer. If `check` accepts them, its weights in one format.
 
-    A PEFT adapter comes too. A repository may hold nothing else, and then `check` finds no config.json.
+    A PEFT adapter comes too. If that is all there is, `check` finds no config.json.
     """
-    is_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and Path(name).suffix not in (".pt", ".pth", ".bin")
-    require(is_hub_id and not (Path(name).parent.name and Path(name).parent.is_dir()), f"There is no model at {name}.")
+    path = Path(name)
+    is_local = path.suffix in (".pt", ".pth", ".bin") or (path.parent.name and path.parent.is_dir())
+    is_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not is_local
+    require(is_hub_id, f"There is no model at {name}.")
     with hub.explained(name):
         folder = _fetch_small_files(name, revision)
     files = _listed_files(name, folder)
@@ -59,7 +61,7 @@ def download(name: str, check: Callable[[Path], None], revision: str | None = No
 
 
 def _fetch_small_files(name: str, revision: str | None) -> Path:
-    """Returns the snapshot's folder. Out of the Hub's reach, a cache that has the weights will do."""
+    """Returns the snapshot's folder. Without the Hub, a cache that has the weights will do."""
     import huggingface_hub
 
     try:
@@ -77,7 +79,7 @@ def _fetch_small_files(name: str, revision: str | None) -> Path:
 
 
 def _fetch(name: str, folder: Path, patterns: list[str]) -> None:
-    """Adds files to a snapshot, whose folder is named after its commit. The branch may have moved on since."""
+    """Adds files from the snapshot's own commit, which names its folder."""
     import huggingface_hub
 
     huggingface_hub.snapshot_download(name, revision=folder.name, allow_patterns=patterns)
@@ -88,8 +90,8 @@ def _listed_files(name: str, folder: Path) -> set[str]:
     import huggingface_hub
 
     try:
-        return {file.path for file in huggingface_hub.get_cached_repo_tree(name, revision=folder.name)}
-    except huggingface_hub.errors.CachedRepoTreeNotFoundError:  # offline, with a cache that another program filled
+        return {x.path for x in huggingface_hub.get_cached_repo_tree(name, revision=folder.name)}
+    except huggingface_hub.errors.CachedRepoTreeNotFoundError:  # another program filled the cache
         return {path.name for path in folder.iterdir()}
 
 

@@ -51,10 +51,10 @@ def read_chat(value: Any, where: str) -> Chat:
 
 
 def exchange(prompt: str, reply: str) -> Chat:
-    """The white space that joined a pair is the template's to give. A reply's indentation stays."""
-    return Turn("user", prompt.rstrip()), Turn(
-        "assistant", reply if reply.startswith("  ") else reply.removeprefix(" ")
-    )
+    """A pair as a chat, without the white space that joined it. A reply's indentation stays."""
+    if not reply.startswith("  "):
+        reply = reply.removeprefix(" ")
+    return Turn("user", prompt.rstrip()), Turn("assistant", reply)
 
 
 def with_system(chat: Chat, system: str, where: str) -> Chat:
@@ -74,15 +74,16 @@ def checked_text(value: str, where: str) -> str:
 
 
 def _turn(given: Mapping[str, Any], where: str) -> Turn:
-    values = {key: value for key, value in given.items() if value is not None}  # Arrow fills in absent keys
+    values = {key: x for key, x in given.items() if x is not None}  # Arrow fills in absent keys
     role_key, content_key = next((keys for keys in _SPELLINGS if keys[0] in values), _SPELLINGS[0])
     role = values.pop(role_key, None)
-    require(role is not None, f"{where} has no role. Its keys are {', '.join(map(repr, given))}.")
+    keys = ", ".join(map(repr, given))
+    require(role is not None, f"{where} has no role. Its keys are {keys}.")
     known = ROLES.get(str(role).strip().lower())
     require(known, f"{where} has the unknown role {role!r}. Use system, user, assistant or tool.")
     for key in _CALLS:
         require(not values.get(key), f"{where} has {key}, which is not supported. Write the call in its content.")
-    require(content_key in given, f"{where} has no {content_key!r}. Its keys are {', '.join(map(repr, given))}.")
+    require(content_key in given, f"{where} has no {content_key!r}. Its keys are {keys}.")
     content = _content(values.pop(content_key, ""), where)
     weights = {key: values.pop(key) for key in _WEIGHTS if key in values}
     for key, weight in weights.items():

@@ -18,15 +18,15 @@ def splits_of(data: Any) -> dict[str, Source]:
     if not isinstance(data, Mapping):
         return {"train": _source(data, GIVEN_DATA)}
     splits = {canonical_split(str(name)): rows for name, rows in data.items()}
-    require("train" in splits, f"data must be {_FORMS}. This dict has {', '.join(map(repr, data)) or 'nothing'}.")
-    require(len(splits) == len(data), f"Two of data's splits mean the same: {', '.join(map(repr, data))}.")
+    names = ", ".join(map(repr, data))
+    require("train" in splits, f"data must be {_FORMS}. This dict has {names or 'nothing'}.")
+    require(len(splits) == len(data), f"Two of data's splits mean the same: {names}.")
     return {name: _source(rows, f"{GIVEN_DATA} ({name})") for name, rows in splits.items()}
 
 
 def _source(rows: Any, name: str) -> Source:
-    require(
-        not isinstance(rows, str), "data takes rows. Give one text as text=, or a file as data.train in the config."
-    )
+    cure = "Give one text as text=, or a file as data.train in the config."
+    require(not isinstance(rows, str), f"data takes rows. {cure}")
     is_listed = isinstance(rows, Iterable) and not isinstance(rows, bytes | set | frozenset | Mapping)
     require(is_listed, f"data must be {_FORMS}, not {type(rows).__name__}.")
     if hasattr(rows, "to_records"):  # a DataFrame would list its columns' names

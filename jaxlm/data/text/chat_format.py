@@ -1,6 +1,6 @@
 """Chats as text, by the tokenizer's own template, and where in that text the replies are.
 
-Few templates mark their replies. So a reply is what rendering it adds to the prompt that asks for it.
+Few templates mark their replies. So a reply is the text that rendering it adds to its prompt.
 """
 
 import datetime
@@ -26,7 +26,7 @@ _PLAIN = (
     "{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
-TRAINING_DAY = datetime.datetime(2025, 1, 1)  # for templates that write the date: a run's tokens must not change
+TRAINING_DAY = datetime.datetime(2025, 1, 1)  # a template's date, so that tokens never change
 _CLOCK = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _MARK = "\ue001"  # stands for a reply. It is a character for private use.
 _QUESTION = (Turn("user", "a"),)
@@ -40,13 +40,14 @@ class Rendered(NamedTuple):
 
 class ChatFormat:
     def __init__(self, tokenizer: Tokenizer, today: datetime.datetime | None = None) -> None:
-        """`today` is the date that a template writes, if it writes one. By default it is the real one."""
+        """`today` is the date that a template may write. By default it is the real one."""
         self._tokenizer = tokenizer
         self._template = _template_of(tokenizer)
         if today is not None:  # transformers takes no other clock
             self._template = _CLOCK.sub(lambda call: json.dumps(today.strftime(call[2])), self._template)
-        self._shown: set[tuple[str, ...]] = set()  # sequences of roles of which no turn is left out
-        before, mark, self._after_reply = self._render((*_QUESTION, Turn("assistant", _MARK))).rpartition(_MARK)
+        self._shown: set[tuple[str, ...]] = set()  # sequences of roles that are rendered whole
+        exchange = self._render((*_QUESTION, Turn("assistant", _MARK)))
+        before, mark, self._after_reply = exchange.rpartition(_MARK)
         ending = tokenizer.first_added_token(self._after_reply) if mark else None
         if ending is None:
             require(tokenizer.has_chat_template, "This model cannot chat: it has no chat template, and no EOS token.")
@@ -65,12 +66,13 @@ class ChatFormat:
     def prompt(self, chat: Chat, where: str = "The chat") -> str:
         """The text that the next reply goes on from."""
         if not chat:  # transformers renders no empty chat
-            return self._render((Turn("assistant", _MARK),), False, where).rpartition(_MARK)[0].rstrip(" ")
+            reply_alone = self._render((Turn("assistant", _MARK),), False, where)
+            return reply_alone.rpartition(_MARK)[0].rstrip(" ")
         self._require_shown(chat, where)
         return self._render(chat, True, where) + self._header
 
     def for_training(self, chat: Chat, where: str) -> list[Rendered]:
-        """One text with every reply. Or several, if the template rewrites earlier turns as the chat goes on."""
+        """One text with every reply. Or several, if the template rewrites earlier turns."""
         chat = tuple(map(self._unended, chat))
         texts: list[Rendered] = []
         for i in (i for i, turn in enumerate(chat) if turn.is_target):
@@ -83,12 +85,12 @@ class ChatFormat:
     def _reply_after(self, prompt: str, chat: Chat, where: str) -> str:
         """The last turn's text, up to the token that ends it."""
         whole = self._render(chat, False, where)
-        if not whole.startswith(prompt):  # as when the system turn is written only while a user's is the last
+        if not whole.startswith(prompt):  # some templates move the system turn to the last question
             prompt, whole = self._probe, self._render((*_QUESTION, chat[-1]), False, where)
         require(
             whole.startswith(prompt) and whole.endswith(self._after_reply),
-            f"{where}, turn {len(chat)}: the chat template's prompt is not the start of the text that it writes with "
-            f"the reply, so the reply cannot be told apart. {_CURE}",
+            f"{where}, turn {len(chat)}: the chat template's prompt is not the start of the text "
+            f"that it writes with the reply, so the reply cannot be told apart. {_CURE}",
         )
         return whole.removeprefix(prompt).removesuffix(self._after_turn)
 
@@ -121,7 +123,7 @@ class ChatFormat:
 
 
 def reply_mask(tokenizer: Tokenizer, rendered: Rendered) -> np.ndarray:
-    """bool [tokens]: those of the replies. A token that joins a reply to the space before it is one of them."""
+    """bool [tokens]: those of the replies, with one that joins a reply to the space before."""
     ids, starts, stops = tokenizer.spans(tokenizer.without_unseen(rendered.text))
     is_special = np.isin(ids, list(tokenizer.special_ids))
     mask = np.zeros(len(ids), bool)

@@ -20,8 +20,13 @@ from jaxlm.util.console import Progress
 from jaxlm.util.files import digest, read_json, write_json
 
 CACHE_VERSION = 2  # raise it when the same input would give other files
-# Flat arrays. `ends` and `source_ends` give each example's end in them. `labels` is as long as `ids`, or empty.
+# Flat arrays, and where each example ends in them. `labels` is as long as `ids`, or empty.
 _COLUMNS = {"ids": np.int32, "labels": np.int32, "source": np.int32, "ends": np.int64, "source_ends": np.int64}
+_FATES = {
+    "cut": "cut to the length limit",
+    "source cut": "with the source cut to the length limit",
+    "split": "split by reply, as the template rewrites earlier turns",
+}
 
 
 class Corpus:
@@ -35,14 +40,14 @@ class Corpus:
         self.is_continuous: bool = summary["continuous"]
         self.counts: dict[str, int] = summary["counts"]  # what was dropped or cut, by reason
         self.fingerprint: str = summary["fingerprint"]  # of the tokens, wherever they came from
-        self.has_chats: bool = summary.get("chats", False)
-        self.unseen_characters: int = summary.get("unseen_characters", 0)
+        self.has_chats: bool = summary["chats"]
+        self.unseen_characters: int = summary["unseen_characters"]
         self._ids, self._labels, self._source, self._ends, self._source_ends = (
             np.asarray(np.memmap(folder / column, dtype, "r")) if summary["sizes"][column] else np.zeros(0, dtype)
             for column, dtype in _COLUMNS.items()
         )
         self.has_pairs = len(self._labels) > 0
-        self.lengths = np.diff(self._ends, prepend=0) - 1  # each example's (input, target) positions
+        self.lengths = np.diff(self._ends, prepend=0) - 1  # n ids give n - 1 targets
         self.source_lengths = np.diff(self._source_ends, prepend=0)
 
     @classmethod
@@ -64,13 +69,15 @@ class Corpus:
     def __getitem__(self, i: int) -> Example:
         span = slice(self._ends[i] - self.lengths[i] - 1, self._ends[i])
         source = self._source[self._source_ends[i] - self.source_lengths[i] : self._source_ends[i]]
-        return Example(self._ids[span], self._labels[span] if self.has_pairs else None, source if len(source) else None)
+        labels = self._labels[span] if self.has_pairs else None
+        return Example(self._ids[span], labels, source if len(source) else None)
 
     def describe(self) -> str:
         tokens = f"{len(self._ids) + len(self._source):,} tokens"
         if self.is_continuous:
             return tokens
-        return f"{len(self):,} documents, {tokens}" + (f" ({describe_counts(self.counts)})" if self.counts else "")
+        changes = f" ({describe_counts(self.counts)})" if self.counts else ""
+        return f"{len(self):,} documents, {tokens}{changes}"
 
 
 class GeneratedCorpus(Corpus):
@@ -111,13 +118,13 @@ class GeneratedCorpus(Corpus):
 
 
 def describe_counts(counts: dict[str, int]) -> str:
-    cuts = {"cut": "cut to the length limit", "source cut": "with the source cut to the length limit"}
-    cuts["split"] = "split by reply, as the template rewrites earlier turns"
-    return "; ".join(f"{count:,} {cuts.get(reason, f'dropped: {reason}')}" for reason, count in counts.items())
+    return "; ".join(f"{n:,} {_FATES.get(why, f'dropped: {why}')}" for why, n in counts.items())
 
 
 def _write(folder: Path, documents: Documents, encoder: Encoder) -> None:
-    continuous, checksum, written = documents.is_continuous(), hashlib.sha256(), dict.fromkeys(_COLUMNS, 0)
+    continuous = documents.is_continuous()
+    checksum = hashlib.sha256()
+    written = dict.fromkeys(_COLUMNS, 0)
     with contextlib.ExitStack() as stack:
         files = {column: stack.enter_context((folder / column).open("w+b")) for column in _COLUMNS}
         progress = stack.enter_context(Progress(f"Tokenising {documents.name}", None, "tokens"))
@@ -136,7 +143,7 @@ def _write(folder: Path, documents: Documents, encoder: Encoder) -> None:
             if example is None:
                 end_example()
                 continue
-            if example.labels is not None and not written["labels"]:  # the first pair: plain text so far
+            if example.labels is not None and not written["labels"]:  # the first pair
                 files["ids"].seek(0)
                 while block := files["ids"].read(CHUNK):
                     append("labels", np.frombuffer(block, np.int32))
@@ -152,22 +159,27 @@ def _write(folder: Path, documents: Documents, encoder: Encoder) -> None:
     counts = {reason: int(count) for reason, count in encoder.counts.items() if count}
     if not written["ends"]:
         if set(counts) - {"empty"}:
-            raise UserError(
-                f"{documents.name} has no usable row ({describe_counts(counts)}). See seq_len and min_tokens."
-            )
-        raise UserError(f"{documents.name} is {'too short: it has one token' if written['ids'] else 'empty'}.")
-    sizes = {column: (folder / column).stat().st_size for column in _COLUMNS}
-    summary = {"continuous": continuous, "counts": counts, "fingerprint": checksum.hexdigest()[:20], "sizes": sizes}
-    write_json(
-        folder / "summary.json", summary | {"unseen_characters": encoder.unseen.total(), "chats": encoder.has_chats}
-    )
+            problem = f"{documents.name} has no usable row ({describe_counts(counts)})"
+            raise UserError(f"{problem}. See seq_len and min_tokens.")
+        require(written["ids"], f"{documents.name} is empty.")
+        raise UserError(f"{documents.name} is too short: it has one token.")
+    summary = {
+        "continuous": continuous,
+        "counts": counts,
+        "fingerprint": checksum.hexdigest()[:20],
+        "sizes": written,
+        "unseen_characters": encoder.unseen.total(),
+        "chats": encoder.has_chats,
+    }
+    write_json(folder / "summary.json", summary)
     encoder.report_lost_characters(documents.name)
 
 
 def _examples(documents: Documents, encoder: Encoder) -> Iterator[Example | None]:
     """Examples, the long ones in parts. None marks the end of each document."""
     if documents.is_continuous():
-        yield from map(Example, encoder.continuous((block.text for block in documents.read()), documents.name))
+        blocks = (block.text for block in documents.read())
+        yield from map(Example, encoder.continuous(blocks, documents.name))
         return
     for group in _groups(documents.read()):
         if _is_long(group[0]):

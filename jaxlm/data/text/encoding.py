@@ -1,4 +1,4 @@
-"""Documents become examples of token ids: checked, given their BOS and EOS, cut to length and counted."""
+"""Documents become examples of token ids: checked, given BOS and EOS, cut to length and counted."""
 
 import collections
 import dataclasses
@@ -19,16 +19,20 @@ from jaxlm.util import notices
 
 CHUNK = 2**16  # characters given to the tokenizer as one text
 CHUNKS_AT_ONCE = 8  # enough for it to use several cores
-# Places to cut a text without changing its tokens, best first: before a space between words; around a line break.
-_CUTS = [re.compile(pattern, re.DOTALL) for pattern in (r".*\S(?= \S)", r".*\S\n(?=\S)", r".*\S(?=\s)")]
+# Where a cut leaves the tokens the same, best first: between words, then around a line break.
+_CUTS = [re.compile(x, re.DOTALL) for x in (r".*\S(?= \S)", r".*\S\n(?=\S)", r".*\S(?=\s)")]
 
 
 class Example(NamedTuple):
-    """The model reads ids[:-1] and predicts labels[1:]. An encoder-decoder's ids begin with its start token."""
+    """The model reads ids[:-1] and predicts labels[1:]."""
 
-    ids: np.ndarray
+    ids: np.ndarray  # an encoder-decoder's begin with its start token
     labels: np.ndarray | None = None  # None if they are the ids
     source: np.ndarray | None = None
+
+    @property
+    def targets(self) -> np.ndarray:
+        return (self.ids if self.labels is None else self.labels)[1:]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +49,7 @@ class Limits:
     min_tokens: int = 0
     rules: int = 2  # SHIM
     bos: bool = True  # whether a decoder's text starts with BOS, if its tokenizer adds one
-    skip_unseen: bool = False  # leave out the characters that a trained tokenizer lacks, rather than refuse them
+    skip_unseen: bool = False  # leave out characters that the tokenizer lacks, with a warning
 
 
 def chunks(blocks: Iterable[str]) -> Iterator[str]:
@@ -54,8 +58,8 @@ def chunks(blocks: Iterable[str]) -> Iterator[str]:
     for block in blocks:
         text, start = rest + block, 0
         while len(text) - start > CHUNK:
-            cut = next(filter(None, (pattern.match(text, start, start + CHUNK) for pattern in _CUTS)), None)
-            stop = cut.end() if cut else start + CHUNK
+            cuts = (pattern.match(text, start, start + CHUNK) for pattern in _CUTS)
+            stop = next((cut.end() for cut in cuts if cut), start + CHUNK)
             yield text[start:stop]
             start = stop
         rest = text[start:]
@@ -68,7 +72,7 @@ def with_prefix(prompt: str, prefix: str) -> str:
 
 
 def framed(tokenizer: Tokenizer, ids: np.ndarray, limit: int | None) -> tuple[np.ndarray, bool]:
-    """An encoder-decoder's source or target with its special tokens, and whether it was cut to fit the limit."""
+    """An encoder-decoder's source or target with its special tokens, and whether it was cut."""
     before, after = tokenizer.frame
     room = len(ids) if limit is None else limit - len(before) - len(after)
     require(limit is None or room > 0, f"A limit of {limit} tokens leaves no room beside the special tokens.")
@@ -85,8 +89,8 @@ def check_ids(ids: np.ndarray, vocab_size: int, where: str, what: str = "token i
     if ids.size and not 0 <= ids.min() <= ids.max() < vocab_size:
         bad = ids[(ids < 0) | (ids >= vocab_size)][0]
         raise UserError(
-            f"{where}: {what} {bad} is outside the model's vocabulary of {vocab_size} (0 to {vocab_size - 1}). "
-            "Was it made by another tokenizer?"
+            f"{where}: {what} {bad} is outside the model's vocabulary of {vocab_size} "
+            f"(0 to {vocab_size - 1}). Was it made by another tokenizer?"
         )
 
 
@@ -98,8 +102,8 @@ class Encoder:
         self.counts: collections.Counter[str] = collections.Counter()
         self.characters = 0
         self.has_chats = False
-        self.unknown: collections.Counter[str] = collections.Counter()  # characters that became the unknown token
-        self.unseen: collections.Counter[str] = collections.Counter()  # and those that were skipped
+        self.unknown = collections.Counter[str]()  # characters that became the unknown token
+        self.unseen = collections.Counter[str]()  # and those that were skipped
         self._eos = np.array([] if tokenizer.eos_id is None else [tokenizer.eos_id], np.int64)
 
     def encode_texts(
@@ -108,7 +112,8 @@ class Encoder:
         """`after` gives the text that each goes on from, if any."""
         after = after or [""] * len(texts)
         is_short = [len(text) <= CHUNK for text in texts]
-        short = iter(self._encode(*(list(itertools.compress(x, is_short)) for x in (texts, places, after))))
+        of_short = (list(itertools.compress(x, is_short)) for x in (texts, places, after))
+        short = iter(self._encode(*of_short))
         return [
             next(short) if fits else np.concatenate(list(self._in_parts([text], place, before)))
             for fits, text, place, before in zip(is_short, texts, places, after)
@@ -151,8 +156,10 @@ class Encoder:
     def _of_chat(self, document: Document) -> list[Example | None]:
         self.has_chats = True
         texts = self._chat_format.for_training(document.chat or (), document.where)
-        self.counts["empty" if document.is_empty else "no reply"] += not texts
-        self.counts["split"] += len(texts) > 1
+        if not texts:
+            self.counts["empty" if document.is_empty else "no reply"] += 1
+        if len(texts) > 1:
+            self.counts["split"] += 1
         examples = []
         for rendered in texts:
             (ids,) = self._encode([rendered.text], [document.where], [""])
@@ -209,8 +216,9 @@ class Encoder:
             example, length, was_cut = build(document, prompt, text)
             if length < self.limits.min_tokens:
                 outcome = "too short"
-            elif len(example.ids) > 1 and (example.labels is None or (example.labels[1:] != IGNORED).any()):
-                self.counts["cut"] += was_cut
+            elif (example.targets != IGNORED).any():
+                if was_cut:
+                    self.counts["cut"] += 1
                 return example
             else:
                 outcome = "no target within the length limit" if was_cut else "no target"
@@ -235,7 +243,8 @@ class Encoder:
                     ids = ids[: len(labels)]
         # Plain text can go on in another row. A pair cannot, since its target needs its prompt.
         stop = self.limits.length + 1 if labels is not None or self.limits.truncate else len(ids)
-        return Example(ids[:stop], None if labels is None else labels[:stop]), len(ids), len(ids) > stop
+        example = Example(ids[:stop], None if labels is None else labels[:stop])
+        return example, len(ids), len(ids) > stop
 
     def _for_encoder_decoder(
         self, document: Document, prompt: np.ndarray, text: np.ndarray
@@ -252,18 +261,22 @@ class Encoder:
             if document.labels is None or masked is None:
                 raise UserError(f"{document.where}: an encoder-decoder needs labels beside input_ids.")
             source, target = self._unpadded(document), document.labels
-            source = _through_last(source, source != limits.pad_id) if limits.pad_id != eos else source
-            target = _through_last(target, (target != IGNORED) & ((target != limits.pad_id) | (target == eos)))
+            is_real = target != IGNORED
+            if limits.pad_id != eos:  # then padding that has no mask can be told by its id
+                source = _through_last(source, source != limits.pad_id)
+                is_real &= target != limits.pad_id
+            target = _through_last(target, is_real)
             if eos is not None and eos not in source[-1:] and eos not in target[-1:]:
                 raise UserError(
-                    f"{document.where}: neither input_ids nor labels ends with the tokenizer's EOS id, {eos}. "
-                    "Were they made by another tokenizer?"
+                    f"{document.where}: neither input_ids nor labels ends with the tokenizer's "
+                    f"EOS id, {eos}. Were they made by another tokenizer?"
                 )
             length = len(source)
             scored, _ = _cut(masked[: len(target)], limits.length)
             source, source_cut = _cut(source, limits.source_length)
             target, target_cut = _cut(target, limits.length)
-        self.counts["source cut"] += source_cut
+        if source_cut:
+            self.counts["source cut"] += 1
         labels = np.concatenate([[IGNORED], scored])
         ids = np.concatenate([[limits.start_id], np.where(target == IGNORED, limits.pad_id, target)])
         return Example(ids, labels, source), length, target_cut
@@ -282,7 +295,8 @@ class Encoder:
 def _masked_labels(document: Document) -> np.ndarray | None:
     if document.loss_mask is None or document.ids is None:
         return document.labels
-    return np.where(document.loss_mask, document.ids if document.labels is None else document.labels, IGNORED)
+    labels = document.ids if document.labels is None else document.labels
+    return np.where(document.loss_mask, labels, IGNORED)
 
 
 def _through_last(values: np.ndarray, wanted: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""One tokenizer class for trained and downloaded ones. It runs on `tokenizers`, as transformers is slow to import."""
+"""One class for trained and downloaded tokenizers. It avoids transformers' slow import."""
 
 import functools
 import hashlib
@@ -28,7 +28,7 @@ _TEMPLATE_FILE = "chat_template.jinja"
 _FILES = ("tokenizer*", "*.jinja", "additional_chat_templates/*", "chat_template.json", "special_tokens_map.json")
 _FILES_OF_VOCABULARY = ("added_tokens.json", "vocab.*", "merges.txt", "*.model", "*.spm", "*.tiktoken", "*.codes")
 _ANCHOR = "\ue000"  # a character for private use, which no vocabulary joins to another
-_LOOSE_SPACE = re.compile(r" (?=[.?!,]|n't|'(?:m|s|ve|re))")  # some tokenizers, such as T5's, ask for it to be dropped
+_LOOSE_SPACE = re.compile(r" (?=[.?!,]|n't|'(?:m|s|ve|re))")  # T5's tokenizer, for one, drops it
 
 
 class UnknownCharacter(UserError):
@@ -36,21 +36,22 @@ class UnknownCharacter(UserError):
 
 
 class Tokenizer:
-    """Holds the files that transformers saves for a tokenizer, and encodes and decodes with them."""
+    """Holds the files that transformers saves for a tokenizer, and runs on `tokenizers`."""
 
     def __init__(self, files: dict[str, bytes]) -> None:
         self._files = files
-        self._spec, self._settings = json.loads(files[_BACKEND_FILE]), json.loads(files[_SETTINGS_FILE])
+        self._spec = json.loads(files[_BACKEND_FILE])
+        self._settings = json.loads(files[_SETTINGS_FILE])
         self._backend = tokenizers.Tokenizer.from_str(files[_BACKEND_FILE].decode())
         self._backend.no_padding()
         self._backend.no_truncation()
         self._vocabulary: dict[str, int] = self._backend.get_vocab()
         self.size = max(self._vocabulary.values(), default=-1) + 1
-        self.eos_id, self.pad_id, self.bos_id = (self._special(role) for role in ("eos", "pad", "bos"))
+        self.eos_id, self.pad_id, self.bos_id = map(self._special, ("eos", "pad", "bos"))
 
     @classmethod
     def from_backend(cls, backend: tokenizers.Tokenizer, special_tokens: Sequence[str] = ()) -> Self:
-        """Wraps a tokenizer made here. EOS and PAD, if they are among the special tokens, get their roles."""
+        """Wraps a tokenizer made here. EOS and PAD get their roles if they are special."""
         backend.add_special_tokens(list(special_tokens))
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
         settings |= {f"{role}_token": x for role, x in (("eos", EOS), ("pad", PAD)) if x in special_tokens}
@@ -68,7 +69,7 @@ class Tokenizer:
     def from_pretrained(cls, name: str) -> Self:
         """Whatever `AutoTokenizer` opens: a Hub id or a folder.
 
-        A folder's is cached, since importing `AutoTokenizer` takes seconds, and brings PyTorch in if that is installed.
+        A folder's is cached, since importing `AutoTokenizer` takes seconds and imports PyTorch.
         """
         folder = Path(name).expanduser()
         if not (folder / _BACKEND_FILE).is_file():
@@ -85,11 +86,13 @@ class Tokenizer:
         with hub.explained(f"a tokenizer from {name}"):
             path = os.path.expanduser(name)
             tokenizer = transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=False)
-        # Given a model's folder with no tokenizer files, transformers makes an empty tokenizer and says nothing.
-        require(len(tokenizer) > len(set(tokenizer.all_special_tokens)) + 1, f"{name} holds no tokenizer files.")
+        # Given a folder with no tokenizer files, transformers makes an empty tokenizer in silence.
+        ordinary = len(tokenizer) - len(set(tokenizer.all_special_tokens))
+        require(ordinary > 1, f"{name} holds no tokenizer files.")
         folder = Path(name).expanduser()
+        # transformers drops these files, and other tools read them.
         originals = _read_files(folder, _FILES_OF_VOCABULARY[1:]) if folder.is_dir() else {}
-        return cls(originals | cls.from_transformers(tokenizer)._files)  # other tools read what transformers drops
+        return cls(originals | cls.from_transformers(tokenizer)._files)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -113,7 +116,7 @@ class Tokenizer:
             return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
     def to_chat_renderer(self) -> Any:
-        """transformers' plainest tokenizer, which is quick to import, with just what a chat template reads."""
+        """transformers' plainest tokenizer, quick to import, with what a chat template reads."""
         import transformers
 
         roles = {key: x for key, x in self._settings.items() if key.endswith("_token") and isinstance(x, str | dict)}
@@ -124,7 +127,7 @@ class Tokenizer:
         return transformers.PreTrainedTokenizerFast(tokenizer_object=empty, chat_template=template, **tokens)
 
     def with_special_tokens(self, tokens: Sequence[str]) -> Self:
-        """A copy in which the tokens are special, new ones numbered in order from the end of the vocabulary."""
+        """A copy in which the tokens are special. New ones get the next ids, in order."""
         if all(self._vocabulary.get(token) in self.special_ids for token in tokens):
             return self
         tokenizer = self.to_transformers()
@@ -147,20 +150,21 @@ class Tokenizer:
     def encode(
         self, texts: Sequence[str], places: Sequence[str] | None = None, after: Sequence[str] | None = None
     ) -> list[np.ndarray]:
-        """Each text's ids, with nothing added. `places` say, for an error message, where the texts came from.
+        """Each text's ids, with nothing added. `places` name the texts in error messages.
 
-        `after` gives the character before each text, or "". A text that has one goes on from it with no new space.
+        `after` gives the character before each text, or "". After one, no leading space is added.
         """
-        for i, text in enumerate(texts if self._outside_alphabet else ()):
-            if found := self._outside_alphabet and self._outside_alphabet.search(self._added.sub("", text)):
+        for i, text in enumerate(texts):
+            if self._outside_alphabet and (unknown := self.unknown_in(text)):
+                where = places[i] if places else "The text"
                 raise UnknownCharacter(
-                    f"{places[i] if places else 'The text'} has the character {found[0]!r} (U+{ord(found[0]):04X}), "
+                    f"{where} has the character {unknown[0]!r} (U+{ord(unknown[0]):04X}), "
                     "which the tokenizer did not see when it was trained."
                 )
         if after is None or not self._adds_space:
             return self._ids(texts)
         # The space goes before an anchor instead, whose ids are then taken off.
-        anchored = [self._anchor_for(last) + text if last else text for last, text in zip(after, texts)]
+        anchored = [self._anchor_for(last) + text for last, text in zip(after, texts)]
         start = len(self._ids([_ANCHOR])[0])
         return [ids[start:] if last else ids for last, ids in zip(after, self._ids(anchored))]
 
@@ -180,9 +184,8 @@ class Tokenizer:
         """The characters of a text that have no id, or only the unknown token's."""
         if self._outside_alphabet:
             return self._outside_alphabet.findall(self._added.sub("", text))
-        encoding = self._backend.encode(text, add_special_tokens=False)
-        spans = (text[start:stop] for i, (start, stop) in zip(encoding.ids, encoding.offsets) if i == self.unknown_id)
-        return [character for span in spans if not self._added.fullmatch(span) for character in span.strip()]
+        spans = (text[a:b] for i, a, b in zip(*self.spans(text)) if i == self.unknown_id)
+        return list("".join(span.strip() for span in spans if not self._added.fullmatch(span)))
 
     def without_unseen(self, text: str) -> str:
         """A text that `encode` will take."""
@@ -199,7 +202,7 @@ class Tokenizer:
         return text
 
     def drops_at_end(self, character: str) -> bool:
-        """Whether that is white space which the tokenizer drops at a text's end. The next token then brings it."""
+        """Whether it is white space that is dropped at a text's end, and joins the next token."""
         if not character.isspace():
             return False
         without, with_it = self._ids([_ANCHOR, _ANCHOR + character])
@@ -208,7 +211,9 @@ class Tokenizer:
     def with_bos(self, ids: np.ndarray) -> np.ndarray:
         """The ids with what the tokenizer puts first, if anything, unless that was typed."""
         before = self.frame[0]
-        return ids if ids[: len(before)].tolist() == before else np.concatenate([before, ids]).astype(np.int64)
+        if ids[: len(before)].tolist() == before:
+            return ids
+        return np.concatenate([before, ids]).astype(np.int64)
 
     def decode(self, ids: Sequence[int] | np.ndarray, *, keep_special: bool = False, goes_on: bool = False) -> str:
         """`goes_on` says that other text comes before, so that a space at the start is kept."""
@@ -225,7 +230,9 @@ class Tokenizer:
         probe = self._backend.encode("a")
         real = [i for i, added in enumerate(probe.special_tokens_mask) if not added]
         before, after = (probe.ids[: real[0]], probe.ids[real[-1] + 1 :]) if real else ([], [])
-        return before, after if self.eos_id is None or self.eos_id in after else [*after, self.eos_id]
+        if self.eos_id is not None and self.eos_id not in after:
+            after.append(self.eos_id)
+        return before, after
 
     @functools.cached_property
     def special_ids(self) -> frozenset[int]:
@@ -277,11 +284,14 @@ class Tokenizer:
 
     @functools.cached_property
     def _adds_space(self) -> bool:
-        """Whether a text gets a space in front, as with SentencePiece. WordPiece has no spaces at all."""
+        """Whether a text gets a space in front, as with SentencePiece."""
         ids = self._ids(["a"])[0]
-        return self._spec["model"]["type"] != "WordPiece" and len(ids) > 0 and self.token_bytes[ids[0]][:1] == b" "
+        has_spaces = self._spec["model"]["type"] != "WordPiece"
+        return has_spaces and len(ids) > 0 and self.token_bytes[ids[0]].startswith(b" ")
 
     def _anchor_for(self, last: str) -> str:
+        if not last:
+            return ""
         return _ANCHOR + last if self.drops_at_end(last) else _ANCHOR
 
     def _special(self, role: str) -> int | None:
@@ -290,12 +300,14 @@ class Tokenizer:
 
     @functools.cached_property
     def _outside_alphabet(self) -> re.Pattern[str] | None:
-        """Matches the characters that a BPE with neither bytes nor an unknown token would silently drop."""
+        """Matches what a BPE with neither bytes nor an unknown token would drop in silence."""
         model = self._spec["model"]
-        rewrites = self._spec["normalizer"] or (self._spec["pre_tokenizer"] or {"type": "Split"})["type"] != "Split"
+        pre_tokenizer = self._spec["pre_tokenizer"]
+        rewrites = self._spec["normalizer"] or (pre_tokenizer and pre_tokenizer["type"] != "Split")
         if model["type"] != "BPE" or model["unk_token"] or model["byte_fallback"] or rewrites:
             return None
-        return re.compile(f"[^{re.escape(''.join(token for token in model['vocab'] if len(token) == 1))}\ud800]")
+        alphabet = "".join(token for token in model["vocab"] if len(token) == 1)
+        return re.compile(f"[^{re.escape(alphabet)}\ud800]")
 
     @functools.cached_property
     def _added(self) -> re.Pattern[str]:
@@ -318,5 +330,5 @@ def _read_files(folder: Path, patterns: Sequence[str]) -> dict[str, bytes]:
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
-# A byte-level vocabulary spells the 68 bytes that are not printable as the characters from U+0100 on.
+# A byte-level vocabulary spells the 68 unprintable bytes as the characters from U+0100 on.
 _BYTE_OF_SYMBOL = dict(enumerate((x for x in range(256) if not chr(x).isprintable() or x == 32), 256))

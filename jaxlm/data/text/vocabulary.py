@@ -16,7 +16,7 @@ from jaxlm.util.cache import cached
 from jaxlm.util.files import digest
 
 TRAINED = ("char", "bpe")
-# Merges stay inside a word, a number or a run of signs (each with the space before it), or a run of white space.
+# Merges stay inside a word, a number or a run of signs (with the space before it), or white space.
 _WORD = r" ?[\p{L}\p{M}]+| ?\p{N}+| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+"
 
 
@@ -27,12 +27,12 @@ def make_tokenizer(
     prefix: str,
     needs_pad: bool,
 ) -> Tokenizer:
-    """A trained tokenizer takes its alphabet from all the documents, and its merges from `train` alone."""
+    """A trained tokenizer takes its alphabet from all documents, and its merges from `train`."""
     if config.name not in TRAINED:
         tokenizer = Tokenizer.from_pretrained(config.name).with_special_tokens(config.special_tokens)
         return chat_format.with_template_file(tokenizer, config.chat_template)
-    if config.chat_template:
-        prefix += chat_format.read_template(config.chat_template) + chat_format.PLAIN_CHARACTERS  # for the alphabet
+    if config.chat_template:  # its characters must be in the alphabet too
+        prefix += chat_format.read_template(config.chat_template) + chat_format.PLAIN_CHARACTERS
     signatures = [[documents.signature for documents in group] for group in (train, others)]
     key = digest(CACHE_VERSION, dataclasses.astuple(config), signatures, prefix, needs_pad)
     folder = cached("tokenizers", key, lambda staged: _train(config, train, others, prefix, needs_pad).save(staged))
@@ -47,7 +47,9 @@ def _train(
         characters.update(text)
     require(characters, f"{train[0].name} is empty: it holds no text.")
     characters.update(prefix)
-    special = [PAD] * needs_pad + [EOS] * (needs_pad or not all(x.is_continuous() for x in [*train, *others]))
+    special = [PAD] if needs_pad else []
+    if needs_pad or not all(documents.is_continuous() for documents in [*train, *others]):
+        special.append(EOS)
     special = list(dict.fromkeys([*special, *config.special_tokens]))
     backend = from_merges({character: i for i, character in enumerate(sorted(characters))}, [])
     if config.name == "bpe":
