@@ -1,4 +1,4 @@
-"""Scores a model: loss, perplexity, bits per byte, accuracy and an encoder-decoder's ROUGE. Or on lm-eval's tasks."""
+"""Scores a model: loss, perplexity, bits per byte, accuracy and ROUGE, or lm-eval's tasks."""
 
 import argparse
 import itertools
@@ -6,14 +6,17 @@ import json
 import sys
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxlm import cli
 from jaxlm.data.read import sources
 from jaxlm.errors import require
-from jaxlm.util import notices
-from jaxlm.util import process as runtime
+from jaxlm.util import notices, process
+from jaxlm.util.console import log, table
 from jaxlm.util.files import write_text
+
+if TYPE_CHECKING:
+    from jaxlm.api import LanguageModel
 
 MOST_POSITIONS_SHOWN = 24
 _DATA_FLAGS = {
@@ -25,7 +28,7 @@ _DATA_FLAGS = {
     "target_column": (str, "The column of completions or targets."),
     "prefix": (str, "Put before each prompt or source. By default, as in training."),
     "subset": (str, "The configuration of a Hub data set."),
-    "split": (str, "By default validation, test or train. Of a run's training data, validation is what it held out."),
+    "split": (str, "By default validation, test or train. A run's validation is what it held out."),
     "encoding": (str, "Of the files, such as cp1251. By default it is detected."),
     "max_rows": (int, "Score only the first rows."),
 }
@@ -35,16 +38,17 @@ _SHARED_FLAGS = ("seq_len", "max_rows", "batch_size")
 
 def _parser() -> cli.Parser:
     parser = cli.Parser("evaluate", __doc__)
+    add = parser.add_argument
     parser.add_model()
     parser.add_loading_options()
-    parser.add_argument("--data", help="A file, glob, folder, saved or Hub data set, built-in corpus or task.")
+    add("--data", help="A file, glob, folder, saved or Hub data set, built-in corpus or task.")
     for name, (kind, meaning) in _DATA_FLAGS.items():
-        parser.add_argument(f"--{name}", type=kind, metavar="N" if kind is int else "X", help=meaning)
-    parser.add_argument("--predictions", type=cli.path, metavar="FILE", help="Write the model's answers as JSONL.")
+        add(f"--{name}", type=kind, metavar="N" if kind is int else "X", help=meaning)
+    add("--predictions", type=cli.path, metavar="FILE", help="Write the model's answers as JSONL.")
     parser.add_switch("--by_position", "Also score each position. With --seq_len, beyond the trained length too.")
-    parser.add_argument("--tasks", metavar="A,B", help="Tasks of lm-eval, in place of --data. Needs the `eval` extra.")
-    parser.add_argument("--include_path", metavar="DIR", help="A folder of task files of your own.")
-    parser.add_argument("--num_fewshot", type=int, metavar="N", help="Solved examples before each of a task's prompts.")
+    add("--tasks", metavar="A,B", help="Tasks of lm-eval, in place of --data. Needs the `eval` extra.")
+    add("--include_path", metavar="DIR", help="A folder of task files of your own.")
+    add("--num_fewshot", type=int, metavar="N", help="Solved examples before each prompt of a task.")
     parser.add_switch("--chat", "Put pairs, or a task's prompts, in the chat template.")
     parser.set_defaults(chat=None)
     parser.add_switch("--json", "Print one JSON object.")
@@ -55,76 +59,94 @@ def _parser() -> cli.Parser:
 @cli.command
 def main(argv: Sequence[str]) -> None:
     args, model_options = _parser().parse(argv, "model")
-    given = {name: x for name in (*_DATA_FLAGS, *_TASK_FLAGS, "chat") if (x := vars(args).pop(name)) is not None}
+    flags = {name: vars(args).pop(name) for name in (*_DATA_FLAGS, *_TASK_FLAGS, "chat")}
+    given = {name: value for name, value in flags.items() if value is not None}
     require((args.data is None) != (args.tasks is None), "Give either --data or --tasks.")
     if args.tasks is None:
         _check_data_flags(args, given)
     else:
         _check_task_flags(args, given)
     given |= cli.generation_options(args)
-    runtime.cache_compilations()
-
-    from jaxlm.api import load
-
-    lm = load(args.model, tokenizer=args.tokenizer, dtype=args.dtype, **model_options)
+    process.cache_compilations()
+    lm = _load(args, model_options)
     result: dict[str, Any]
     if args.tasks is not None:
         result = lm.evaluate_tasks(args.tasks, **given)
     else:
-        result = lm.evaluate(args.data, by_position=args.by_position, predictions=bool(args.predictions), **given)
-        rows: Any = result.pop("predictions", [])
+        given |= {"by_position": args.by_position, "predictions": bool(args.predictions)}
+        result = lm.evaluate(args.data, **given)
+        lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in result.pop("predictions", []))
         if args.predictions:
-            write_text(args.predictions, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+            write_text(args.predictions, "".join(lines))
     if args.json:
         cli.print_json(result)
     elif args.tasks is None:
-        columns: list[Any] = [result.pop(f"{name}_by_position", []) for name in ("tokens", "loss", "accuracy")]
+        columns = [result.pop(f"{x}_by_position", []) for x in ("tokens", "loss", "accuracy")]
         _print_table(result)
         if args.by_position:
             _print_positions(*columns)
     else:
-        _print_table({f"{task} {name}": value for task in result for name, value in result[task].items()})
+        _print_table({f"{task} {name}": x for task in result for name, x in result[task].items()})
 
 
 def _check_data_flags(args: argparse.Namespace, given: Collection[str]) -> None:
     for name in _TASK_FLAGS:
         require(name not in given, f"--{name} needs --tasks.")
-    if args.predictions:
-        require(args.predictions.parent.is_dir() and not args.predictions.is_dir(), f"Cannot write {args.predictions}.")
+    if file := args.predictions:
+        require(file.parent.is_dir() and not file.is_dir(), f"Cannot write {file}.")
         with notices.Notices(quiet=True):
             data = map(Path.resolve, sources.local_files(args.data))
-        require(args.predictions.resolve() not in data, "--predictions would replace the data.")
+        require(file.resolve() not in data, "--predictions would replace the data.")
 
 
 def _check_task_flags(args: argparse.Namespace, given: Collection[str]) -> None:
     require(not args.predictions, "--predictions needs --data.")
     require(not args.by_position, "--by_position needs --data.")
-    for name in _DATA_FLAGS:
-        require(name not in given or name in _SHARED_FLAGS, f"--{name} needs --data. A task has its own.")
+    for name in (name for name in _DATA_FLAGS if name not in _SHARED_FLAGS):
+        require(name not in given, f"--{name} needs --data. A task has its own.")
     from jaxlm.evaluation.tasks import require_installed
 
     require_installed()
 
 
+def _load(args: argparse.Namespace, options: dict[str, Any]) -> "LanguageModel":
+    """By default in the precision that training would take here. It says which."""
+    from jaxlm.api import load
+    from jaxlm.ops import kernels
+    from jaxlm.parallel.mesh import compute_dtype
+
+    dtype = args.dtype if kernels.matmul_precision() else compute_dtype(args.dtype)
+    lm = load(args.model, tokenizer=args.tokenizer, dtype=dtype, **options)
+    precision = lm.model.product_dtype.name
+    with kernels.inference(precision):
+        if precision == "float32" and kernels.may_round_to_bfloat16():
+            precision = "float32 weights, TF32 products and attention in bfloat16"
+    log.info(f"Precision: {precision}")
+    return lm
+
+
 def _print_table(result: dict[str, Any]) -> None:
     note = " (non-causal: the router reads ahead)" if result.pop("non_causal", False) else ""
-    width = max([16, *map(len, result)])
+    rows = []
     for name, value in result.items():
         values = value if isinstance(value, list) else [value]
         shown = " ".join(f"{x:.4f}" if isinstance(x, float) else f"{x:,}" for x in values)
-        print(f"{name:<{width}} {shown}{note if name == 'perplexity' else ''}")
+        rows.append((name, shown + note if name == "perplexity" else shown))
+    print(table(rows))
 
 
 def _print_positions(counts: list[int], losses: list[float], accuracies: list[float]) -> None:
-    """Each position that has targets or, if those are many, spans that double in length. They count from 1."""
+    """Each position that has targets or, if those are many, spans that double in length."""
     scored = [i for i, count in enumerate(counts) if count]
-    spans = itertools.groupby(scored, int.bit_length if len(scored) > MOST_POSITIONS_SHOWN else None)
-    print(f"\n{'tokens read':<16}{'targets':>12}{'loss':>10}{'accuracy':>10}")
-    for span in (list(group) for _, group in spans):
+    span_of = int.bit_length if len(scored) > MOST_POSITIONS_SHOWN else None
+    rows = [("tokens read", "targets", "loss", "accuracy")]
+    for span in (list(group) for _, group in itertools.groupby(scored, span_of)):
         label = f"{span[0] + 1:,}" if len(span) == 1 else f"{span[0] + 1:,} to {span[-1] + 1:,}"
         targets = sum(counts[i] for i in span)
-        loss, accuracy = (sum(means[i] * counts[i] for i in span) / targets for means in (losses, accuracies))
-        print(f"{label:<16}{targets:>12,}{loss:>10.4f}{accuracy:>10.4f}")
+        loss = sum(losses[i] * counts[i] for i in span) / targets
+        accuracy = sum(accuracies[i] * counts[i] for i in span) / targets
+        rows.append((label, f"{targets:,}", f"{loss:.4f}", f"{accuracy:.4f}"))
+    print("\n" + table(rows, right=(1, 2, 3)))
 
 
 if __name__ == "__main__":

@@ -1,22 +1,26 @@
 """Scores a model on a source: its loss and, for an encoder-decoder, ROUGE."""
 
+import dataclasses
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from jaxlm.data.batch import Shape
-from jaxlm.data.layouts import evaluation_batches
 from jaxlm.data.options import DataConfig
+from jaxlm.data.packing import evaluation_batches
 from jaxlm.data.read import sources
 from jaxlm.data.read.documents import Columns, Documents
 from jaxlm.data.read.folders import canonical_split
 from jaxlm.data.text import chat_format
 from jaxlm.data.text.corpus import Corpus
-from jaxlm.evaluation import held_out, predictions, rouge
-from jaxlm.evaluation.carried import measure_carried
-from jaxlm.evaluation.measure import measure
-from jaxlm.evaluation.positions import ByPosition
+from jaxlm.errors import UserError
+from jaxlm.evaluation import predictions, rouge
+from jaxlm.evaluation.held_out import RunData, Splits
+from jaxlm.evaluation.measure import ACCELERATOR_BATCH_TOKENS, carried_batches, measure, scorer
 from jaxlm.models.params import Params
+from jaxlm.objectives.next_token import NextToken
+from jaxlm.ops import kernels
 from jaxlm.util import notices
 from jaxlm.util.arithmetic import ceil_div
 from jaxlm.util.console import log
@@ -24,11 +28,24 @@ from jaxlm.weights.card import Card
 
 DEFAULT_SEQ_LEN = 512  # for a model that has neither a limit nor a record of its training
 LONGEST_DEFAULT = 4096  # however many positions it has
-Splits = dict[str, sources.Source]
+DEFAULT_ROWS = 8  # in a batch: on a CPU, and wherever text is generated
 
 
 def usual_length(card: Card) -> int:
-    return card.usage.get("seq_len") or min(card.blueprint.abstract.max_positions or DEFAULT_SEQ_LEN, LONGEST_DEFAULT)
+    positions = card.blueprint.abstract.max_positions
+    return card.usage.seq_len or min(positions or DEFAULT_SEQ_LEN, LONGEST_DEFAULT)
+
+
+def stretched(card: Card, length: int) -> Card:
+    """The card with room for `length` tokens, unless a table of positions stands in the way."""
+    blueprint, most = card.blueprint, card.blueprint.abstract.max_positions
+    if most is None or length <= most or not hasattr(blueprint.config, "max_positions"):
+        return card
+    longer = blueprint.with_options(max_positions=length)
+    if longer.shapes != blueprint.shapes:
+        return card
+    log.info(f"Reading {length:,} tokens at once, though the model was made for {most:,}.")
+    return dataclasses.replace(card, blueprint=longer)
 
 
 def evaluate_source(
@@ -37,63 +54,99 @@ def evaluate_source(
     config: DataConfig,
     columns: Columns,
     *,
-    origin: Path | None,
-    batch_size: int,
+    run: RunData | None = None,
+    origin: Any = None,  # SHIM
+    batch_size: int | None,
     carry_state: bool,
     options: Mapping[str, Any],
-    by_position: bool = False,
-    with_predictions: bool = False,
-    splits: Splits | None = None,
+    by_position: bool,
+    with_predictions: bool,
+    splits: Splits | None,
 ) -> dict[str, Any]:
-    """Scores `config.train`, or `splits`. `origin` is where the model is from, and `options` are for generating."""
-    model = card.blueprint.build(params)
+    """Scores `config.train`, or `splits`. `run` made the model, and `options` are for generating."""
+    run = run or (origin and RunData.of(origin))  # SHIM
+    model = card.blueprint.abstract
     limits = card.limits(config.seq_len, config.target_len, skip_unseen=True)
     with notices.Notices() as heard:
-        documents = _documents(card, config, columns, origin, splits)
+        documents = _documents(card, config, columns, run, splits)
         corpus = Corpus.of(documents, card.tokenizer, limits)
     if corpus.has_chats and not card.tokenizer.has_chat_template:
         heard.remarks.append(chat_format.PLAIN_NOTE)
     for line in (f"Evaluating on {corpus.name}: {corpus.describe()}", *heard.remarks):
         log.info(line)
 
-    summaries: dict[str, Any] = {}
+    shape = Shape(limits.length, limits.source_length)
+    written: dict[str, Any] = {}
+    rows = batch_size or DEFAULT_ROWS
     if model.is_encoder_decoder:
         with heard:
-            rows = rouge.predict(card, params, documents, limits, {"batch_size": batch_size, **options})
-        summaries = rouge.rouge(rows) | {"predictions": rows}
-    shape = Shape(limits.length, limits.source_length)
-    if with_predictions and not model.is_encoder_decoder:
-        summaries = {"predictions": predictions.predict(card, params, corpus, shape, batch_size, options)}
-    scored = card.blueprint, params, card.tokenizer
-    dtype = model.product_dtype.name
-    if carry_state and not (by_position or corpus.is_generated):
-        log.info("The state is carried through each document, as in training. A seq_len would restart it.")
-        totals = measure_carried(*scored, corpus, batch_size * limits.length, dtype=dtype)
-    else:
-        rows_needed = ceil_div(int(corpus.lengths.sum()), limits.length) + len(corpus)  # at most
-        batches = evaluation_batches(corpus, shape, min(batch_size, rows_needed), pack=model.is_causal)
-        positions = ByPosition(limits.length) if by_position else None
-        sums = None if positions is None else positions.sums
-        totals = measure(*scored, batches, targets=int(corpus.lengths.sum()), dtype=dtype, sums=sums)
-        summaries |= {} if positions is None else positions.results()
-    means = totals.means()
-    result = {name: means[name] for name in ("loss", "perplexity", "bits_per_byte", "accuracy")}
-    result |= {"tokens": totals.tokens, "examples": len(corpus)} | means | summaries
+            found = rouge.predict(card, params, documents, limits, {"batch_size": rows, **options})
+        written = rouge.rouge(found) | {"predictions": found}
+    elif with_predictions:
+        written = {"predictions": predictions.predict(card, params, corpus, shape, rows, options)}
+
+    if batch_size is None and kernels.platform() != "cpu":
+        rows = max(ACCELERATOR_BATCH_TOKENS // (shape.length + shape.source_length), 1)
+    result = _scores(card, params, corpus, shape, rows, carry_state, by_position) | written
     if corpus.unseen_characters:
         result["unseen_characters"] = corpus.unseen_characters
     return result if model.is_causal else result | {"non_causal": True}
 
 
+def _scores(
+    card: Card,
+    params: Params,
+    corpus: Corpus,
+    shape: Shape,
+    rows: int,
+    carry_state: bool,
+    by_position: bool,
+) -> dict[str, Any]:
+    model, targets = card.blueprint.build(params), int(corpus.lengths.sum())
+    if carry_state and not (by_position or corpus.is_generated):
+        log.info("The state is carried through each document, as in training. A seq_len would restart it.")
+        batches, state = carried_batches(corpus, rows * shape.length), model.initial_state(1, 0)
+    else:
+        rows = min(rows, ceil_div(targets, shape.length) + len(corpus))  # no more can be filled
+        batches, state = evaluation_batches(corpus, shape, rows, pack=model.is_causal), None
+    objective = NextToken(positions=shape.length if by_position else 0)
+    sums = scorer(objective, card.blueprint, params, model.product_dtype.name)
+    totals = measure(sums, batches, card.tokenizer, targets, state)
+    positions = _by_position(*totals.sums.pop("by_position")[0]) if by_position else {}
+    means = totals.means()
+    first = {name: means[name] for name in ("loss", "perplexity", "bits_per_byte", "accuracy")}
+    return first | {"tokens": totals.tokens, "examples": len(corpus)} | means | positions
+
+
+def _by_position(counts: list[float], losses: list[float], hits: list[float]) -> dict[str, Any]:
+    """Entry i is of the targets that follow i + 1 tokens. Where there are none, a mean is None."""
+    counts = np.trim_zeros(counts, "b")
+    return {
+        "loss_by_position": [total / n if n else None for total, n in zip(losses, counts)],
+        "accuracy_by_position": [total / n if n else None for total, n in zip(hits, counts)],
+        "tokens_by_position": list(map(round, counts)),
+    }
+
+
 def _documents(
-    card: Card, config: DataConfig, columns: Columns, origin: Path | None, given: Splits | None
+    card: Card,
+    config: DataConfig,
+    columns: Columns,
+    run: RunData | None,
+    given: Splits | None,
 ) -> Documents:
-    spec = config.train
-    seeds = {} if origin is None else held_out.seeds(origin)
-    splits = given or sources.open_splits(spec, config.subset, reading=config.reading, subset_key="--subset", **seeds)
-    wants_held_out = config.split and canonical_split(config.split) == "validation"
-    if wants_held_out and not {config.split, "validation"} & splits.keys() and origin is not None:
-        return held_out.first_rows(held_out.RunData.of(origin).held_out(spec, card, given), config.max_rows)
-    source = sources.choose_for_scoring(splits, spec, config.split, "--split")
-    if not (config.split or given) and origin is not None and held_out.was_trained_on(origin, spec, source):
-        notices.warn(f"The model was trained on {spec}. --split=validation scores only the part that was held out.")
+    spec, split = config.train, config.split
+    seeds: dict[str, Any] = {"seed": run.seed, "split_seed": run.config.split_seed} if run else {}
+    splits = given or sources.open_splits(spec, config.subset, encoding=config.encoding, subset_key="--subset", **seeds)
+    if split and canonical_split(split) == "validation" and not {split, "validation"} & splits.keys():
+        if run is None:
+            raise UserError(
+                f"{spec} has no split {split!r}. Only a workdir knows which part its run held out: "
+                "give the workdir as the model."
+            )
+        return run.held_out(spec, card, given, config.max_rows)
+    source = sources.choose_for_scoring(splits, spec, split, "--split")
+    if run and not (split or given) and run.trained_on(spec, source):
+        cure = "--split=validation scores only the part that was held out."
+        notices.warn(f"The model was trained on {spec}. {cure}")
     return Documents.of(source, columns, config.max_rows)

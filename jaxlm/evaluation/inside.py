@@ -1,4 +1,4 @@
-"""What a model computes on its way to the logits: hidden states and attention maps."""
+"""What a model computes on whole rows, in full precision: logits, hidden states, attention maps."""
 
 import collections
 import functools
@@ -7,26 +7,60 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jaxlm.data.batch import Batch
 from jaxlm.models import Tokens
 from jaxlm.models.layers import watch
 from jaxlm.models.params import Blueprint, Params
+from jaxlm.objectives.base import batch_of, forward
+from jaxlm.util.arithmetic import bucket
+
+
+def logits_of(blueprint: Blueprint, params: Params, ids: np.ndarray, source: np.ndarray | None) -> jax.Array:
+    """int [batch, time] -> float32 [batch, time, vocab]. Shapes are rounded up, to compile few."""
+    most = blueprint.abstract.max_positions
+    batch = batch_of(_padded(ids, most), None if source is None else _padded(source, most))
+    logits = _logits(blueprint, params, batch)
+    if logits.shape[:2] == ids.shape:
+        return logits
+    rows, length = ids.shape
+    return jax.device_put(np.asarray(logits)[:rows, :length])  # JAX would compile each such slice
+
+
+def _padded(ids: np.ndarray, most: int | None) -> Tokens:
+    rows, length = ids.shape
+    room = min(bucket(length, 16), most or 2**31)
+    padding = (0, bucket(rows, 1) - rows), (0, room - length)
+    positions = np.broadcast_to(np.arange(length, dtype=np.int32), ids.shape)
+    return Tokens._make(np.pad(x, padding) for x in (ids, np.ones_like(ids), positions))
+
+
+@functools.partial(jax.jit, static_argnames="blueprint")
+@jax.default_matmul_precision("float32")
+def _logits(blueprint: Blueprint, params: Params, batch: Batch) -> jax.Array:
+    model = blueprint.build(params)
+    return model.head()(forward(model, batch).hidden)
 
 
 @functools.partial(jax.jit, static_argnames=("blueprint", "attention"))
 @jax.default_matmul_precision("float32")
 def look_inside(
-    blueprint: Blueprint, params: Params, ids: np.ndarray, source: np.ndarray | None, *, attention: bool
+    blueprint: Blueprint,
+    params: Params,
+    ids: np.ndarray,
+    source: np.ndarray | None,
+    *,
+    attention: bool,
 ) -> collections.OrderedDict[str, jax.Array]:
-    """The attention maps or else the hidden states, in order, under their layers' names. Later uses get :2, :3, ..."""
+    """Attention maps or hidden states, in order, by layer. A layer's later uses get :2, :3, ..."""
     model = blueprint.build(params)
     names = {id(layer): ".".join(map(str, path)) for path, layer in nnx.iter_modules(model)}
+    batch = batch_of(Tokens.whole(ids), None if source is None else Tokens.whole(source))
     with watch.watching() as sights:
-        memory = None if source is None else model.encode(Tokens.whole(source))
-        hidden = model(Tokens.whole(ids), memory=memory).hidden
+        hidden = forward(model, batch).hidden
 
-    found: collections.OrderedDict[str, jax.Array] = collections.OrderedDict()  # jit would sort a plain dict
+    found = collections.OrderedDict()  # jit would sort a plain dict
     uses: collections.Counter[str] = collections.Counter()
-    for kind, layer, value in (sight for sight in sights if (sight.kind == "attention") == attention):
+    for kind, layer, value in (x for x in sights if (x.kind == "attention") == attention):
         name = names.get(id(layer), type(layer).__name__)
         if kind == "input":
             if not name.endswith("blocks.0"):  # a later stack's input is the output before it

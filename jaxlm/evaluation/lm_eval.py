@@ -23,18 +23,20 @@ NEW_TOKENS = 256  # lm-eval's default
 
 
 class Harness(TemplateLM):
-    """lm-eval cuts the texts into tokens and windows by its own rules, so that scores compare with published ones."""
+    """lm-eval cuts the texts by its own rules, so that scores compare with published ones."""
 
     def __init__(self, card: Card, params: Params, window: int, *, chat: bool, options: Mapping[str, Any]) -> None:
-        """`window` is for tasks that score whole documents. `options` override a task's generation options."""
+        """`window` is for scoring whole documents. `options` override a task's for generating."""
         super().__init__()
-        self._card, self._params, self._window, self._chat, self._options = card, params, window, chat, options
-        self.encoder = Encoder(card.tokenizer, Limits(card.blueprint.config.vocab_size, window, skip_unseen=True))
+        self._card, self._params = card, params
+        self._window, self._chat, self._options = window, chat, options
+        limits = Limits(card.blueprint.config.vocab_size, window, skip_unseen=True)
+        self.encoder = Encoder(card.tokenizer, limits)
 
     @property
     def eot_token_id(self) -> int:
         tokenizer = self._card.tokenizer
-        if tokenizer.bos_id is None and tokenizer.eos_id is None:  # as after training on one continuous text
+        if tokenizer.bos_id is None and tokenizer.eos_id is None:  # as after one continuous text
             notices.warn("The model has no start token, so its first token, a line break in most, stands in.")
             return 0
         return start_id(self._card)
@@ -45,18 +47,18 @@ class Harness(TemplateLM):
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         chat, form = read_chat(chat_history, "A task's chat"), self._format
-        if add_generation_prompt:
-            return form.prompt(chat) + form.gap  # lm-eval moves a final space to the answer, where training had it
+        if add_generation_prompt:  # lm-eval moves the gap to the answer, where training had it
+            return form.prompt(chat) + form.gap
         return form.prompt(chat[:-1]) + form.gap + chat[-1].content
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         (ids,) = self.encoder.encode_texts([string], ["A task's text"])
-        adds_bos = add_special_tokens is not False and self._card.starts_with_bos and not self._chat
+        adds_bos = add_special_tokens is not False and self._card.usage.bos and not self._chat
         return (self._card.tokenizer.with_bos(ids) if adds_bos else ids).tolist()
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
         pairs = [(self._started(context), np.array(rest, int)) for _, context, rest in requests]
-        return [(x.log_probability, x.is_greedy) for x in score_ids(self._card.blueprint, self._params, pairs)]
+        return list(score_ids(self._card.blueprint, self._params, pairs))
 
     def loglikelihood_rolling(self, requests: Sequence[Any], **_: Any) -> list[float]:
         owners, windows = [], []
@@ -74,10 +76,12 @@ class Harness(TemplateLM):
             groups[repr(request.args[1])].append(i)
         texts = {}
         for chosen in groups.values():
-            generator = Generator(self._card, self._params, self._generation_options(requests[chosen[0]].args[1]))
+            options = self._generation_options(requests[chosen[0]].args[1])
+            generator = Generator(self._card, self._params, options)
             generator.stops_may_begin_in_prompt = False
             gap = self._format.gap if self._chat else ""
-            prompts = [self._started(self.tok_encode(requests[i].args[0].removesuffix(gap))) for i in chosen]
+            contexts = [requests[i].args[0].removesuffix(gap) for i in chosen]
+            prompts = [self._started(self.tok_encode(context)) for context in contexts]
             for i, ids in zip(chosen, generator.ids(prompts)):
                 text = generator.text(ids, goes_on=True).removeprefix(gap)
                 for stop in generator.options.stop_strings:
@@ -99,7 +103,8 @@ class Harness(TemplateLM):
         options.setdefault("max_new_tokens", options.pop("max_gen_toks", NEW_TOKENS))
         options.setdefault("do_sample", bool(options.get("temperature")))
         if not options["do_sample"] or not options.get("temperature", 1):
-            options = {x: value for x, value in options.items() if x not in ("temperature", "top_k", "top_p")}
+            for name in ("temperature", "top_k", "top_p"):
+                options.pop(name, None)
             options["do_sample"] = False
         if self._chat:
             options["eos_token_id"] = ends_of_turn(self._card)

@@ -1,44 +1,80 @@
 """Summaries and their ROUGE scores, by the rouge-score package. Nothing is downloaded."""
 
-import itertools
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import regex
 
+from jaxlm.data.options import IGNORED
 from jaxlm.data.read.documents import Documents
-from jaxlm.data.text.encoding import IGNORED, Encoder, Limits
+from jaxlm.data.text.encoding import Encoder, Limits
 from jaxlm.decoding.generate import LINE_BREAK, Generator
 from jaxlm.decoding.lengths import trained_limits
 from jaxlm.errors import require
-from jaxlm.evaluation.words import Words
 from jaxlm.models.params import Params
 from jaxlm.util.console import log
 from jaxlm.weights.card import Card
 
 KINDS = ("rouge1", "rouge2", "rougeL", "rougeLsum")
-# After a full stop, question or exclamation mark and any closing quote, except in a title or after an initial.
-_SENTENCE_END = re.compile(r"(?<!\bMr)(?<!\bMrs)(?<!\bMs)(?<!\bDr)(?<!\bSt)(?<!\.[A-Za-z])([.!?]+[\"')\]]*)\s+")
-_OTHER_SENTENCE_END = re.compile("[。！？।॥؟۔։።။។]+")  # of other scripts, where no space need follow
+_NO_TITLE_OR_INITIAL = r"(?<!\bMr)(?<!\bMrs)(?<!\bMs)(?<!\bDr)(?<!\bSt)(?<!\.[A-Za-z])"
+_SENTENCE_END = re.compile(_NO_TITLE_OR_INITIAL + r"([.!?]+[\"')\]]*)\s+")  # with any closing quote
+_OTHER_SENTENCE_END = re.compile("[。！？।॥؟۔։።။។]+")  # of other scripts. No space need follow.
+# Scripts with no spaces between words. Each of their letters counts as a word, with its marks.
+_UNSPACED = r"[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
+_MARK = r"[[\p{Mn}\p{Mc}]--\p{Variation_Selector}]"
+# These are letters to Unicode, but English uses them as signs: an apostrophe, degrees and an emoji.
+_LETTER = r"[[\p{L}\p{Nd}]--[\u02bc\u00ba\u2139]]"
+_WORD = rf"(?V1)[{_LETTER}&&{_UNSPACED}]{_MARK}*|(?:[{_LETTER}--{_UNSPACED}]{_MARK}*)+"
+
+
+class Words:
+    """A tokenizer of any script for rouge-score, whose own reads only a-z and digits."""
+
+    def __init__(self) -> None:
+        from rouge_score import tokenizers
+
+        self._english = tokenizers.DefaultTokenizer(use_stemmer=True)
+
+    def tokenize(self, text: str) -> list[str]:
+        words: list[str] = []
+        for word in regex.findall(_WORD, unicodedata.normalize("NFC", text).lower()):
+            words += self._english.tokenize(word) if word.isascii() else [word]
+        return words
 
 
 def predict(
-    card: Card, params: Params, documents: Documents, limits: Limits, options: Mapping[str, Any], most: int = 0
+    card: Card,
+    params: Params,
+    documents: Documents,
+    limits: Limits,
+    options: Mapping[str, Any],
+    most: int | None = None,
 ) -> list[dict[str, str]]:
-    """Each source, with its whole reference and the model's prediction. `most` takes only the first ones."""
+    """The first `most` sources, each with its whole reference and the model's prediction."""
     tokenizer, encoder = card.tokenizer, Encoder(card.tokenizer, limits)
-    generator = Generator(card, params, _with_length(card, limits, options))
-    require(generator.options.num_return_sequences == 1, "ROUGE takes one prediction a row: num_return_sequences=1.")
-    encoded = ((document, encoder([document])[0]) for document in documents.read())
+    if not (_has_length(options) or _keeps_own_length(card, limits)):
+        options = {"max_new_tokens": limits.length, **options}
+    generator = Generator(card, params, options)
+    is_single = generator.options.num_return_sequences == 1
+    require(is_single, "ROUGE takes one prediction a row: num_return_sequences=1.")
     rows, sources = [], []
-    for document, example in itertools.islice((pair for pair in encoded if pair[1]), most or None):
-        assert example is not None and example.source is not None
-        labels = document.labels
-        reference = document.text if labels is None else tokenizer.decode(labels[labels != IGNORED])
-        rows.append({"input": document.prompt or tokenizer.decode(example.source), "reference": reference})
+    for document in documents.read():
+        if not (example := encoder([document])[0]):
+            continue
+        assert example.source is not None
+        reference = document.text
+        if document.labels is not None:
+            reference = tokenizer.decode(document.labels[document.labels != IGNORED])
+        source = document.prompt or tokenizer.decode(example.source)
+        rows.append({"input": source, "reference": reference})
         sources.append(example.source)
-    return [row | {"prediction": generator.text(ids)} for row, ids in zip(rows, generator.ids(sources))]
+        if len(rows) == most:
+            break
+    texts = map(generator.text, generator.ids(sources))
+    return [row | {"prediction": text} for row, text in zip(rows, texts)]
 
 
 def rouge(rows: Sequence[Mapping[str, str]]) -> dict[str, float]:
@@ -47,18 +83,21 @@ def rouge(rows: Sequence[Mapping[str, str]]) -> dict[str, float]:
 
     words = Words()
     if blind := sum(not words.tokenize(row["reference"]) for row in rows):
-        log.warning(f"ROUGE reads only letters and digits. {blind} of {len(rows)} references have none, and score 0.")
+        count = f"{blind} of {len(rows)} references"
+        log.warning(f"ROUGE reads only letters and digits. {count} have none, and score 0.")
     scorer = rouge_scorer.RougeScorer(KINDS, tokenizer=words)
-    scores = [scorer.score(_sentences(row["reference"]), _sentences(row["prediction"])) for row in rows]
-    return {kind: 100 * float(np.mean([score[kind].fmeasure for score in scores])) for kind in KINDS}
+    scores = [scorer.score(_sentences(x["reference"]), _sentences(x["prediction"])) for x in rows]
+    return {kind: 100 * float(np.mean([x[kind].fmeasure for x in scores])) for kind in KINDS}
 
 
-def _with_length(card: Card, limits: Limits, options: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The model writes as it does for `generate`, unless it has no length of its own or targets are given another."""
-    names = {"max_length", "max_new_tokens"}
+def _has_length(options: Mapping[str, Any]) -> bool:
+    return "max_length" in options or "max_new_tokens" in options
+
+
+def _keeps_own_length(card: Card, limits: Limits) -> bool:
+    """Whether the model has a length for `generate`, and targets have not been given another."""
     trained = trained_limits(card)
-    keeps_own = names & card.generation.keys() if trained is None else trained.length == limits.length
-    return options if keeps_own or names & options.keys() else {"max_new_tokens": limits.length, **options}
+    return _has_length(card.generation) if trained is None else trained.length == limits.length
 
 
 def _sentences(text: str) -> str:

@@ -1,4 +1,4 @@
-"""The log-probability of given completions. Texts of any lengths are packed into rows of one shape."""
+"""The log-probability of given completions. Texts of any lengths are packed into one shape."""
 
 import functools
 import itertools
@@ -11,17 +11,21 @@ import numpy as np
 from jax import Array
 
 from jaxlm.data.batch import Batch, Piece, Shape, collate, first_fit
-from jaxlm.data.text.encoding import IGNORED, Encoder, Limits, check_ids, framed, with_prefix, without_frame
-from jaxlm.errors import require
-from jaxlm.models import Tokens
+from jaxlm.data.options import IGNORED
+from jaxlm.data.text import encoding
+from jaxlm.data.text.encoding import Encoder, Limits
+from jaxlm.errors import UserError, require
+from jaxlm.evaluation.measure import ACCELERATOR_BATCH_TOKENS, one_ahead
 from jaxlm.models.params import Blueprint, Params
+from jaxlm.objectives.base import forward
+from jaxlm.ops import kernels
 from jaxlm.util import notices
 from jaxlm.util.arithmetic import power_of_two_from
 from jaxlm.util.console import Progress
 from jaxlm.weights.card import Card
 
-BATCH_TOKENS = 2048
-HEAD_ROWS = 128  # targets whose logits exist at once
+CPU_BATCH_TOKENS = 2048
+CPU_HEAD_ROWS, ACCELERATOR_HEAD_ROWS = 128, 1024  # targets whose logits exist at once
 Pair = tuple[np.ndarray, np.ndarray]  # a prompt's ids, or a source's, and a completion's
 
 
@@ -31,111 +35,138 @@ class Score(NamedTuple):
 
 
 def encode_pairs(card: Card, prompts: Sequence[str], completions: Sequence[str]) -> list[Pair]:
-    """Each prompt is encoded on its own, as in training and generation. No EOS is added to a completion."""
+    """A prompt is encoded on its own, as in training and generation. A completion gets no EOS."""
     tokenizer, model = card.tokenizer, card.blueprint.abstract
     encoder = Encoder(tokenizer, Limits(model.config.vocab_size, 0))
     places = [f"Pair {number}" for number in range(1, len(prompts) + 1)]
-    prompts = [with_prefix(prompt, card.usage.get("prefix", "")) for prompt in prompts]
+    prompts = [encoding.with_prefix(prompt, card.usage.prefix) for prompt in prompts]
     firsts = encoder.encode_texts(prompts, places)
     seconds = encoder.encode_texts(completions, places, None if model.is_encoder_decoder else prompts)
     encoder.report_lost_characters("the texts")
     if model.is_encoder_decoder:
-        sources = [framed(tokenizer, without_frame(tokenizer, ids), model.max_positions) for ids in firsts]
+        most = model.max_positions
+        bare = [encoding.without_frame(tokenizer, ids) for ids in firsts]
+        sources = [encoding.framed(tokenizer, ids, most) for ids in bare]
         if cut := sum(was_cut for _, was_cut in sources):
-            notices.warn(f"{cut:,} sources were cut to the model's {model.max_positions:,} positions.")
-        return [(source, tokenizer.with_bos(ids) if len(ids) else ids) for (source, _), ids in zip(sources, seconds)]
-    firsts = [tokenizer.with_bos(ids) if card.starts_with_bos else ids for ids in firsts]
-    return [(ids if len(ids) else np.array([start_id(card)]), rest) for ids, rest in zip(firsts, seconds)]
+            notices.warn(f"{cut:,} sources were cut to the model's {most:,} positions.")
+        firsts = [ids for ids, _ in sources]
+        seconds = [tokenizer.with_bos(ids) if len(ids) else ids for ids in seconds]
+    else:
+        firsts = [tokenizer.with_bos(ids) if card.usage.bos else ids for ids in firsts]
+        firsts = [ids if len(ids) else np.array([start_id(card)]) for ids in firsts]
+    return list(zip(firsts, seconds))
 
 
 def start_id(card: Card) -> int:
     """What stands before a text that has no prompt."""
-    tokenizer = card.tokenizer
-    found = tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id
-    require(found is not None, "A prompt is empty, and this model has no start token. Give at least one character.")
-    return int(found or 0)
+    for found in (card.tokenizer.bos_id, card.tokenizer.eos_id):
+        if found is not None:
+            return found
+    raise UserError("A prompt is empty, and this model has no start token. Give at least one character.")
 
 
 def score_ids(blueprint: Blueprint, params: Params, pairs: Sequence[Pair]) -> list[Score]:
     """A decoder that has too few positions for a pair sees the latest tokens that fit."""
     blueprint = blueprint.with_default_kernels()
-    model = blueprint.abstract
-    if not model.is_causal:
+    if not blueprint.abstract.is_causal:
         notices.warn("These scores are non-causal: the model's router reads the text that it is scored on.")
     owned = [(i, piece) for i, pair in enumerate(pairs) for piece in _pieces(blueprint, *pair)]
     owned.sort(key=lambda x: -sum(x[1].size))
+    batches = _batches(blueprint, [piece for _, piece in owned])
+    started = ((chosen, target_scores(blueprint, params, batch)) for chosen, batch in batches)
+
     sums, all_greedy = np.zeros(len(pairs)), np.ones(len(pairs), bool)
     with Progress("Scoring", len(owned), "texts") as progress:
-        for chosen, batch in _batches([piece for _, piece in owned], model.max_positions, pack=model.is_causal):
-            logs, are_greedy = _target_scores(blueprint, params, batch)
+        for chosen, chunks in one_ahead(started):
             counts = [(owned[j][1].targets != IGNORED).sum() for j in chosen]
             owners = np.repeat([owned[j][0] for j in chosen], counts)
-            np.add.at(sums, owners, logs)
-            np.logical_and.at(all_greedy, owners, are_greedy)
+            scores = TargetScores.read(chunks, len(owners))
+            np.add.at(sums, owners, scores.log_probability)
+            np.logical_and.at(all_greedy, owners, scores.top == scores.target)
             progress.advance(len(chosen))
     return list(map(Score, sums.tolist(), all_greedy.tolist()))
 
 
 def _pieces(blueprint: Blueprint, prompt: np.ndarray, completion: np.ndarray) -> Iterator[Piece]:
-    model, source = blueprint.abstract, None
-    check_ids(np.concatenate([prompt, completion]), model.config.vocab_size, "A text")
-    most = model.max_positions or len(prompt) + len(completion)
+    """One piece, or for a completion beyond the model's positions, windows that overlap by half."""
+    model, source, length = blueprint.abstract, None, len(completion)
+    encoding.check_ids(np.concatenate([prompt, completion]), model.config.vocab_size, "A text")
+    if not length:
+        return
+    most = model.max_positions or len(prompt) + length
     if model.is_encoder_decoder:
-        require(len(completion) <= most, f"A completion has {len(completion)} tokens, and there are {most} positions.")
+        require(length <= most, f"A completion has {length} tokens, and there are {most} positions.")
         source, prompt = prompt, np.array([model.config.start_id])
     ids = np.concatenate([prompt, completion])
-    if len(ids) - 1 > most and len(completion):
-        notices.warn(f"Some texts outgrow the model's {most:,} positions. It sees only the latest tokens that fit.")
-    stride = len(completion) if len(completion) <= most else max(most // 2, 1)
-    for first in range(len(prompt), len(ids), stride or 1):
+    if len(ids) - 1 > most:
+        result = "It sees only the latest tokens that fit."
+        notices.warn(f"Some texts outgrow the model's {most:,} positions. {result}")
+    stride = length if length <= most else max(most // 2, 1)
+    for first in range(len(prompt), len(ids), stride):
         stop = min(first + stride, len(ids))
         start = max(stop - 1 - most, 0)
         is_target = np.arange(start + 1, stop) >= first
-        yield Piece(ids[start : stop - 1], np.where(is_target, ids[start + 1 : stop], IGNORED), source)
+        targets = np.where(is_target, ids[start + 1 : stop], IGNORED)
+        yield Piece(ids[start : stop - 1], targets, source)
 
 
-def _batches(pieces: list[Piece], positions: int | None, *, pack: bool) -> Iterator[tuple[list[int], Batch]]:
-    """`pieces` are the longest first. Yields each batch with the indices of its pieces, in the order that they lie."""
+def _batches(blueprint: Blueprint, pieces: list[Piece]) -> Iterator[tuple[list[int], Batch]]:
+    """`pieces` are the longest first. Yields each batch with its pieces' indices, as they lie."""
+    model, sizes = blueprint.abstract, [piece.size for piece in pieces]
 
     def room(length: int) -> int:
-        return length and min(power_of_two_from(max(length, 16)), positions or 2**31)
+        return min(power_of_two_from(max(length, 16)), model.max_positions or 2**31)
 
     if not pieces:
         return
-    shape = Shape(*(room(max(sizes)) for sizes in zip(*(piece.size for piece in pieces))))
-    rows = list(first_fit((piece.size for piece in pieces), shape)) if pack else [[i] for i in range(len(pieces))]
-    count = min(max(BATCH_TOKENS // (shape.length + shape.source_length), 1), power_of_two_from(len(rows)))
+    longest, longest_source = np.max(sizes, 0).tolist()
+    shape = Shape(room(longest), room(longest_source) if longest_source else 0)
+    rows = list(first_fit(sizes, shape)) if model.is_causal else [[i] for i in range(len(pieces))]
+    tokens = CPU_BATCH_TOKENS if kernels.platform() == "cpu" else ACCELERATOR_BATCH_TOKENS
+    count = max(tokens // (shape.length + shape.source_length), 1)
+    count = min(count, power_of_two_from(len(rows)))
     for at in range(0, len(rows), count):
         chosen = rows[at : at + count]
-        yield list(itertools.chain(*chosen)), collate([[pieces[i] for i in row] for row in chosen], (count,), shape)
+        batch = collate([[pieces[i] for i in row] for row in chosen], (count,), shape)
+        yield list(itertools.chain(*chosen)), batch
 
 
-def _target_scores(blueprint: Blueprint, params: Params, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-    """Each target's log-probability, and whether it is the likeliest. Only targets pass through the head."""
-    hidden = final_hidden(blueprint, params, batch)
-    slots = np.flatnonzero(batch.weights)
-    size = min(HEAD_ROWS, power_of_two_from(max(len(slots), 16)))
+class TargetScores(NamedTuple):
+    """Each is [targets], in the order of the batch's rows."""
+
+    target: Array
+    log_probability: Array
+    top: Array  # the likeliest token
+
+    @classmethod
+    def read(cls, chunks: list["TargetScores"], count: int) -> "TargetScores":
+        """Waits for what `target_scores` started, and joins it on the host."""
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *jax.device_get(chunks))
+
+
+def target_scores(blueprint: Blueprint, params: Params, batch: Batch) -> list[TargetScores]:
+    """Starts the work, in chunks, and does not wait. Only targets pass through the head."""
+    hidden = _hidden(blueprint, params, batch)
+    slots, targets = np.flatnonzero(batch.weights), batch.targets.ravel()
+    most = CPU_HEAD_ROWS if kernels.platform() == "cpu" else ACCELERATOR_HEAD_ROWS
+    size = min(most, power_of_two_from(max(len(slots), 16)))
     chunks = np.pad(slots, (0, -len(slots) % size)).reshape(-1, size)
-    parts = [_head_scores(blueprint, params, hidden, chunk, batch.targets.ravel()[chunk]) for chunk in chunks]
-    logs, are_greedy = (np.concatenate(column)[: len(slots)] for column in zip(*parts))
-    return logs, are_greedy
+    return [_head_scores(blueprint, params, hidden, chunk, targets[chunk]) for chunk in chunks]
 
 
 @functools.partial(jax.jit, static_argnames="blueprint")
-@jax.default_matmul_precision("float32")
-def final_hidden(blueprint: Blueprint, params: Params, batch: Batch) -> Array:
+def _hidden(blueprint: Blueprint, params: Params, batch: Batch) -> Array:
     """[rows * time, width]."""
     model = blueprint.build(params)
-    memory = None if batch.source is None else model.encode(Tokens(*batch.source))
-    hidden = model(Tokens(batch.inputs, batch.segments, batch.positions), memory=memory).hidden
+    with kernels.inference(model.product_dtype.name):
+        hidden = forward(model, batch).hidden
     return hidden.reshape(-1, hidden.shape[-1])
 
 
 @functools.partial(jax.jit, static_argnames="blueprint")
-@jax.default_matmul_precision("float32")
-def _head_scores(
-    blueprint: Blueprint, params: Params, hidden: Array, slots: Array, targets: Array
-) -> tuple[Array, Array]:
-    logits = blueprint.build(params).head()(hidden[slots])  # [targets, vocab]
+def _head_scores(blueprint: Blueprint, params: Params, hidden: Array, slots: Array, targets: Array) -> TargetScores:
+    model = blueprint.build(params)
+    with kernels.inference(model.product_dtype.name):
+        logits = model.head()(hidden[slots])  # [targets, vocab]
     logs = jnp.take_along_axis(jax.nn.log_softmax(logits), targets[:, None], 1)[:, 0]
-    return logs, logits.argmax(-1) == targets
+    return TargetScores(targets, logs, logits.argmax(-1))

@@ -32,13 +32,12 @@ def run_tasks(
     chat: bool,
     options: Mapping[str, Any],
 ) -> dict[str, dict[str, Any]]:
-    """Each task's metrics. One that passed a filter has that in its name, as in `exact_match,strict-match`."""
-    require(not card.blueprint.family.is_encoder_decoder, "Tasks are for decoders, and this is an encoder-decoder.")
+    """Each task's metrics. A filter is part of a metric's name: `exact_match,strict-match`."""
+    if card.blueprint.family.is_encoder_decoder:
+        raise UserError("Tasks are for decoders, and this is an encoder-decoder.")
     require(names, "No task is named.")
-    require(include_path is None or include_path.is_dir(), f"There is no folder of tasks at {include_path}.")
-    require(max_rows >= 0 and (num_fewshot or 0) >= 0, "max_rows and num_fewshot must not be negative.")
+    require(min(max_rows, num_fewshot or 0) >= 0, "max_rows and num_fewshot must not be negative.")
     require_installed()
-    hub.import_datasets()
     from lm_eval import simple_evaluate
 
     from jaxlm.evaluation.lm_eval import Harness
@@ -61,7 +60,9 @@ def run_tasks(
     except UserError:
         raise
     except Exception as error:  # a task is a user's file, a download and templates
-        reason = hub.explain(error) if hub.network_cause(error) else f"{type(error).__name__}: {first_line(error)}"
+        reason = f"{type(error).__name__}: {first_line(error)}"
+        if hub.network_cause(error):
+            reason = hub.explain(error)
         raise UserError(f"lm-eval could not run {', '.join(names)}: {reason}") from error
     model.encoder.report_lost_characters("the tasks")
     return {task: _metrics(values) for task, values in outcome["results"].items()}
@@ -82,15 +83,18 @@ def _manager(names: Sequence[str], include_path: Path | None) -> Any:
     from lm_eval.tasks import TaskManager
 
     folder = None if include_path is None else str(include_path)
-    if folder is not None:  # listing lm-eval's own thousands of tasks takes many seconds
+    if include_path is not None:  # listing lm-eval's own thousands of tasks takes many seconds
+        require(include_path.is_dir(), f"There is no folder of tasks at {folder}.")
         manager = TaskManager(include_path=folder, include_defaults=False)
         if set(names) <= set(manager.all_subtasks):
             return manager
     manager = TaskManager(include_path=folder)
     for name in names:
-        require(name in manager.all_tasks, f"lm-eval has no task {name!r}. {suggest(name, manager.all_tasks)[:200]}")
+        if name not in (known := manager.all_tasks):
+            raise UserError(f"lm-eval has no task {name!r}. {suggest(name, known)[:200]}")
     return manager
 
 
 def _metrics(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name.removesuffix(",none"): x for name, x in values.items() if "," in name and not isinstance(x, str)}
+    numbers = {name: x for name, x in values.items() if "," in name and not isinstance(x, str)}
+    return {name.removesuffix(",none"): x for name, x in numbers.items()}

@@ -1,38 +1,122 @@
-"""Joining the other hosts of a run, and checking that they can work together."""
+"""Several hosts: joining them, and all that they must agree on.
+
+Every host must call the functions that agree, and in the same order. With one host they cost
+nothing.
+"""
 
 import contextlib
 import logging
 import os
 import secrets
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
+import numpy as np
+from jax.experimental import multihost_utils
 
-from jaxlm.errors import require
-from jaxlm.parallel import mesh as devices
+from jaxlm.errors import UserError, require
+from jaxlm.parallel.mesh import Mesh
 from jaxlm.util.console import log
 
 SECONDS_TO_APPEAR = 10  # a network file system may be that slow to show a new file
 
 
+def is_primary() -> bool:
+    """Whether this is the first host, which logs and writes."""
+    return jax.process_index() == 0
+
+
+def barrier() -> None:
+    """Returns once every host has come this far."""
+    _from_each_host(0)
+
+
+def broadcast(value: int) -> int:
+    """The first host's value."""
+    return _from_each_host(value)[0]
+
+
+def first_host_says(question: Callable[[], bool]) -> bool:
+    """Only the first host asks, and it broadcasts the answer."""
+    return bool(broadcast(question() if is_primary() else False))
+
+
+def any_host(flag: bool) -> bool:
+    """Whether the flag is set on any host."""
+    return any(_from_each_host(flag))
+
+
+def max_over_hosts(value: int) -> int:
+    return max(_from_each_host(value))
+
+
+def min_over_hosts(value: int) -> int:
+    return min(_from_each_host(value))
+
+
+def gather(tree: Any) -> Any:
+    """The arrays in a form that this host can read whole: with several hosts, NumPy's."""
+    if jax.process_count() == 1:
+        return tree
+    return multihost_utils.process_allgather(tree, tiled=True)
+
+
+def _from_each_host(value: int) -> list[int]:
+    """An all-gather of values that fit in 32 bits."""
+    if jax.process_count() == 1:
+        return [value]
+    return multihost_utils.process_allgather(np.int32(value)).tolist()
+
+
+class LateMax:
+    """`max_over_hosts` for use in every step.
+
+    Several hosts get the answer to the call before, so that none waits for another.
+    """
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
+        self._largest = jax.jit(lambda values: values.max(), out_shardings=mesh.replicated)
+        self._running: jax.Array | None = None
+
+    def __call__(self, value: int) -> int:
+        if self._mesh.is_local:
+            return value
+        earlier = self._running
+        by_device = np.full((self._mesh.size, 1), value, np.int32)  # a host gives only its own rows
+        self._running = self._largest(self._mesh.place_batch(by_device))
+        return 0 if earlier is None else int(earlier)
+
+
 def join(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
     """Call it before JAX uses a device."""
-    given = coordinator, num_processes, process_id
-    if given == (None, None, None):
+    if (coordinator, num_processes, process_id) == (None, None, None):
         return
     if coordinator == "auto":
         jax.distributed.initialize(num_processes=num_processes, process_id=process_id, local_device_ids=_own_gpus())
+    elif coordinator is None or num_processes is None or process_id is None:
+        raise UserError("Several hosts need --coordinator, --num_processes and --process_id together.")
     else:
-        require(None not in given, "Several hosts need --coordinator, --num_processes and --process_id together.")
-        assert coordinator is not None and num_processes is not None and process_id is not None
-        require(coordinator.rpartition(":")[2].isdecimal(), "--coordinator must be HOST:PORT, or auto.")
-        require(0 <= process_id < num_processes, "--process_id must be from 0 to --num_processes - 1.")
-        is_loopback = coordinator.startswith(("127.", "localhost:"))  # then nobody else should be able to join
-        bind = coordinator if is_loopback else None
-        jax.distributed.initialize(*given, cluster_detection_method="deactivate", coordinator_bind_address=bind)
-    if jax.process_index():
+        _join_at(coordinator, num_processes, process_id)
+    if not is_primary():
         log.setLevel(logging.WARNING)
+
+
+def _join_at(coordinator: str, num_processes: int, process_id: int) -> None:
+    port = coordinator.rpartition(":")[2]
+    require(port.isdecimal(), "--coordinator must be HOST:PORT, or auto.")
+    require(0 <= process_id < num_processes, "--process_id must be from 0 to --num_processes - 1.")
+    is_loopback = coordinator.startswith(("127.", "localhost:"))  # then no other machine may join
+    jax.distributed.initialize(
+        coordinator,
+        num_processes,
+        process_id,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=coordinator if is_loopback else None,
+    )
 
 
 def _own_gpus() -> list[int] | None:
@@ -40,8 +124,9 @@ def _own_gpus() -> list[int] | None:
     env = os.environ
     tasks = env.get("SLURM_NTASKS")
     nodes = env.get("SLURM_STEP_NUM_NODES") or env.get("SLURM_NNODES") or env.get("SLURM_JOB_NUM_NODES")
-    is_alone = (tasks is not None and tasks == nodes) or env.get("OMPI_COMM_WORLD_LOCAL_SIZE") == "1"
-    if not is_alone or "JAX_LOCAL_DEVICE_IDS" in env:
+    is_alone_in_slurm = tasks is not None and tasks == nodes
+    is_alone_in_mpi = env.get("OMPI_COMM_WORLD_LOCAL_SIZE") == "1"
+    if not (is_alone_in_slurm or is_alone_in_mpi) or "JAX_LOCAL_DEVICE_IDS" in env:
         return None
     if env.get("CUDA_VISIBLE_DEVICES"):
         count = len(env["CUDA_VISIBLE_DEVICES"].split(","))
@@ -51,11 +136,11 @@ def _own_gpus() -> list[int] | None:
 
 
 def require_joined() -> None:
-    """A TPU pod's hosts see each other's devices without having joined, but cannot save a checkpoint."""
+    """A TPU pod's hosts see each other's devices without joining, but cannot save a checkpoint."""
     require(
         jax.process_count() == 1 or jax.distributed.is_initialized(),
-        f"This is one of {jax.process_count()} hosts, and they have not joined. Pass --coordinator=auto on each, "
-        "or in Python call jax.distributed.initialize() first.",
+        f"This is one of {jax.process_count()} hosts, and they have not joined. Pass "
+        "--coordinator=auto on each, or in Python call jax.distributed.initialize() first.",
     )
 
 
@@ -63,19 +148,22 @@ def require_shared(workdir: Path) -> None:
     """The first host writes a file, which all must see. It leaves nothing behind."""
     if jax.process_count() == 1:
         return
-    probe = workdir / f".probe-{devices.highest(secrets.randbits(31))}"
+    probe = workdir / f".probe-{broadcast(secrets.randbits(31))}"
     with contextlib.ExitStack() as undo:
         try:
-            if devices.is_primary():
+            if is_primary():
                 for folder in reversed([x for x in (workdir, *workdir.parents) if not x.exists()]):
                     folder.mkdir()
                     undo.callback(folder.rmdir)
                 probe.touch()
                 undo.callback(probe.unlink)
         finally:
-            devices.barrier()
-            is_missing = devices.highest(not _appears(probe))
-    require(not is_missing, f"Not every host sees the same {workdir}. Put the workdir on a shared file system.")
+            barrier()
+            is_missing = any_host(not _appears(probe))
+    require(
+        not is_missing,
+        f"Not every host sees the same {workdir}. Put the workdir on a shared file system.",
+    )
 
 
 def _appears(path: Path) -> bool:
@@ -84,5 +172,6 @@ def _appears(path: Path) -> bool:
         if time.monotonic() > deadline:
             return False
         time.sleep(0.2)
-        os.listdir(next(x for x in path.parents if x.exists()))  # NFS remembers a miss until its folder is read again
+        # NFS remembers a miss until its folder is read again.
+        os.listdir(next(x for x in path.parents if x.exists()))
     return True

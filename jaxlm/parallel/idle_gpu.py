@@ -14,7 +14,8 @@ OLDEST_DRIVERS = {13: 580, 12: 525}  # by CUDA version
 
 
 def warn_of_idle_gpu() -> None:
-    if jax.default_backend() == "cpu" and (Path("/dev/nvidia0").exists() or shutil.which("nvidia-smi")):
+    has_gpu = Path("/dev/nvidia0").exists() or shutil.which("nvidia-smi")
+    if has_gpu and jax.default_backend() == "cpu":
         log.warning(f"This machine seems to have an NVIDIA GPU, but JAX is using the CPU. {_cause()}")
 
 
@@ -32,7 +33,8 @@ def _cause() -> str:
         return "Install jaxlm's `gpu` extra."
     if driver is not None and driver < OLDEST_DRIVERS[cuda]:
         cure = "Update the driver" + (", or install jax[cuda12] instead." if cuda > 12 else ".")
-        return f"The driver's version is {driver}, and CUDA {cuda} needs {OLDEST_DRIVERS[cuda]} or later. {cure}"
+        need = f"CUDA {cuda} needs {OLDEST_DRIVERS[cuda]} or later"
+        return f"The driver's version is {driver}, and {need}. {cure}"
     if jax.config.values["jax_platforms"] == "cpu":
         return "JAX_PLATFORMS=cpu tells it to."
     return "Its CUDA plugin did not start. Run with JAX_PLATFORMS=cuda to see why."
@@ -42,5 +44,6 @@ def _driver_version() -> int | None:
     if not shutil.which("nvidia-smi"):
         return None
     command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
-    found = re.search(r"(\d{3})\.\d", subprocess.run(command, capture_output=True, text=True, check=False).stdout)
+    output = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+    found = re.search(r"(\d{3})\.\d", output)
     return None if found is None else int(found[1])

@@ -1,4 +1,4 @@
-"""A clock that stands still while JAX compiles, so that a run's times do not depend on what was cached."""
+"""A clock that stands still while JAX compiles, so that no time depends on what was cached."""
 
 import contextlib
 import threading
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 import jax.monitoring
 
-_COMPILING = "/jax/core/compile/"  # the events of tracing, lowering, and compiling or reading the cache
+_COMPILING = "/jax/core/compile/"  # tracing, lowering, and compiling or reading the cache
 
 
 @contextlib.contextmanager

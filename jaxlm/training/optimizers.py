@@ -1,29 +1,59 @@
 """Optimisers and learning-rate schedules, equal to PyTorch's and Trainer's.
 
-An optimiser gives a direction, and the step multiplies it by the rate. The schedule therefore lives on the host, and a
-run can be lengthened without a change to its optimiser state or its compiled step.
+The learning rate is an argument of the step. So the schedule lives on the host, and a run can be
+lengthened with no change to its optimiser's state or its compiled step.
 """
 
+import collections
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+import math
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxlm.models.layers.roles import Kind, Role, guessed_kind
-from jaxlm.models.params import Params
-from jaxlm.training.adafactor import scale_by_adafactor
+from jaxlm.models.layers.roles import Kind
+from jaxlm.models.layers.stack import MOST_UNROLLED
+from jaxlm.models.params import Blueprint, Params
+from jaxlm.ops.stacking import stack, unstack
 from jaxlm.training.options import OptimConfig
 
+# An optimiser's state, {slot: {weight: array}}. Checkpoints hold it as `optimizer.SLOT.WEIGHT`.
+Slots = dict[str, Any]
+Update = tuple[Params, Slots, Array]  # the new weights and state, and the gradient's norm
+
 RATES_AT_ONCE = 2**14
+MOST_IN_A_BUNDLE = 2**22  # numbers. A bundle is copied in every step, and so is its state.
+ADAFACTOR_DECAY_POWER = -0.8
+ADAFACTOR_EPSILON = 1e-30
 
 
-def schedule(config: OptimConfig, total_steps: int) -> optax.Schedule:
-    """From the number of updates done to the rate of the next one."""
+def learning_rate(config: OptimConfig, step: int, total_steps: int) -> float:
+    """The rate once `step` updates are done: that of the next one."""
+    page, line = divmod(step, RATES_AT_ONCE)
+    return float(_rates(config, total_steps, page * RATES_AT_ONCE)[line])
+
+
+@functools.lru_cache(maxsize=8)
+def _rates(config: OptimConfig, total_steps: int, first: int) -> np.ndarray:
+    """Many at once, so that an ordinary step asks no device for its rate."""
+    with contextlib.ExitStack() as scope:
+        if "cpu" in (jax.config.values["jax_platforms"] or "cpu"):  # otherwise float32 will do
+            scope.enter_context(jax.default_device(jax.local_devices(backend="cpu")[0]))
+            scope.enter_context(jax.enable_x64())
+        steps = first + np.arange(RATES_AT_ONCE, dtype=float)
+        return np.asarray(jax.jit(_schedule(config, total_steps))(steps))
+
+
+def _schedule(config: OptimConfig, total_steps: int) -> optax.Schedule:
     peak = config.learning_rate
     floor = peak * config.final_fraction
     steps = max(total_steps - config.warmup_steps, 1)  # after the warm-up
@@ -38,53 +68,197 @@ def schedule(config: OptimConfig, total_steps: int) -> optax.Schedule:
     return optax.join_schedules([warm_up, decay], [config.warmup_steps])
 
 
-def learning_rate(config: OptimConfig, step: int, total_steps: int) -> float:
-    """The rate once `step` updates are done: that of the next one."""
-    page, line = divmod(step, RATES_AT_ONCE)
-    return float(_rates(config, total_steps, page * RATES_AT_ONCE)[line])
+@dataclasses.dataclass(frozen=True)
+class ShippedOptimizer:
+    """AdamW, Muon or Adafactor, with clipping. A gradient that is not finite changes nothing."""
+
+    config: OptimConfig
+    blueprint: Blueprint
+
+    def init(self, weights: Params) -> Slots:
+        return initial_slots(self.config, self.blueprint.kinds, weights)
+
+    def update(self, weights: Params, slots: Slots, grads: Params, rate: Array, loss: Array) -> Update:
+        config, bundles = self.config, self._bundles()
+        weights, slots, grads = _bundled(bundles, (weights, slots, grads))
+        norm = optax.tree.norm(grads)
+        clipping = jnp.minimum(config.clip_norm / (norm + 1e-6), 1) if config.clip_norm else 1.0
+        direction, advanced = directions(config, self.blueprint.kinds, weights, slots, grads, clipping)
+        moved = optax.tree.add_scale(weights, -rate, direction)
+        kept = optax.tree.where(jnp.isfinite(norm), (moved, advanced), (weights, slots))
+        weights, slots = _unbundled(bundles, kept)
+        return weights, slots, norm
+
+    def _bundles(self) -> list[list[str]]:
+        """A deep model's small weights are updated as stacks, since few arrays compile far sooner."""
+        if self.config.name == "adafactor":  # whose update takes only vectors and matrices
+            return []
+        shapes, kinds = self.blueprint.shapes, self.blueprint.kinds
+        alike = collections.defaultdict(list)
+        for name in self.blueprint.trainable:
+            alike[re.sub(r"\d+", "", name), kinds[name], shapes[name].shape].append(name)
+        return [
+            names
+            for (_, _, shape), names in alike.items()
+            if len(names) > MOST_UNROLLED and len(names) * math.prod(shape) <= MOST_IN_A_BUNDLE
+        ]
 
 
-@functools.lru_cache(maxsize=8)
-def _rates(config: OptimConfig, total_steps: int, first: int) -> np.ndarray:
-    """Many at once, so that an ordinary step asks no device for its rate."""
-    with contextlib.ExitStack() as stack:
-        if "cpu" in (jax.config.values["jax_platforms"] or "cpu"):  # otherwise float32 on the accelerator will do
-            stack.enter_context(jax.default_device(jax.local_devices(backend="cpu")[0]))
-            stack.enter_context(jax.enable_x64())
-        return np.asarray(jax.jit(schedule(config, total_steps))(first + np.arange(RATES_AT_ONCE, dtype=float)))
+def _bundled(bundles: list[list[str]], tree: Any) -> Any:
+    """In each dict of weights in the tree, a bundle becomes one array under its first name."""
+    tree = jax.tree.map(lambda x: x, tree)  # new dicts, to change in place
+    for arrays in _dicts_of_weights(tree):
+        for names in (names for names in bundles if names[0] in arrays):
+            arrays[names[0]] = stack([arrays.pop(name) for name in names])
+    return tree
 
 
-def make_optimizer(
-    config: OptimConfig, gradient_scale: ArrayLike = 1.0, kinds: Mapping[str, Kind] | None = None
-) -> optax.GradientTransformation:
-    """For a flat dict of weights, of the given `Blueprint.kinds`.
+def _unbundled(bundles: list[list[str]], tree: Any) -> Any:
+    for arrays in _dicts_of_weights(tree):
+        for names in (names for names in bundles if names[0] in arrays):
+            arrays.update(zip(names, unstack(arrays[names[0]], len(names))))
+    return tree
 
-    `gradient_scale` multiplies the gradients, as clipping asks. Adafactor can do without a scaled copy of them.
+
+def _dicts_of_weights(tree: tuple) -> list[Params]:
+    weights, slots, *grads = tree
+    return [weights, *grads, *(arrays for slot, arrays in slots.items() if slot != "count")]
+
+
+def initial_slots(config: OptimConfig, kinds: Mapping[str, Kind], weights: Params) -> Slots:
+    slots: Slots = collections.defaultdict(dict)
+    for name, weight in weights.items():
+        shape = weight.shape
+        if config.name == "adafactor" and weight.ndim < 2:
+            shapes = {"second_moment": shape}
+        elif config.name == "adafactor":  # a matrix's shorter axis counts as its rows
+            shapes = {"row_moment": (min(shape),), "column_moment": (max(shape),)}
+        elif config.name == "muon" and kinds[name].role.takes_muon:
+            shapes = {"momentum": shape}
+        else:
+            shapes = {"first_moment": shape, "second_moment": shape}
+        for slot, shape in shapes.items():
+            slots[slot][name] = jnp.zeros(shape, weight.dtype)
+    return {"count": jnp.zeros((), jnp.int32), **slots}
+
+
+def directions(
+    config: OptimConfig,
+    kinds: Mapping[str, Kind],
+    weights: Params,
+    slots: Slots,
+    grads: Params,
+    scale: ArrayLike,
+) -> tuple[Params, Slots]:
+    """What to multiply by the rate and subtract, and the next state. `scale` clips the gradient."""
+    count, found, advanced = slots["count"], {}, {}
+    if config.name == "adafactor":
+        found, advanced = _adafactor(slots, grads, scale)
+    if "first_moment" in slots:
+        adam = optax.scale_by_adam(config.beta1, config.beta2, config.eps)
+        scaled = {name: scale * grads[name] for name in slots["first_moment"]}
+        state: Any = optax.ScaleByAdamState(count, slots["first_moment"], slots["second_moment"])
+        found, state = adam.update(scaled, state)
+        advanced = {"first_moment": state.mu, "second_moment": state.nu}
+    if "momentum" in slots:
+        scaled = {name: scale * grads[name] for name in slots["momentum"]}
+        # A kernel is [in, out], and a bundle of them has the layers first.
+        firsts = {name: x.ndim - len(kinds[name].axes) for name, x in scaled.items()}
+        axes = {name: optax.contrib.MuonDimensionNumbers(i, i + 1) for name, i in firsts.items()}
+        muon: Any = optax.contrib.scale_by_muon(beta=config.muon_momentum, weight_dimension_numbers=axes)
+        state = muon.init(scaled)._replace(count=count, mu=slots["momentum"])
+        orthogonal, state = muon.update(scaled, state)
+        found |= optax.tree.scale(config.muon_scale, orthogonal)
+        advanced["momentum"] = state.mu
+    for name, weight in weights.items():
+        if config.decay_all or kinds[name].role.is_decayed:
+            found[name] += config.weight_decay * weight
+    return found, advanced | {"count": count + 1}
+
+
+def _adafactor(slots: Slots, grads: Params, scale: ArrayLike) -> tuple[Params, Slots]:
+    """Adafactor (Shazeer and Stern, 2018) as Trainer builds it.
+
+    optax gives the same result, but XLA then holds the squares of all gradients at once, which is
+    as much memory again as the weights. Here no temporary is as large as a matrix.
+    """
+    fresh = (slots["count"] + 1.0) ** ADAFACTOR_DECAY_POWER
+    found: Params = {}
+    advanced: Slots = collections.defaultdict(dict)
+
+    def averaged(slot: str, name: str, squares: Array) -> Array:
+        new = squares * scale**2 + ADAFACTOR_EPSILON
+        advanced[slot][name] = (1 - fresh) * slots[slot][name] + fresh * new
+        return advanced[slot][name]
+
+    def at_least_one(mean_square: Array) -> Array:
+        """What to divide an update by, to hold its root mean square to 1."""
+        return jnp.maximum(jnp.sqrt(mean_square), 1)
+
+    for name, grad in grads.items():
+        if grad.ndim < 2:
+            update = grad * (scale * lax.rsqrt(averaged("second_moment", name, grad * grad)))
+            found[name] = update / at_least_one(jnp.square(update).mean())
+            continue
+        short, long = np.argsort(grad.shape).tolist()
+        # Behind barriers equal products look different, so each fuses with its sum and is not held.
+        first = lax.optimization_barrier(grad)
+        second = lax.optimization_barrier(first)
+        rows = averaged("row_moment", name, (first * first).mean(long))
+        columns = averaged("column_moment", name, (second * second).mean(short))
+        by_row = lax.rsqrt(rows / rows.mean())
+        by_column = jnp.expand_dims(scale * lax.rsqrt(columns), short)
+        row_squares = (grad * first * jnp.square(by_column)).mean(long) * jnp.square(by_row)
+        clipped = by_row / at_least_one(row_squares.mean())
+        found[name] = grad * jnp.expand_dims(clipped, long) * by_column
+    return found, dict(advanced)
+
+
+@dataclasses.dataclass(frozen=True)
+class UsersOptimizer:
+    """An optax transformation, which brings its own rate and clipping.
+
+    Slot N holds the Nth array that its state has for each weight, and the slot "other" holds those
+    of no weight, by number. So a checkpoint depends on their order alone, and on no name of optax's.
     """
 
-    def kind(name: str, value: Any) -> Kind:
-        return guessed_kind(name, value.ndim) if kinds is None else kinds[name]
+    transformation: optax.GradientTransformation
 
-    def by_role(label: Callable[[Role], object]) -> Callable[[Params], Params]:
-        return lambda params: {name: label(kind(name, value).role) for name, value in params.items()}
+    def init(self, weights: Params) -> Slots:
+        return self._slots(self.transformation.init(weights), weights)
 
-    def muon_axes(path: tuple, value: Any) -> optax.contrib.MuonDimensionNumbers:
-        """A kernel is [in, out]. A bundle of them has the layers first."""
-        first = value.ndim - len(kind(path[-1].key, value).axes)
-        return optax.contrib.MuonDimensionNumbers(first, first + 1)
+    def update(self, weights: Params, slots: Slots, grads: Params, rate: Array, loss: Array) -> Update:
+        form = jax.eval_shape(self.transformation.init, weights)
+        arrays = [slots[slot][name] for slot, name in _places(form, weights)]
+        state = jax.tree.unflatten(jax.tree.structure(form), arrays)
+        update = optax.with_extra_args_support(self.transformation).update
+        updates, state = update(grads, state, weights, value=loss)
+        moved = optax.apply_updates(weights, updates), self._slots(state, weights)
+        norm = optax.tree.norm(grads)
+        weights, slots = optax.tree.where(jnp.isfinite(norm), moved, (weights, slots))
+        return weights, slots, norm
 
-    decayed = None if config.decay_all else by_role(lambda role: role.is_decayed)
-    decay = optax.add_decayed_weights(config.weight_decay, decayed)
-    if config.name == "adafactor":
-        return optax.chain(optax.chain(scale_by_adafactor(gradient_scale)), decay)  # checkpoints have this nesting
-    direction = optax.scale_by_adam(config.beta1, config.beta2, config.eps)
-    if config.name == "muon":
-        axes = functools.partial(jax.tree.map_with_path, muon_axes)
-        orthogonal = optax.contrib.scale_by_muon(beta=config.muon_momentum, weight_dimension_numbers=axes)
-        muon = optax.chain(orthogonal, optax.scale(config.muon_scale))
-        labels = by_role(lambda role: "muon" if role.takes_muon else "adam")
-        direction = optax.partition({"muon": muon, "adam": direction}, labels)
-    init, update = optax.chain(direction, decay)
-    return optax.GradientTransformation(
-        init, lambda grads, state, params=None: update(optax.tree.scale(gradient_scale, grads), state, params)
-    )
+    def paths(self, weights: Params) -> dict[str, str]:
+        """For each `SLOT.NAME`, where that array lies in the transformation's own state."""
+        places = _places(jax.eval_shape(self.transformation.init, weights), weights)
+        return {".".join(place): path for place, path in places.items()}
+
+    @staticmethod
+    def _slots(state: Any, weights: Params) -> Slots:
+        slots: Slots = {}
+        for (slot, name), array in zip(_places(state, weights), jax.tree.leaves(state)):
+            slots.setdefault(slot, {})[name] = array
+        return slots
+
+
+def _places(state: Any, weights: Params) -> dict[tuple[str, str], str]:
+    """Each array of an optax state, in order: from its (slot, name) to its path."""
+    places = {}
+    seen: collections.Counter[str | None] = collections.Counter()
+    for path, _ in jax.tree.leaves_with_path(state):
+        weight = next((part.key for part in path if getattr(part, "key", None) in weights), None)
+        number = str(seen[weight])
+        seen[weight] += 1
+        place = ("other", number) if weight is None else (number, weight)
+        places[place] = jax.tree_util.keystr(path, simple=True, separator=".")
+    return places

@@ -56,8 +56,7 @@ def run(
         for line in summary(plan, mesh):
             log.info(line)
         devices.warn_of_idle_gpu()
-        notes = {x: y for x, y in plan.record.to_json().items() if x in ("base", "kernels")}  # SHIM
-        trainer = Trainer(plan, workdir, mesh, notes)
+        trainer = Trainer(plan, workdir, mesh)
         if not has_begun:
             _lock(workdir, stack)
             is_free = workdir.record() is None

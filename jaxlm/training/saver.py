@@ -1,186 +1,128 @@
-"""When checkpoints and model/ are written: in the background, and in order, while training goes on."""
+"""Writes checkpoints, and keeps model/ at the step that it should hold."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from jaxlm.models.params import Params
-from jaxlm.parallel import mesh as devices
-from jaxlm.store.base_model import BaseModel, frozen_names
-from jaxlm.store.checkpoints import Checkpoints
+from jaxlm.parallel import hosts
+from jaxlm.store.open_model import name_for_peft, saved_usage
 from jaxlm.store.workdir import Workdir
 from jaxlm.training.plan import Plan
-from jaxlm.training.provenance import run_record
+from jaxlm.training.provenance import with_training_summary
+from jaxlm.training.restore import Start, stored_arrays
 from jaxlm.training.step import TrainState
-from jaxlm.training.validate import History
 from jaxlm.util.console import log
-from jaxlm.weights import checksums
-from jaxlm.weights import peft as lora
-from jaxlm.weights.export import export, holds_weights, mend_model_card
-
-
-class Save(NamedTuple):
-    state: TrainState
-    progress: dict[str, Any]  # a History's fields
+from jaxlm.weights import checksums, peft
+from jaxlm.weights.export import export, holds_weights, mend_readme
 
 
 class Saver:
-    """A save that finds the disk busy waits as a copy on the devices, while there is room for `most_waiting` of those.
+    """A save goes on in the background, and the next waits for it. All hosts make the same calls."""
 
-    One that would be pruned as soon as the later ones are written is dropped, so the disk's speed never changes which
-    checkpoints a run ends with. All hosts must make the same calls.
-    """
-
-    def __init__(
-        self,
-        plan: Plan,
-        workdir: Workdir,
-        checkpoints: Checkpoints,
-        abstract: TrainState,
-        most_waiting: int,
-        *,
-        base: BaseModel | None = None,
-        current: Callable[[], Params] = dict,
-    ) -> None:
-        """With a `base`, checkpoints leave its weights out, and exports take them from the `current` ones."""
-        self._plan, self._card, self._options = plan, plan.card, plan.config.train
-        self._workdir, self._checkpoints = workdir, checkpoints
-        self._base, self._current = base, current
-        self._frozen = frozenset() if base is None else frozen_names(plan)
+    def __init__(self, plan: Plan, workdir: Workdir, start: Start) -> None:
+        self._plan, self._card, self._workdir = plan, plan.card, workdir
+        self._checkpoints, self._history, self._base = start.checkpoints, start.history, start.base
+        self._saved_step = start.step
         self._fetched: Params | None = None
-        self._abstract = abstract.without(self._frozen)
-        self._peft_base = base.for_peft if base is not None and lora.has_peft_form(plan.card) else None
-        self._most_waiting = most_waiting
-        self._waiting: list[Save] = []
-        self._has_just_started = False
+        self._peft_base = None
+        if start.base is not None and peft.has_peft_form(plan.card):
+            self._peft_base = name_for_peft(start.base)
 
-    def save(self, state: TrainState, history: History, *, may_wait: bool) -> None:
-        """Returns once `state` may be donated. Unless it `may_wait`, the writing of all the saves has then begun."""
-        save = Save(state.without(self._frozen), dataclasses.asdict(history))
-        self._drop_superseded(save)
-        if may_wait and self._most_waiting and (self._waiting or devices.highest(self._checkpoints.is_busy)):
-            if len(self._waiting) == self._most_waiting:
-                self._write(self._waiting.pop(0))
-            self._waiting.append(save._replace(state=_copy(save.state)))
-        else:
-            self._write_waiting()
-            self._write(save)
-
-    def go_on(self, was_busy: bool) -> None:
-        """Call it in every step, with whether any host's disk was busy, which may be the news of the step before."""
-        is_free = not (was_busy or self._has_just_started)
-        self._has_just_started = False
-        self._checkpoints.check()
-        if is_free and self._waiting:
-            self._write(self._waiting.pop(0))
-
-    def finish(self) -> None:
-        self._write_waiting()
+    def save(self, state: TrainState) -> None:
+        """Saves the history's step, unless that is done. On return, `state` may be donated."""
+        step = self._history.step
+        if step == self._saved_step:
+            return
         self._checkpoints.wait()
+        params = state.trainable if self._base else self._card.blueprint.by_layer(state.params)
+        progress = dataclasses.asdict(self._history)
+        # The export comes second, so a model/ with no checkpoint means that they were deleted.
+        then = self._export_job(state)
+        self._checkpoints.save(step, stored_arrays(params, state), progress, then=then)
+        self._saved_step = step
 
-    def mend_export(self, state: TrainState, history: History) -> None:
-        """Brings model/ up to a checkpoint that has just been restored, and rebuilds it if it is damaged."""
-        save = Save(state, dataclasses.asdict(history))
-        is_damaged = devices.highest(devices.is_primary() and self._check_export())
-        if (write := self._export_job(save)) is not None:
+    def mend_export(self, state: TrainState) -> None:
+        """Brings model/ up to a checkpoint that has just been restored, or rebuilds it."""
+        step, folder = self._history.step, self._workdir.model
+        is_damaged = hosts.first_host_says(self._check_export)
+        if (write := self._export_job(state)) is not None:
             write()
-        was_written = devices.highest(write is not None)
+        was_written = hosts.any_host(write is not None)
         if is_damaged and not was_written:  # the best step's checkpoint is damaged too
-            if (params := self._gathered(state.params)) is not None:
-                self._export(params, history.step)
-                log.warning(f"{self._workdir.model} now holds the latest step, {history.step}.")
-        elif devices.highest(devices.is_primary() and not checksums.has_checksum(self._workdir.model)):
-            self._compare_export(save)
-        if devices.is_primary():
-            mend_model_card(self._card, self._workdir.model)
+            if (params := self._params_at(step, state)) is not None:
+                self._export(params, step)
+                log.warning(f"{folder} now holds the latest step, {step}.")
+        elif not hosts.first_host_says(lambda: checksums.has_checksum(folder)):
+            self._compare_export(state)
+        if hosts.is_primary():
+            mend_readme(self._card, folder, saved_usage(folder, folder))
 
     def _check_export(self) -> bool:
-        """Whether model/ is missing or damaged. If it must be written again, its step is forgotten."""
-        workdir = self._workdir
+        """Whether model/ is missing or damaged. If it must be rewritten, its step is forgotten."""
+        workdir, model = self._workdir, self._workdir.model
         damage = checksums.run_damage(workdir.path)
-        if damage and workdir.model.exists():
-            log.warning(f"{damage} Rebuilding {workdir.model} from the checkpoints.")
-        lacks_list = (
-            not damage and checksums.has_checksum(workdir.model) and not (workdir.model / checksums.LIST).exists()
-        )
-        lacks_adapter = self._peft_base is not None and not checksums.is_as_listed(workdir.adapter)
-        if damage or lacks_list or lacks_adapter or not checksums.is_json(workdir.path / checksums.EXPORTED):
+        if damage and model.exists():
+            log.warning(f"{damage} Rebuilding {model} from the checkpoints.")
+        if (
+            damage
+            or (checksums.has_checksum(model) and not (model / checksums.LIST).exists())
+            or (self._peft_base is not None and not checksums.is_as_listed(workdir.adapter))
+            or not checksums.is_json(workdir.path / checksums.EXPORTED)
+        ):
             workdir.note_export(None)
         return damage is not None
 
-    def _compare_export(self, save: Save) -> None:
-        """The first release stored no checksum, so only the checkpoint can show that its weights are sound."""
-        step = self._wanted_step(save)
-        params = self._params_at(step, save)
-        if params is not None and not holds_weights(self._card, params, self._workdir.model):
-            log.warning(f"{self._workdir.model} differs from the checkpoint of step {step}. Rebuilding it.")
+    def _compare_export(self, state: TrainState) -> None:
+        """Where model/ has no checksum, only the checkpoint can show that its weights are sound."""
+        step, folder = self._wanted_step(), self._workdir.model
+        params = self._params_at(step, state)
+        if params is not None and not holds_weights(self._card, params, folder):
+            log.warning(f"{folder} differs from the checkpoint of step {step}. Rebuilding it.")
             self._export(params, step)
 
-    def _drop_superseded(self, new: Save) -> None:
-        if self._options.keep:
-            latest = [*self._waiting, new][-self._options.keep :]
-            kept = {save.progress[key] for save in latest for key in ("step", "best_step")}
-            self._waiting = [save for save in self._waiting if save.progress["step"] in kept]
-
-    def _write_waiting(self) -> None:
-        while self._waiting:
-            self._write(self._waiting.pop(0))
-
-    def _write(self, save: Save) -> None:
-        self._checkpoints.wait()
-        # The export follows the checkpoint, so a model/ with no checkpoint can only mean that they were deleted.
-        self._checkpoints.save(save.progress["step"], save.state, save.progress, then=self._export_job(save))
-        self._has_just_started = True
-
-    def _export_job(self, save: Save) -> functools.partial[None] | None:
-        """What makes model/ hold the step that it should, from memory or from that step's checkpoint."""
-        wanted = self._wanted_step(save)
-        if not devices.highest(devices.is_primary() and self._workdir.exported_step() != wanted):
+    def _export_job(self, state: TrainState) -> Callable[[], None] | None:
+        """What makes model/ hold the step that it should, if it does not."""
+        step = self._wanted_step()
+        if hosts.first_host_says(lambda: self._workdir.exported_step() == step):
             return None
-        params = self._params_at(wanted, save)
-        return None if params is None else functools.partial(self._export, params, wanted)
+        params = self._params_at(step, state)
+        return None if params is None else functools.partial(self._export, params, step)
 
-    def _wanted_step(self, save: Save) -> int:
-        step, best_step = save.progress["step"], save.progress["best_step"]
-        return step if self._options.export == "last" or best_step is None else best_step
+    def _wanted_step(self) -> int:
+        history = self._history
+        if self._plan.config.train.export == "last" or history.best_step is None:
+            return history.step
+        return history.best_step
 
-    def _params_at(self, step: int, save: Save) -> Params | None:
-        """None if that step's checkpoint is damaged, and on all hosts but the first."""
-        if step == save.progress["step"]:
-            return self._gathered(save.state.params)
-        if self._checkpoints.verify(step) is None:
-            log.warning(f"{self._workdir.model} may not hold the best step, {step}.")
-            return None
-        return self._gathered(self._checkpoints.restore(step, self._abstract).params)
+    def _params_at(self, step: int, state: TrainState) -> Params | None:
+        """On the first host. None on the others, and if that step's checkpoint is damaged."""
+        trainable = state.trainable
+        if step != self._history.step:
+            if self._checkpoints.verify(step) is None:
+                log.warning(f"{self._workdir.model} may not hold the best step, {step}.")
+                return None
+            trainable = self._checkpoints.restore(step, {"params": trainable})["params"]
+        params = self._frozen_on_host(state) | jax.device_get(hosts.gather(trainable))
+        return params if hosts.is_primary() else None
 
-    def _gathered(self, params: Params) -> Params | None:
-        params = self._frozen_on_host() | jax.device_get(devices.gather(params))
-        return params if devices.is_primary() else None
-
-    def _frozen_on_host(self) -> Params:
-        """Fetched from an accelerator only once. On a CPU fetching is free, and keeping would make a second copy."""
+    def _frozen_on_host(self, state: TrainState) -> Params:
+        """Fetched only once. But on a CPU fetching is free, and keeping would make a second copy."""
         if self._fetched is not None:
             return self._fetched
-        frozen = jax.device_get(devices.gather({name: self._current()[name] for name in sorted(self._frozen)}))
+        frozen = self._card.blueprint.by_layer(jax.device_get(hosts.gather(state.frozen)))
         if jax.default_backend() != "cpu" or jax.process_count() > 1:
-            self._fetched = frozen if devices.is_primary() else {}
+            self._fetched = frozen if hosts.is_primary() else {}
         return frozen
 
     def _export(self, params: Params, step: int) -> None:
-        self._workdir.note_export(None)
-        usage = self._card.usage | {"run": run_record(self._plan, self._workdir.path, step)}
-        card = dataclasses.replace(self._card, usage=usage)
-        export(card, params, self._workdir.model, dtype=self._options.export_dtype)
+        workdir = self._workdir
+        workdir.note_export(None)
+        card = with_training_summary(self._plan, workdir.path, step)
+        export(card, params, workdir.model, dtype=self._plan.config.train.export_dtype)
         if self._base is not None and self._peft_base is not None:
-            has_grown = card.blueprint.config.vocab_size > self._base.vocab_size
-            lora.export_adapter(card, params, self._workdir.adapter, self._peft_base, with_tables=has_grown)
-        self._workdir.note_export(step)
-
-
-@jax.jit
-def _copy(state: TrainState) -> TrainState:
-    return jax.tree.map(jnp.copy, state)
+            grew = card.blueprint.config.vocab_size > self._base.vocab_size
+            peft.export_adapter(card, params, workdir.adapter, self._peft_base, with_tables=grew)
+        workdir.note_export(step)

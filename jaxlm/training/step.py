@@ -1,9 +1,10 @@
 """The training state, and the one pure function that advances it."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,29 +14,34 @@ from jax import Array, lax
 
 from jaxlm.data.batch import Batch
 from jaxlm.errors import first_line
-from jaxlm.evaluation.measure import Sums, full_precision, score
 from jaxlm.models.base import State
 from jaxlm.models.params import Blueprint, Params
+from jaxlm.objectives.base import Objective, Sums, full_precision, score
+from jaxlm.objectives.next_token import NextToken
 from jaxlm.ops import kernels
-from jaxlm.parallel.fsdp import Device, Sharing
+from jaxlm.parallel.fsdp import Device, Sharing, trainable_shapes
 from jaxlm.parallel.mesh import Mesh
-from jaxlm.training.bundles import Bundles
-from jaxlm.training.optimizers import make_optimizer
+from jaxlm.training.optimizers import ShippedOptimizer, Slots, UsersOptimizer
 from jaxlm.training.options import OptimConfig
 from jaxlm.util.console import log
+from jaxlm.util.process import release_freed_memory
 
-ALONE = Device()
-MOST_DRAWN_UNCOMPILED = 2**24  # weights. Compiling their drawing would take seconds longer than the drawing.
-Optimizer: TypeAlias = optax.GradientTransformation
+# Up to this many new weights are drawn without jit, which would take seconds longer to compile.
+MOST_DRAWN_UNCOMPILED = 2**24
 
 
 class TrainState(NamedTuple):
-    params: Params
-    optimizer: Any  # for the trainable weights alone
+    trainable: Params
+    frozen: Params  # a step only reads them. A deep model's are in `Blueprint.stacks`.
+    optimizer: Slots
     carried: State  # [micro-batches, rows, ...], or None
 
-    def without(self, names: Collection[str]) -> "TrainState":
-        return self._replace(params={name: value for name, value in self.params.items() if name not in names})
+    @property
+    def params(self) -> Params:
+        return self.frozen | self.trainable
+
+    def without(self, names: Any) -> "TrainState":  # SHIM
+        return self._replace(frozen={}) if names else self
 
 
 class StepResult(NamedTuple):
@@ -43,108 +49,89 @@ class StepResult(NamedTuple):
     gradient_norm: Array  # before clipping; if it is not finite, the update was skipped
 
 
-def gradients(
-    blueprint: Blueprint,
-    params: Params,
-    batch: Batch,
-    dtype: str,
-    carried: State,
-    key: Array | None,
-    device: Device = ALONE,
-) -> tuple[Params, Sums, State]:
-    """The gradient for a batch of [micro-batches, rows, time]. Every target weighs the same, whichever part has it."""
-    params = device.for_step(blueprint, params, dtype)
-    trainable = {name: params[name] for name in blueprint.trainable}
-    targets, rows = device.total((batch.weights.sum(), batch.weights.any(-1).sum()))
+@dataclasses.dataclass(frozen=True)
+class _Step:
+    """All that is fixed in a run's step."""
 
-    def objective(trainable: Params, i: Array | int) -> tuple[Array, tuple[Sums, State]]:
-        part, state = jax.tree.map(lambda x: x[i], (batch, carried))
-        weights = device.for_pass(blueprint, params | trainable, dtype)
-        scored = score(blueprint, weights, part, dtype, state, device.key(key, i))
-        loss = scored.cross_entropy / jnp.maximum(targets, 1) + scored.auxiliary / jnp.maximum(rows, 1)
-        return loss, (scored.sums, None if state is None else scored.state)
+    objective: Objective
+    blueprint: Blueprint
+    optimizer: ShippedOptimizer | UsersOptimizer
+    dtype: str
+    sharing: Sharing
+    choices: frozenset[tuple[str, str]]
 
-    def accumulate(total: Params, i: Array) -> tuple[Params, tuple[Sums, State]]:
-        grads, outputs = jax.grad(objective, has_aux=True)(trainable, i)
-        return jax.tree.map(jnp.add, total, grads), outputs
+    def step(
+        self,
+        state: TrainState,
+        frozen: Params,
+        batch: Batch,
+        seed: Array,
+        step: Array,
+        rate: Array,
+        keep_carried: Array,
+    ) -> tuple[TrainState, StepResult]:
+        """`frozen` comes apart from `state` and is not returned, so that nothing can copy it."""
+        key = jax.random.fold_in(jax.random.key(seed), step)  # so no generator has to be stored
+        weights = state.trainable
+        carried = self._kept_if(keep_carried, state.carried)
+        with kernels.preferring(dict(self.choices)), full_precision(self.dtype):
+            everywhere = functools.partial(self.sharing.gradients, self._gradients)
+            grads, sums, carried = everywhere(weights, frozen, batch, carried, key)
+            total, count = sums["loss"]
+            loss = total / jnp.maximum(count, 1)
+            with jax.named_scope("optimiser"):
+                weights, slots, norm = self.optimizer.update(weights, state.optimizer, grads, rate, loss)
+        carried = self._kept_if(jnp.isfinite(norm), carried)
+        return TrainState(weights, {}, slots, carried), StepResult(sums, norm)
 
-    if len(batch.inputs) == 1:  # no accumulator, which would be a second copy of the gradient
-        grads, (sums, state) = jax.grad(objective, has_aux=True)(trainable, 0)
-        state = jax.tree.map(lambda x: x[None], state)
-    else:
-        zeros = optax.tree.zeros_like(trainable, jnp.float32)
-        grads, (sums, state) = lax.scan(accumulate, zeros, jnp.arange(len(batch.inputs)))
-        sums = jax.tree.map(lambda x: x.sum(0), sums)
-    return device.reduced(grads), device.total(sums), state
+    def _gradients(
+        self,
+        device: Device,
+        trainable: Params,
+        frozen: Params,
+        batch: Batch,
+        carried: State,
+        key: Array,
+    ) -> tuple[Params, Sums, State]:
+        """Gradient accumulation over [micro-batches, rows, time], on one device."""
+        blueprint, dtype = self.blueprint, self.dtype
+        params = device.for_step(blueprint, frozen | trainable, dtype)
+        trainable = {name: params[name] for name in trainable}
+        counts = device.total(jax.tree.map(jnp.sum, jax.vmap(self.objective.counts)(batch)))
 
+        @functools.partial(jax.grad, has_aux=True)
+        def gradient(trainable: Params, i: Array | int) -> tuple[Array, tuple[Sums, State]]:
+            part, state = jax.tree.map(lambda x: x[i], (batch, carried))
+            weights = device.for_pass(blueprint, params | trainable, dtype)
+            loss = score(self.objective, blueprint, weights, part, dtype, state, device.key(key, i))
+            means = [term / jnp.maximum(counts[name], 1) for name, term in loss.terms.items()]
+            return functools.reduce(jnp.add, means), (loss.metrics, loss.state)
 
-def train_step(
-    blueprint: Blueprint,
-    optim: OptimConfig,
-    dtype: str,
-    state: TrainState,
-    batch: Batch,
-    seed: Array,
-    step: Array,
-    rate: Array,
-    keep_carried: Array,
-    *,
-    sharing: Sharing | None = None,
-    optimizer: Optimizer | None = None,
-) -> tuple[TrainState, StepResult]:
-    """One update. Dropout's key comes from (seed, step), so no generator's state has to be stored."""
+        def accumulate(total: Params, i: Array) -> tuple[Params, tuple[Sums, State]]:
+            grads, outputs = gradient(trainable, i)
+            return jax.tree.map(jnp.add, total, grads), outputs
 
-    def on_device(params: Params, batch: Batch, carried: State, key: Array, device: Device = ALONE) -> Any:
-        return gradients(blueprint, params, batch, dtype, carried, key, device)
+        if len(batch.inputs) == 1:  # no accumulator, which would be a second copy of the gradient
+            grads, (sums, state) = gradient(trainable, 0)
+            state = jax.tree.map(lambda x: x[None], state)
+        else:
+            zeros = optax.tree.zeros_like(trainable, jnp.float32)
+            grads, (sums, state) = lax.scan(accumulate, zeros, jnp.arange(len(batch.inputs)))
+            sums = jax.tree.map(lambda x: x.sum(0), sums)
+        return device.reduced(grads), device.total(sums), state
 
-    key = jax.random.fold_in(jax.random.key(seed), step)
-    carried = _kept_if(keep_carried, state.carried, blueprint)
-    everywhere = on_device if sharing is None else functools.partial(sharing.gradients, on_device, blueprint.trainable)
-    with full_precision(dtype):
-        grads, sums, carried = everywhere(state.params, batch, carried, key)
-        with jax.named_scope("optimiser"):
-            if optimizer is None:
-                params, optimizer_state, norm = _updated(blueprint, optim, state, grads, rate)
-            else:
-                params, optimizer_state, norm = _updated_by(optimizer, state, grads, sums)
-    carried = _kept_if(jnp.isfinite(norm), carried, blueprint)
-    return TrainState(params, optimizer_state, carried), StepResult(sums, norm)
-
-
-def _kept_if(keep: Array, carried: State, blueprint: Blueprint) -> State:
-    """The carried state, or else the initial one."""
-    if not (arrays := jax.tree.leaves(carried)):
-        return carried
-    initial = blueprint.abstract.initial_state(arrays[0].shape[1], 0)
-    return jax.tree.map(lambda x, start: jnp.where(keep, x, start), carried, initial)
-
-
-def _updated(
-    blueprint: Blueprint, optim: OptimConfig, state: TrainState, grads: Params, rate: Array
-) -> tuple[Params, Any, Array]:
-    """The weights, the optimiser's state and the gradient's norm. If that is not finite, nothing changes."""
-    bundles = Bundles(blueprint, optim)
-    trainable = {name: state.params[name] for name in grads}
-    grads, trainable, optimizer = bundles.tie((grads, trainable, state.optimizer))
-    norm = optax.tree.norm(grads)
-    clipping = jnp.minimum(optim.clip_norm / (norm + 1e-6), 1) if optim.clip_norm else 1.0
-    direction, advanced = make_optimizer(optim, clipping, blueprint.kinds).update(grads, optimizer, trainable)
-    moved = optax.tree.add_scale(trainable, -rate, direction)
-    kept = optax.tree.where(jnp.isfinite(norm), (moved, advanced), (trainable, optimizer))
-    trainable, optimizer = bundles.untie(kept)
-    return state.params | trainable, optimizer, norm
+    def _kept_if(self, keep: Array, carried: State) -> State:
+        """The carried state, or else the initial one."""
+        if not (arrays := jax.tree.leaves(carried)):
+            return carried
+        initial = self.blueprint.abstract.initial_state(arrays[0].shape[1], 0)
+        return jax.tree.map(lambda x, start: jnp.where(keep, x, start), carried, initial)
 
 
-def _updated_by(optimizer: Optimizer, state: TrainState, grads: Params, sums: Sums) -> tuple[Params, Any, Array]:
-    """As `_updated`, with a user's optimiser, which brings its own rate and clipping."""
-    trainable = {name: state.params[name] for name in grads}
-    total, targets = sums["loss"]
-    update = optax.with_extra_args_support(optimizer).update
-    updates, advanced = update(grads, state.optimizer, trainable, value=total / jnp.maximum(targets, 1))
-    norm = optax.tree.norm(grads)
-    moved = optax.apply_updates(trainable, updates)
-    trainable, advanced = optax.tree.where(jnp.isfinite(norm), (moved, advanced), (trainable, state.optimizer))
-    return state.params | trainable, advanced, norm
+@functools.lru_cache(maxsize=16)
+def _function_of(fixed: _Step) -> Callable[..., tuple[TrainState, StepResult]]:
+    """The same object for equal steps, so that one process compiles a run once."""
+    return fixed.step
 
 
 def step_scalars(seed: int = 0, step: int = 0, rate: float = 0.0, keep_carried: bool = True) -> tuple[Any, ...]:
@@ -159,7 +146,7 @@ class Stepper:
         carried_shape: (micro-batches, rows), if each row's state goes on from step to step.
         choices: the kernel that "auto" takes, by the name of the call.
         gather_once: under FSDP, hold the whole weights and gradient through a step's micro-batches.
-        frozen_dtype: under LoRA, that in which the pretrained matrices and tables are held.
+        frozen_dtype: that in which frozen matrices and tables are held.
         optimizer: a user's own, in place of `optim`.
     """
 
@@ -170,75 +157,114 @@ class Stepper:
         mesh: Mesh,
         dtype: str,
         *,
+        objective: Objective = NextToken(),  # noqa: B008 (it is immutable)
         carried_shape: tuple[int, int] | None = None,
         deterministic: bool = False,
         choices: Mapping[str, str] | None = None,
         gather_once: bool = False,
         frozen_dtype: str = "float32",
-        optimizer: Optimizer | None = None,
+        optimizer: optax.GradientTransformation | None = None,
     ) -> None:
-        self._blueprint, self._optim, self._mesh, self._carried_shape = blueprint, optim, mesh, carried_shape
-        self._kinds = blueprint.kinds
-        self._optimizer = optimizer
+        self._blueprint, self._mesh, self._carried_shape = blueprint, mesh, carried_shape
         self.frozen_dtype = frozen_dtype
-        shapes = jax.eval_shape(self._state, 0, blueprint.held_shapes(frozen_dtype))
+        self.optimizer = UsersOptimizer(optimizer) if optimizer else ShippedOptimizer(optim, blueprint)
+
+        shapes = jax.eval_shape(self._around, trainable_shapes(blueprint))
         by_rows = jax.tree.map(lambda x: mesh.by_rows(x.shape, 1), shapes.carried)
-        self._shardings = mesh.shardings(shapes, self._kinds)._replace(carried=by_rows)
-        self.abstract: TrainState = jax.tree.map(lambda x, at: x.update(sharding=at), shapes, self._shardings)
+        self._shardings = mesh.shardings(shapes, blueprint.kinds)._replace(carried=by_rows)
+        frozen = self.placed_shapes(blueprint.frozen_shapes(frozen_dtype))
+        self.abstract: TrainState = _on(self._shardings, shapes)._replace(frozen=frozen)
+
         sharing = Sharing.of(blueprint, mesh, gather_once)
-        self.step: Any = jax.jit(
-            _step_function(blueprint, optim, dtype, sharing, frozenset((choices or {}).items()), optimizer),
+        kernel_choices = frozenset((choices or {}).items())
+        step = _Step(objective, blueprint, self.optimizer, dtype, sharing, kernel_choices)
+        self._update = jax.jit(
+            _function_of(step),
             donate_argnums=0,
             out_shardings=(self._shardings, mesh.replicated),
             compiler_options=compiler_options(mesh, deterministic),
         )
 
+    def step(self, state: TrainState, batch: Batch, *scalars: Any) -> tuple[TrainState, StepResult]:
+        """One update. It uses up all of `state` but the frozen weights."""
+        advanced, result = self._update(state._replace(frozen={}), state.frozen, batch, *scalars)
+        return advanced._replace(frozen=state.frozen), result
+
     def trace(self, batch: Batch) -> jax.stages.Traced:
-        """The step for batches of this one's shape. Once that is compiled, `step` does not compile it again."""
-        return self.step.trace(self.abstract, self._mesh.abstract_batch(batch), *step_scalars())
+        """The step for batches of this shape. Once that is compiled, `step` reuses it."""
+        batch = _on(jax.tree.map(lambda x: self._mesh.by_rows(x.shape, 1), batch), batch)
+        state = self.abstract
+        return self._update.trace(state._replace(frozen={}), state.frozen, batch, *step_scalars())
 
     def memory(self) -> dict[str, int]:
         """The bytes on each device, before activations."""
-        params = self.abstract.params
-        parts = {
-            "weights": params,
-            "gradient": [params[name] for name in self._blueprint.trainable],
-            "optimiser": self.abstract.optimizer,
-        }
+
+        def size(tree: Any) -> int:
+            arrays = jax.tree.leaves(tree)
+            return sum(x.dtype.itemsize * math.prod(x.sharding.shard_shape(x.shape)) for x in arrays)
+
         return {
-            name: sum(x.dtype.itemsize * math.prod(x.sharding.shard_shape(x.shape)) for x in jax.tree.leaves(tree))
-            for name, tree in parts.items()
+            "weights": size(self.abstract.params),
+            "gradient": size(self.abstract.trainable),
+            "optimiser": size(self.abstract.optimizer),
         }
+
+    def placed_shapes(self, shapes: Params) -> Params:
+        return _on(self._mesh.shardings(shapes, self._blueprint.kinds), shapes)
 
     def place_weight(self, name: str, value: np.ndarray) -> Array:
-        return self._mesh.place_weight(name, value, self._kinds[name].axes)
+        return self._mesh.place_weight(name, value, self._blueprint.kinds)
 
     def initial_state(self, seed: Any, pretrained: Params) -> TrainState:
-        """Weights that `pretrained` lacks are drawn: a large model's directly on the devices that will hold them."""
-        drawn: Params = {}
-        if pretrained and self._blueprint.lora_rank:
-            drawn = self._blueprint.initialise_adapters(_initial_key(seed))
-        elif not pretrained and self._blueprint.size <= MOST_DRAWN_UNCOMPILED:
-            drawn = self._blueprint.initialise(_initial_key(seed))
-        pretrained = {name: self.place_weight(name, np.asarray(x)) for name, x in drawn.items()} | pretrained
-        return jax.jit(self._state, donate_argnums=1, out_shardings=self._shardings)(seed, pretrained)
-
-    def _state(self, seed: Array, pretrained: Params) -> TrainState:
+        """It uses up `pretrained`, which has all the weights but the adapters, or none."""
         blueprint = self._blueprint
-        params = pretrained
-        if pretrained.keys() != blueprint.shapes.keys():
-            params = blueprint.initialise(_initial_key(seed)) | pretrained
-        trainable = {name: params[name] for name in blueprint.trainable}
-        optimizer = (self._optimizer or make_optimizer(self._optim, kinds=self._kinds)).init(trainable)
-        carried = None
-        if self._carried_shape is not None:
-            parts, rows = self._carried_shape
-            carried = jax.tree.map(lambda x: jnp.stack([x] * parts), blueprint.abstract.initial_state(rows, 0))
-        return TrainState(params, optimizer, carried)
+        key = jax.random.fold_in(jax.random.key(seed), 2**31)  # no step has this one
+        if pretrained:
+            params = blueprint.initialise_adapters(key) | pretrained
+        elif blueprint.size <= MOST_DRAWN_UNCOMPILED:
+            params = blueprint.initialise(key)
+        else:  # directly on the devices that will hold them
+            shardings = self._mesh.shardings(blueprint.shapes, blueprint.kinds)
+            params = jax.jit(blueprint.initialise, out_shardings=shardings)(key)
+        params = {name: self._placed(name, value) for name, value in params.items()}
+        trainable = {name: params.pop(name) for name in blueprint.trainable}
+        around = jax.jit(self._around, donate_argnums=0, out_shardings=self._shardings)
+        return around(trainable)._replace(frozen=self.stacked(params))
+
+    def initial_carried(self) -> State:
+        return jax.jit(self._carried, out_shardings=self._shardings.carried)()
+
+    def stacked(self, frozen: Params) -> Params:
+        """From frozen weights by layer to `TrainState.frozen`. Each layer's array is freed at once."""
+        frozen = dict(frozen)
+        for name, layers in self._blueprint.stacks.items():
+            arrays = [frozen.pop(layer) for layer in layers]
+            stack = jax.jit(jnp.stack, out_shardings=self.abstract.frozen[name].sharding)
+            frozen[name] = stack(arrays).block_until_ready()
+            for array in arrays:
+                array.delete()
+            release_freed_memory()
+        return frozen
+
+    def _placed(self, name: str, value: Any) -> Array:
+        is_placed = isinstance(getattr(value, "sharding", None), jax.sharding.NamedSharding)
+        return value if is_placed else self.place_weight(name, np.asarray(value))
+
+    def _around(self, trainable: Params) -> TrainState:
+        """These weights, with the optimiser's and the model's initial states."""
+        return TrainState(trainable, {}, self.optimizer.init(trainable), self._carried())
+
+    def _carried(self) -> State:
+        if self._carried_shape is None:
+            return None
+        parts, rows = self._carried_shape
+        initial = self._blueprint.abstract.initial_state(rows, 0)
+        return jax.tree.map(lambda x: jnp.stack([x] * parts), initial)
 
 
-def _initial_key(seed: Any) -> Array:
-    return jax.random.fold_in(jax.random.key(seed), 2**31)  # no step has this one
+def _on(shardings: Any, tree: Any) -> Any:
+    """The tree's shapes, placed so."""
+    return jax.tree.map(lambda x, at: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=at), tree, shardings)
 
 
 def compiler_options(mesh: Mesh, deterministic: bool) -> dict[str, Any]:
@@ -248,10 +274,10 @@ def compiler_options(mesh: Mesh, deterministic: bool) -> dict[str, Any]:
 
 @functools.cache
 def _lean_schedule() -> dict[str, Any]:
-    """On a CPU, the order of operations that holds least memory. It is also up to a tenth faster."""
+    """On a CPU, the order of operations that holds least memory. It is up to a tenth faster too."""
     options: dict[str, Any] = {
         "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-        "xla_cpu_copy_insertion_use_region_analysis": True,  # or Adam's state is copied before each update
+        "xla_cpu_copy_insertion_use_region_analysis": True,  # or each step copies Adam's state
     }
     try:
         jax.jit(lambda: None).lower().compile(options)
@@ -259,21 +285,3 @@ def _lean_schedule() -> dict[str, Any]:
         log.info(f"Using XLA's default schedule: {first_line(error)}")
         return {}
     return options
-
-
-@functools.lru_cache(maxsize=16)
-def _step_function(
-    blueprint: Blueprint,
-    optim: OptimConfig,
-    dtype: str,
-    sharing: Sharing,
-    choices: frozenset[tuple[str, str]],
-    optimizer: Optimizer | None,
-) -> Callable[..., Any]:
-    """The same function object for the same run, so that one process compiles it once."""
-
-    def step(state: TrainState, batch: Batch, *scalars: Array) -> tuple[TrainState, StepResult]:
-        with kernels.preferring(dict(choices)):
-            return train_step(blueprint, optim, dtype, state, batch, *scalars, sharing=sharing, optimizer=optimizer)
-
-    return step

@@ -1,8 +1,7 @@
 import pytest
 from rouge_score.tokenizers import DefaultTokenizer
 
-from jaxlm.evaluation.rouge import rouge
-from jaxlm.evaluation.words import Words
+from jaxlm.evaluation.rouge import Words, rouge
 from tests.helpers import small_lm, write_jsonl
 
 

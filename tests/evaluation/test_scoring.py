@@ -30,8 +30,8 @@ def alone(lm, prompt, completion, source=None):
 
 @pytest.mark.parametrize("family", ["llama", "mingru", "t5"])
 def test_texts_of_unequal_length_score_as_each_does_alone(family, monkeypatch):
-    monkeypatch.setattr(scoring, "BATCH_TOKENS", 128)
-    monkeypatch.setattr(scoring, "HEAD_ROWS", 16)
+    monkeypatch.setattr(scoring, "CPU_BATCH_TOKENS", 128)
+    monkeypatch.setattr(scoring, "CPU_HEAD_ROWS", 16)
     lm = small_lm(family)
     prompts, completions = [*sentences(9, most=3), "", "a"], [*sentences(9, seed=1, most=3), "the cat", ""]
     if family == "t5":

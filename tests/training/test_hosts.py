@@ -1,10 +1,13 @@
 """Starting on machines that are not here. Stand-ins take the place of JAX's cluster and of NVIDIA's tools."""
 
 import jax
+import numpy as np
 import pytest
+from jax.experimental import multihost_utils
 
 import jaxlm
 from jaxlm import train as train_command
+from jaxlm.decoding import loop
 from jaxlm.errors import UserError
 from jaxlm.parallel import hosts, idle_gpu
 from jaxlm.util import process as runtime
@@ -42,9 +45,32 @@ def test_a_pod_that_has_not_joined_is_refused(text_file, tmp_path, monkeypatch):
 def test_the_probe_of_a_shared_workdir_leaves_nothing(tmp_path, monkeypatch):
     seen = []
     monkeypatch.setattr(jax, "process_count", lambda: 2)
-    monkeypatch.setattr("jaxlm.parallel.mesh.highest", lambda value: seen.extend(tmp_path.rglob(".*")) or value)
+    monkeypatch.setattr(
+        multihost_utils, "process_allgather", lambda x: seen.extend(tmp_path.rglob(".*")) or np.stack([x, x])
+    )
     hosts.require_shared(tmp_path / "a/run")
     assert seen and not any(tmp_path.iterdir())
+
+
+def test_hosts_agree_by_name(monkeypatch):
+    """This is the second of three hosts."""
+    monkeypatch.setattr(jax, "process_count", lambda: 3)
+    monkeypatch.setattr(jax, "process_index", lambda: 1)
+    monkeypatch.setattr(multihost_utils, "process_allgather", lambda x: np.array([0, x, 0]))
+    assert (hosts.broadcast(7), hosts.max_over_hosts(7), hosts.min_over_hosts(7)) == (0, 7, 0)
+    assert (hosts.any_host(True), hosts.any_host(False)) == (True, False)
+    assert not hosts.first_host_says(lambda: 1 / 0)
+
+
+def test_samples_and_rouge_decode_from_weights_that_are_on_the_device(pairs_file, tmp_path, monkeypatch):
+    """Several hosts gather them as NumPy arrays, which each call of the loop would upload."""
+    seen, run = [], loop.run
+    monkeypatch.setattr(hosts, "gather", jax.device_get)
+    monkeypatch.setattr(loop, "run", lambda model, params, *rest: seen.append(params) or run(model, params, *rest))
+    changes = {"train__steps": 1, "train__sample_every": 1, "train__sample_tokens": 4, "train__rouge_rows": 1}
+    train("pegasus", tmp_path, pairs_file, **changes)
+    assert len({id(params) for params in seen}) == 3  # two validations and a sample
+    assert all(isinstance(x, jax.Array) for x in jax.tree.leaves(seen))
 
 
 def test_a_bucket_is_refused_as_a_workdir(tmp_path, capsys, monkeypatch):

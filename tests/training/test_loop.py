@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 import jaxlm
-from jaxlm.data.layouts import Layout
+from jaxlm.data.packing import Layout
 from jaxlm.errors import Interrupted, TrainingError, UserError
-from jaxlm.store import checkpoints
+from jaxlm.objectives.next_token import NextToken
+from jaxlm.store.seal import SEAL
 from jaxlm.store.workdir import Workdir, read_metrics
-from jaxlm.training import step
-from jaxlm.training.loop import Trainer
-from jaxlm.training.validate import Monitor
+from jaxlm.training.step import Stepper
 from tests.helpers import assert_same_run, curve, exported, sentences, snapshot, train, write_jsonl
+from tests.training.test_saving import script_losses
 
 
 def saved_steps(workdir):
@@ -61,16 +61,9 @@ def test_the_last_step_is_evaluated_and_saved_and_warm_up_counts_optimiser_steps
     assert curve(tmp_path, "tokens")[7] == 7 * 8 * 4 * 16
 
 
-@pytest.mark.parametrize("save_every", [1, 100])
-def test_the_best_model_survives_a_restart_and_a_nan(save_every, text_file, tmp_path, monkeypatch):
-    weights = {}
-
-    def scripted(self, params):
-        weights[self._history.step] = np.array(params["embed.embedding"])
-        return {"eval/loss": [9, 3, 1, 2, math.nan, 4, 5][self._history.step]}
-
-    monkeypatch.setattr(Monitor, "evaluate", scripted)
-    changes = {"train__eval_every": 1, "train__save_every": save_every, "train__keep": 1, "train__steps": 5}
+def test_the_best_model_survives_a_restart_and_a_nan(text_file, tmp_path, monkeypatch):
+    weights = script_losses(monkeypatch, [9, 3, 1, 2, math.nan, 4, 5])
+    changes = {"train__eval_every": 1, "train__save_every": 1, "train__keep": 1, "train__steps": 5}
     train("tiny", tmp_path, text_file, stop_after=3, **changes)
     train("tiny", tmp_path, text_file, **changes)
     assert saved_steps(tmp_path) == ["2", "5"]
@@ -127,7 +120,7 @@ def damage(checkpoint, how):
     largest = max(
         (path for path in (checkpoint / "state").rglob("*") if path.is_file()), key=lambda x: x.stat().st_size
     )
-    content, seal = bytearray(largest.read_bytes()), checkpoint / checkpoints.SEAL
+    content, seal = bytearray(largest.read_bytes()), checkpoint / SEAL
     content[len(content) // 2] ^= 1
     if how == "progress":
         seal.write_text(seal.read_text().replace('"next_index": 4', '"next_index": 5'))
@@ -171,14 +164,14 @@ def test_an_unfinished_save_and_a_torn_line_are_cleared(paused, trained, text_fi
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_after_the_step(number, trained, text_file, tmp_path, monkeypatch):
-    take_step, handler = Trainer._step, signal.getsignal(number)
+    take_step, handler = Stepper.step, signal.getsignal(number)
 
-    def signalled(self, batch):
-        if self.history.step == 1:
+    def signalled(self, state, batch, seed, done, *scalars):
+        if done == 1:
             os.kill(os.getpid(), number)
-        take_step(self, batch)
+        return take_step(self, state, batch, seed, done, *scalars)
 
-    monkeypatch.setattr(Trainer, "_step", signalled)
+    monkeypatch.setattr(Stepper, "step", signalled)
     with pytest.raises(Interrupted, match=f"{number.name}: saved at step 2 of 6"):
         train("tiny", tmp_path, text_file)
     assert signal.getsignal(number) is handler
@@ -205,7 +198,7 @@ def test_a_failure_ends_the_run_and_it_can_be_resumed(failing, paused, trained, 
 
     with monkeypatch.context() as patch:
         if failing == "disk":
-            patch.setattr(checkpoints, "sync", full)
+            patch.setattr("jaxlm.store.seal.sync", full)
         else:
             patch.setattr(Layout, "batch", lambda self, step: make_batch(self, step) if step < 5 else full(None))
         with pytest.raises(TrainingError, match="No space left"):
@@ -216,15 +209,15 @@ def test_a_failure_ends_the_run_and_it_can_be_resumed(failing, paused, trained, 
 
 
 def test_ragged_rows_compile_once_for_each_bucket(tmp_path, monkeypatch):
-    traced, original = [], step.gradients
-    monkeypatch.setattr(step, "gradients", lambda *args: traced.append(args[2].inputs.shape) or original(*args))
+    traced, counts = [], NextToken.counts
+    monkeypatch.setattr(NextToken, "counts", lambda self, x: traced.append(x.inputs.shape) or counts(self, x))
     rows = [{"prompt": "a", "completion": "b" * (1 + i % 12 if i else 30)} for i in range(37)]
     changes = {"data__seq_len": 32, "data__length_buckets": 2, "data__validation_fraction": 0, "train__batch_size": 8}
     outcome = train(
         "gpt2", tmp_path / "run", write_jsonl(tmp_path / "a.jsonl", rows), train__steps=None, train__epochs=2, **changes
     )
     assert outcome.history.step == 10
-    assert sorted(traced) == [(1, 8, 16), (1, 8, 32)]
+    assert sorted(traced) == [(8, 16), (8, 32)]
 
 
 @pytest.mark.parametrize("recipe", ["gpt2", "pegasus"])
@@ -281,8 +274,8 @@ def test_a_run_cannot_be_shortened_to_where_it_has_been(steps, paused, text_file
 def test_hosts_meet_before_the_data_is_prepared(text_file, tmp_path, monkeypatch):
     """On CPUs they must first meet within 30 s of each other, and one host's tokenising can take longer."""
     events = []
-    monkeypatch.setattr("jaxlm.parallel.mesh.highest", lambda value: events.append("met") or value)
-    monkeypatch.setattr("jaxlm.training.run.make_plan", lambda *args: events.append("planned") or 1 / 0)
+    monkeypatch.setattr("jaxlm.parallel.hosts.barrier", lambda: events.append("met"))
+    monkeypatch.setattr("jaxlm.training.run.make_plan", lambda *args, **options: events.append("planned") or 1 / 0)
     with pytest.raises(ZeroDivisionError):
         train("tiny", tmp_path, text_file)
     assert events == ["met", "planned"]

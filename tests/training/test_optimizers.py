@@ -1,16 +1,26 @@
+import functools
+
 import jax
 import numpy as np
+import optax
 import pytest
 
-from jaxlm.training.optimizers import learning_rate, make_optimizer
+from jaxlm.errors import UserError
+from jaxlm.models.layers.roles import guessed_kind
+from jaxlm.store.migrate.arrays import stored_names
+from jaxlm.training.optimizers import UsersOptimizer, directions, initial_slots, learning_rate
 from jaxlm.training.options import OptimConfig
 
 
-def descend(config, params, gradients):
-    optimizer = make_optimizer(config)
-    state, update = optimizer.init(params), jax.jit(optimizer.update)
-    for grads in gradients:
-        direction, state = update(grads, state, params)
+def kinds_of(params):
+    return {name: guessed_kind(name, value.ndim) for name, value in params.items()}
+
+
+def descend(config, params, gradients, scales=None):
+    slots = initial_slots(config, kinds_of(params), params)
+    update = jax.jit(functools.partial(directions, config, kinds_of(params)))
+    for grads, scale in zip(gradients, scales or [1.0] * len(gradients)):
+        direction, slots = update(params, slots, grads, scale)
         params = {name: value - config.learning_rate * direction[name] for name, value in params.items()}
     return params
 
@@ -47,14 +57,13 @@ def test_ten_steps_match_pytorch(name, decay_all):
 
 @pytest.mark.parametrize("name", ["adafactor", "adamw", "muon"])
 def test_a_gradient_scale_is_the_same_as_scaled_gradients(name):
-    rng, config = np.random.default_rng(0), OptimConfig(name=name, learning_rate=0.1)
+    rng, config = np.random.default_rng(0), OptimConfig(name=name, learning_rate=1.0)
     params, first, second = (
         {"a.kernel": rng.standard_normal((4, 6), np.float32), "a.bias": rng.standard_normal(6, np.float32)}
         for _ in range(3)
     )
-    _, state = make_optimizer(config).update(first, make_optimizer(config).init(params), params)
-    got = make_optimizer(config, 0.1).update(second, state, params)
-    expected = make_optimizer(config).update({x: 0.1 * value for x, value in second.items()}, state, params)
+    got = descend(config, params, [first, second], scales=[1.0, 0.1])
+    expected = descend(config, params, [first, {x: 0.1 * value for x, value in second.items()}])
     jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-5), got, expected)
 
 
@@ -83,3 +92,41 @@ def test_schedules_match_transformers(schedule, warmup):
 def test_a_trapezoid_is_flat_and_then_falls_to_its_floor():
     config = OptimConfig(learning_rate=1.0, schedule="trapezoid", final_fraction=0.2)
     assert [learning_rate(config, step, 4) for step in range(5)] == pytest.approx([1, 1, 1, 0.6, 0.2])
+
+
+WEIGHTS = {"a.kernel": np.ones((6, 4), np.float32), "a.bias": np.ones(4, np.float32)}
+
+
+def stored_shapes(slots):
+    leaves = jax.tree.leaves_with_path(slots)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): x.shape for path, x in leaves}
+
+
+@pytest.mark.parametrize(
+    ("name", "of_kernel", "of_bias"),
+    [
+        ("adamw", {"first_moment": (6, 4), "second_moment": (6, 4)}, ["first_moment", "second_moment"]),
+        ("muon", {"momentum": (6, 4)}, ["first_moment", "second_moment"]),
+        ("adafactor", {"row_moment": (4,), "column_moment": (6,)}, ["second_moment"]),
+    ],
+)
+def test_the_state_has_the_names_of_format_3(name, of_kernel, of_bias):
+    expected = {"count": ()} | {f"{slot}.a.bias": (4,) for slot in of_bias}
+    expected |= {f"{slot}.a.kernel": shape for slot, shape in of_kernel.items()}
+    assert stored_shapes(initial_slots(OptimConfig(name=name), kinds_of(WEIGHTS), WEIGHTS)) == expected
+
+
+def test_a_users_state_is_stored_by_order_and_not_by_optaxs_names_or_nesting():
+    adam = optax.scale_by_adam()
+    as_a_tuple = optax.GradientTransformation(lambda weights: tuple(adam.init(weights)), None)
+    expected = {"other.0": ()} | {f"{slot}.{name}": x.shape for slot in "01" for name, x in WEIGHTS.items()}
+    for transformation in (adam, optax.chain(optax.clip(1.0), optax.chain(adam)), as_a_tuple):
+        assert stored_shapes(UsersOptimizer(transformation).init(WEIGHTS)) == expected
+
+
+def test_an_old_checkpoint_of_another_users_optimizer_is_refused():
+    paths = UsersOptimizer(optax.sgd(0.1, momentum=0.9)).paths({"a.bias": WEIGHTS["a.bias"]})
+    wanted = ["optimizer.0.a.bias"]
+    assert stored_names(wanted, ["optimizer.0.trace.a.bias"], paths) == {wanted[0]: "optimizer.0.trace.a.bias"}
+    with pytest.raises(UserError, match="a state of another form"):
+        stored_names(wanted, ["optimizer.0.trace.a.bias", "optimizer.1.count"], paths)

@@ -120,7 +120,7 @@ jax.config.update("jax_num_cpu_devices", 4)
 from jaxlm.data.batch import Piece, Shape, collate
 from jaxlm.models import Tokens
 from jaxlm.parallel.mesh import Mesh
-from jaxlm.training.options import OptimConfig, ParallelConfig
+from jaxlm.training.options import OptimConfig
 from jaxlm.training.step import Stepper
 from tests.helpers import random_weights, small_card
 
@@ -138,7 +138,7 @@ def reference(part):
     return optax.apply_updates(params, optimizer.update(grads, optimizer.init(params), params)[0])
 
 expected = jax.device_get(jax.pmap(reference, "devices")(jax.tree.map(lambda x: x.reshape(4, 2, 8), batch)))
-mesh = Mesh(ParallelConfig())
+mesh = Mesh()
 stepper = Stepper(blueprint, OptimConfig(eps=1.0, weight_decay=0, clip_norm=0), mesh, "float32")
 state, _ = stepper.step(stepper.initial_state(0, params), mesh.place_batch(batch), 0, 0, 0.1, True)
 for name, value in state.params.items():
@@ -153,14 +153,13 @@ import functools, jax, numpy as np
 jax.config.update("jax_num_cpu_devices", 4)
 from jaxlm.ops import mingru_scan
 from jaxlm.parallel.mesh import Mesh
-from jaxlm.training.options import ParallelConfig
 
 @functools.partial(jax.jit, static_argnums=0)
 def both_ways(impl, x, y, h_grad):
     h, pull_back = jax.vjp(functools.partial(mingru_scan, impl=impl), x, y)
     return h, *pull_back(h_grad)
 
-mesh, arrays = Mesh(ParallelConfig(fsdp=2)), np.random.default_rng(0).normal(size=(3, 8, 5 * 6)).astype(np.float32)
+mesh, arrays = Mesh(2), np.random.default_rng(0).normal(size=(3, 8, 5 * 6)).astype(np.float32)
 arrays = [x.reshape(8, 5, 6) for x in mesh.place_batch(list(arrays))]
 for impl in ("pallas_gpu_interpreted", "pallas_tpu_interpreted"):
     assert "all-gather" not in both_ways.lower(impl, *arrays).compile().as_text()

@@ -11,7 +11,6 @@ import pytest
 from jaxlm.parallel.fsdp import Division
 from jaxlm.parallel.mesh import Mesh
 from jaxlm.training.compilation.hlo import collective_bytes
-from jaxlm.training.options import ParallelConfig
 from tests.helpers import curve, finish, start, train, train_flags
 
 
@@ -28,11 +27,12 @@ def test_spare_devices_take_micro_batches(parts, rows, expected, slots):
 @pytest.mark.parametrize(("hosts", "per_host", "fsdp"), [(2, 8, 8), (2, 8, 2), (4, 4, 2), (16, 4, 8)])
 def test_a_group_of_shards_stays_inside_a_host_where_it_fits(hosts, per_host, fsdp, monkeypatch):
     devices = [
-        types.SimpleNamespace(id=i, process_index=i % hosts, slice_index=i % hosts) for i in range(hosts * per_host)
+        types.SimpleNamespace(id=i, process_index=i % hosts, slice_index=i % hosts, platform="tpu")
+        for i in range(hosts * per_host)
     ]
     monkeypatch.setattr("jax.sharding.Mesh", lambda grid, *rest: grid)
     monkeypatch.setattr("jaxlm.parallel.mesh.NamedSharding", lambda *args: None)
-    grid = Mesh(ParallelConfig(fsdp=fsdp), devices).grid
+    grid = Mesh(fsdp, devices).grid
     assert grid.shape == (hosts * per_host // fsdp, fsdp)
     assert {len({device.process_index for device in group}) for group in grid} == {max(fsdp // per_host, 1)}
 
@@ -111,9 +111,11 @@ from jaxlm.data.batch import Shape, collate
 from jaxlm.models.mingru import MinGRUConfig
 from jaxlm.models.params import Blueprint
 from jaxlm.parallel.mesh import Mesh
-from jaxlm.training.options import OptimConfig, ParallelConfig
+from jaxlm.training.options import OptimConfig
 from jaxlm.parallel.fsdp import Sharing
+from jaxlm.objectives.next_token import NextToken
 from jaxlm.training.step import Stepper
+from jaxlm.training.validate import sharded_sums
 from jaxlm.training.compilation.hlo import collective_bytes
 from tests.helpers import small_card
 from tests.release.own_parts import Loud
@@ -123,16 +125,16 @@ def compiled(blueprint, mesh, leading, length):
     return stepper, stepper.trace(collate([], leading, Shape(length))).lower().compile()
 
 deep = small_card("transformer", n_layers=8, d_model=256, d_ff=1024).blueprint
-scratch = compiled(deep, Mesh(ParallelConfig(fsdp=8)), (1, 8), 8)[1].memory_analysis().temp_size_in_bytes
+scratch = compiled(deep, Mesh(8), (1, 8), 8)[1].memory_analysis().temp_size_in_bytes
 assert scratch < 0.6 * 4 * deep.size, scratch / (4 * deep.size)
 
-compiled(Blueprint(Loud, MinGRUConfig(d_model=16, d_ff=16)), Mesh(ParallelConfig(fsdp=8)), (1, 8), 8)
+compiled(Blueprint(Loud, MinGRUConfig(d_model=16, d_ff=16)), Mesh(8), (1, 8), 8)
 
-wordy, mesh = small_card("mingru", vocab_size=50_000).blueprint, Mesh(ParallelConfig())
+wordy, mesh = small_card("mingru", vocab_size=50_000).blueprint, Mesh()
 stepper, step = compiled(wordy, mesh, (3, 16), 1024)  # its loss takes four chunks
 assert 4 * wordy.size <= collective_bytes(step.as_text()).total() < 1.01 * 4 * wordy.size
 sharing, batch = Sharing.of(wordy, mesh), mesh.place_batch(collate([], (16,), Shape(1024)))
-evaluation = Sharing.sums.lower(sharing, wordy, stepper.abstract.params, batch, "float32").compile()
+evaluation = sharded_sums.lower(NextToken(), wordy, sharing, "float32", stepper.abstract.params, batch, None).compile()
 assert collective_bytes(evaluation.as_text()).total() < 100
 """
     finish(subprocess.Popen([sys.executable, "-c", program], stderr=subprocess.PIPE, text=True))

@@ -7,7 +7,6 @@ import pytest
 
 from jaxlm.errors import Diverged, Interrupted, UserError
 from jaxlm.training import trackers
-from jaxlm.training.loop import Trainer
 from jaxlm.training.options import TrackingConfig
 from tests import stand_in_wandb
 from tests.helpers import assert_same_run, curve, train
@@ -47,10 +46,10 @@ def test_wandb_continues_the_same_run_and_is_told_how_it_ended(service, text_fil
         raise Diverged("The gradient is not finite.")
 
     with monkeypatch.context() as patch, pytest.raises(Diverged):
-        patch.setattr(Trainer, "_step", diverge)
+        patch.setattr("jaxlm.training.step.Stepper.step", diverge)
         train("tiny", workdir, text_file, **changes)
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
-        patch.setattr(Trainer, "_run", lambda *_: signal.SIGTERM)
+        patch.setattr("jaxlm.parallel.hosts.LateMax.__call__", lambda *_: signal.SIGTERM)
         train("tiny", workdir, text_file, **changes)
     train("tiny", workdir, text_file, **changes)
 

@@ -1,0 +1,1 @@
+"""What training minimises. The step and validation know no other loss."""

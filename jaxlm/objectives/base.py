@@ -1,0 +1,70 @@
+"""The `Objective` protocol, and the one way to run a model on a batch."""
+
+import contextlib
+from typing import Any, NamedTuple, Protocol
+
+import jax
+from jax import Array
+
+from jaxlm.data.batch import Batch
+from jaxlm.models.base import Model, Output, State, Tokens
+from jaxlm.models.params import Blueprint, Params
+from jaxlm.ops import bfloat16_cpu
+
+# name -> (sum, weight). Such pairs add up over micro-batches, devices and steps.
+Sums = dict[str, tuple[Any, Any]]
+
+
+class Loss(NamedTuple):
+    """What is minimised is the sum of the `terms`, each divided by the count of its name."""
+
+    terms: dict[str, Array]  # each is summed over the batch
+    metrics: Sums  # "loss" picks the best step. "cross_entropy", if given, yields the perplexity.
+    state: State = None  # the model's, after the batch
+
+
+class Objective(Protocol):
+    """It must be hashable. It gets batches of [rows, time], whose empty rows must add nothing."""
+
+    def counts(self, batch: Batch) -> dict[str, Array]:
+        """The denominators. They are summed over a step's micro-batches and devices first."""
+
+    def __call__(self, model: Model, batch: Batch, *, frozen: Params, state: State, key: Array | None) -> Loss:
+        """`frozen` has the weights that get no gradient. In validation the key is None."""
+
+
+def forward(model: Model, batch: Batch, state: State = None, key: Array | None = None) -> Output:
+    """Encodes the source, if there is one, and reads the inputs. A key turns dropout on."""
+    source_key, key = (None, None) if key is None else jax.random.split(key)
+    memory = None if batch.source is None else model.encode(Tokens(*batch.source), key=source_key)
+    tokens = Tokens(batch.inputs, batch.segments, batch.positions)
+    return model(tokens, state, memory=memory, key=key)
+
+
+def batch_of(tokens: Tokens, source: Tokens | None) -> Batch:
+    """For `forward`, where there are no targets."""
+    return Batch(tokens.ids, None, None, tokens.segments, tokens.positions, source)
+
+
+def score(
+    objective: Objective,
+    blueprint: Blueprint,
+    params: Params,
+    batch: Batch,
+    dtype: str,
+    state: State = None,
+    key: Array | None = None,
+) -> Loss:
+    """The objective on the model that has these weights, with its matrices cast to `dtype`."""
+    params = blueprint.cast(params, dtype)
+    frozen = {}
+    if blueprint.is_partly_frozen:
+        frozen = {name: params[name] for name in sorted(params.keys() - blueprint.trainable)}
+    with bfloat16_cpu.fast_backward():
+        loss = objective(blueprint.build(params), batch, frozen=frozen, state=state, key=key)
+    return loss._replace(state=None) if state is None else loss
+
+
+def full_precision(dtype: str) -> contextlib.AbstractContextManager:
+    """An accelerator rounds float32 products to fewer bits, unless they are traced under this."""
+    return jax.default_matmul_precision("float32" if dtype == "float32" else None)

@@ -1,0 +1,60 @@
+"""The cross-entropy of each next token, plus any auxiliary losses of the model's own."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlm.data.batch import Batch
+from jaxlm.models.base import Model, State
+from jaxlm.models.params import Params
+from jaxlm.objectives.base import Loss, Sums, forward
+from jaxlm.ops import frozen_head, kernels
+from jaxlm.ops.cross_entropy import score_tokens
+from jaxlm.ops.head import TokenScores
+
+
+@dataclasses.dataclass(frozen=True)
+class NextToken:
+    """The cross-entropy is a mean over targets, and auxiliary losses over rows that have one."""
+
+    positions: int = 0  # above 0, "by_position" has the targets, losses and hits: [3, positions]
+
+    def counts(self, batch: Batch) -> dict[str, Array]:
+        return {"targets": batch.weights.sum(), "rows": batch.weights.any(1).sum()}
+
+    def __call__(self, model: Model, batch: Batch, *, frozen: Params, state: State, key: Array | None) -> Loss:
+        output = forward(model, batch, state, key)
+        with jax.named_scope("head_and_loss"):
+            total, scores = _cross_entropy(model, output.hidden, batch, frozen)
+        targets = batch.weights.sum()
+        metrics: Sums = {"accuracy": (scores.hits.sum(), targets)}
+        for name, (value, weight) in output.metrics.items():
+            metrics[name] = value.sum(0), weight.sum(0)
+
+        has_target = batch.weights.any(1).astype(jnp.float32)  # [rows]
+        auxiliary = jnp.float32(0)
+        token_losses = jax.lax.stop_gradient(scores.losses)
+        for name, by_row in model.auxiliary_losses(output, token_losses, batch.weights).items():
+            summed = (by_row * has_target).sum()
+            metrics[f"{name}_loss"] = summed, has_target.sum()
+            auxiliary += summed
+
+        metrics["loss"] = metrics["cross_entropy"] = total, targets
+        if self.positions:
+            by_token = jnp.stack([batch.weights, scores.losses, scores.hits])
+            sums = jnp.zeros((3, self.positions)).at[:, batch.positions].add(by_token)
+            metrics["by_position"] = sums, 1
+        return Loss({"targets": total, "rows": auxiliary}, metrics, output.state)
+
+
+def _cross_entropy(model: Model, hidden: Array, batch: Batch, frozen: Params) -> tuple[Array, TokenScores]:
+    head = model.head()
+    kernel = head.kernel.astype(model.product_dtype)  # a tied one is the embedding, and not yet cast
+    is_tied = model.lm_head is None
+    is_frozen = ("embed.embedding" if is_tied else "lm_head.kernel") in frozen
+    if is_frozen and kernels.platform() == "cpu" and kernel.shape[1] > frozen_head.WORDS:
+        table, axis = (kernel.T, 0) if is_tied else (kernel, 1)  # as it is held, so it is not copied
+        return frozen_head.score_tokens(hidden, table, head.bias, batch.targets, batch.weights, vocab_axis=axis)
+    return score_tokens(hidden, head._replace(kernel=kernel), batch.targets, batch.weights)

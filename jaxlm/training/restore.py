@@ -1,0 +1,139 @@
+"""Where a run starts: from new or pretrained weights, or from its latest checkpoint."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from jaxlm.errors import require
+from jaxlm.models.params import Params
+from jaxlm.parallel import hosts
+from jaxlm.store.checkpoints import Checkpoints
+from jaxlm.store.metrics import read_metrics
+from jaxlm.store.open_model import open_model, read_reference, reference_to
+from jaxlm.store.record import Reference
+from jaxlm.store.workdir import Workdir
+from jaxlm.training.optimizers import UsersOptimizer
+from jaxlm.training.plan import Plan
+from jaxlm.training.step import Stepper, TrainState
+from jaxlm.training.trackers import Trackers
+from jaxlm.util.console import log
+
+
+@dataclasses.dataclass
+class History:
+    """All that a checkpoint holds beside the arrays. It is JSON."""
+
+    step: int = 0
+    data: dict[str, Any] | None = None  # the state of the batches' iterator
+    best_step: int | None = None
+    best_loss: float | None = None
+    tokens: int = 0  # targets trained on
+    seconds: float = 0.0
+    skipped: int = 0  # updates, for their non-finite gradients
+    skipped_in_a_row: int = 0
+    window: dict[str, Any] = dataclasses.field(default_factory=dict)  # sums since the last line
+    since_best: int = 0  # evaluations
+
+    def note_loss(self, loss: float | None, tries_patience: bool) -> None:
+        """Takes this step's validation loss. A NaN is never the best."""
+        best = math.inf if self.best_loss is None else self.best_loss
+        if loss is not None and loss < best:
+            self.best_step, self.best_loss, self.since_best = self.step, loss, 0
+        elif tries_patience:
+            self.since_best += 1
+
+    def is_out_of_patience(self, patience: int) -> bool:
+        return 0 < patience <= self.since_best
+
+    def is_finished(self, plan: Plan) -> bool:
+        return self.step >= plan.steps or self.is_out_of_patience(plan.config.train.patience)
+
+
+class Start:
+    """Finds the latest undamaged checkpoint. Nothing is written until `rewind`."""
+
+    def __init__(self, plan: Plan, workdir: Workdir) -> None:
+        self._plan, self._workdir = plan, workdir
+        self._has_metrics = bool(read_metrics(workdir.path))
+        self.checkpoints = Checkpoints(workdir.checkpoints, plan.config.train.keep, plan.record)
+        self.step, progress = self.checkpoints.latest() or (None, {})  # None for a new run
+        self.history = History(**progress)
+        # The model that has the frozen weights. Without one, the checkpoints have them.
+        self.base = None if self.step is None else plan.record.base
+
+    def restore(self, stepper: Stepper) -> TrainState:
+        return self._initial(stepper) if self.step is None else self._saved(stepper, self.step)
+
+    def rewind(self, kernels: dict[str, Any] | None, trackers: Trackers) -> None:
+        """Makes the workdir that of the run at this step, with nothing from later ones."""
+        plan, workdir = self._plan, self._workdir
+        step = -1 if self.step is None else self.step
+        is_finished = self.history.is_finished(plan)
+        hosts.barrier()  # every host has now read what the first is about to change
+        if hosts.is_primary():
+            record = plan.record_at_start(kernels=kernels, base=self.base, is_finished=is_finished)
+            workdir.start(record, plan.card.tokenizer, step)
+            self.checkpoints.rewind(step)
+            if not is_finished:
+                trackers.open(plan.config.tracking, workdir.path, record.to_json(), step + 1)
+        hosts.barrier()
+
+    def _initial(self, stepper: Stepper) -> TrainState:
+        plan, workdir = self._plan, self._workdir
+        require(
+            not workdir.model.exists(),
+            f"{workdir.path} has a model but no checkpoint, so it cannot be continued. Choose "
+            f"another workdir, with model.pretrained={workdir.model} to start from those weights.",
+        )
+        if self._has_metrics:
+            log.warning("This run was stopped before its first checkpoint, so it starts again from step 0.")
+        weights = {}
+        if name := plan.config.model.pretrained:
+            stored = plan.pretrained or open_model(name, plan.config.tokenizer.name)
+            weights = stored.read(plan.card.blueprint, stepper.place_weight, stepper.frozen_dtype)
+            if plan.base_weights:
+                self.base = reference_to(name, stored)
+        return stepper.initial_state(np.uint32(plan.config.seed), weights)
+
+    def _saved(self, stepper: Stepper, step: int) -> TrainState:
+        plan, abstract = self._plan, stepper.abstract
+        if plan.earlier is not None:
+            plan.earlier.require_steps_ahead(step, plan.record)
+        if self.base is None:
+            params, wanted = {}, stepper.placed_shapes(plan.card.blueprint.by_layer(abstract.params))
+        else:
+            params, wanted = self._read_base(self.base, stepper), abstract.trainable
+        starts_data = self.history.data is None  # then no row has a state to go on from
+        if starts_data:
+            abstract = abstract._replace(carried=None)
+        paths = None
+        if isinstance(stepper.optimizer, UsersOptimizer):
+            paths = stepper.optimizer.paths(abstract.trainable)
+
+        arrays = self.checkpoints.restore(step, stored_arrays(wanted, abstract), paths)
+        params |= arrays["params"]
+        trainable = {name: params.pop(name) for name in abstract.trainable}
+        carried = stepper.initial_carried() if starts_data else arrays["carried"]
+        if not self.history.is_finished(plan):
+            log.info(f"Resuming from step {step}.")
+        return TrainState(trainable, stepper.stacked(params), arrays["optimizer"], carried)
+
+    def _read_base(self, base: Reference, stepper: Stepper) -> Params:
+        """It may have moved, so the reference is renewed."""
+        config = self._plan.config
+        self.base, weights = read_reference(
+            base,
+            config.model.pretrained or base.name,
+            self._plan.card.blueprint,
+            config.tokenizer.name,
+            stepper.place_weight,
+            stepper.frozen_dtype,
+        )
+        return weights
+
+
+def stored_arrays(params: Params, state: TrainState) -> dict[str, Any]:
+    """A checkpoint's arrays. Each is named by its path in this tree, such as `optimizer.count`."""
+    return {"params": params, "optimizer": state.optimizer, "carried": state.carried}
