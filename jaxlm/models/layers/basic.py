@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxlm import ops
 from jaxlm.models.layers.roles import Role, initial_std, normal, weight
-from jaxlm.models.layers.stack import Stacked
+from jaxlm.models.layers.stack import PROJECTION, Stacked
 from jaxlm.ops import bfloat16_cpu, kernels, shards
 
 FEW_ROWS = 16  # as in decoding
@@ -49,7 +50,7 @@ class Adapter(nnx.Module):
             low = jnp.einsum("...i,ri->...r", x, lax.optimization_barrier(down.T))
         else:
             low = x @ down
-        return (low * self.scale) @ self.up[...]
+        return checkpoint_name(low * self.scale, PROJECTION) @ self.up[...]
 
 
 class Linear(nnx.Module):
@@ -71,7 +72,7 @@ class Linear(nnx.Module):
             y += self.adapter(rows)
         if self.bias is not None:
             y = (y + self.bias[...]).astype(y.dtype)  # added in float32, so that its gradient is summed in float32
-        return y.reshape(*x.shape[:-1], y.shape[1])
+        return checkpoint_name(y, PROJECTION).reshape(*x.shape[:-1], y.shape[1])
 
 
 def _product(rows: Array, kernel: Array | shards.Shard) -> Array:

@@ -1,7 +1,7 @@
 """Runs a list of blocks: one after another or, where a deep stack repeats itself, as a loop."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,10 +11,12 @@ from jax import Array, lax
 from jaxlm.models.layers import watch
 from jaxlm.models.layers.mixer import Context, Mixer, Source, nth_key
 from jaxlm.models.layers.released import call_block
+from jaxlm.ops import kernels
 from jaxlm.ops.stacking import stack, unstack
 
 # A loop compiles once, but copies its weights and gradients. Up to this depth, that does not pay.
 MOST_UNROLLED = 16
+PROJECTION = "projection"  # names the results of `Linear` layers, for activation checkpointing
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -69,7 +71,8 @@ def run_stack(
     """
     nothing = [None] * len(blocks)
     layers = [_Layer(*x) for x in zip(blocks, states or nothing, sources or nothing, strict=True)]
-    if any(isinstance(weight, Stacked) for weight in jax.tree.leaves(layers[:1])):
+    is_stacked = _has_stacked(layers[:1])
+    if is_stacked:
         scan = True
     elif scan is None:
         scan = context.key is not None and len(layers) > MOST_UNROLLED
@@ -100,8 +103,10 @@ def run_stack(
         repeats = len(layers) // period
         looped = repeats * period
         pattern = [_as_one(layers[i:looped:period]) for i in range(period)]
+        is_lean = is_stacked and not remat and kernels.platform() == "cpu"
+        body = _keeping_little(run_pattern) if is_lean else run_pattern
         with jax.named_scope("blocks"):
-            x, ends = lax.scan(run_pattern, x, (pattern, jnp.arange(0, looped, period)))
+            x, ends = lax.scan(body, x, (pattern, jnp.arange(0, looped, period)))
         new_states = [state for states in unstack(ends, repeats) for state in states]
     for i in range(len(new_states), len(layers)):
         with jax.named_scope(f"block_{i}"):
@@ -120,6 +125,15 @@ def period_of(layers: Sequence[Any]) -> int | None:
     return next((n for n in periods if forms[n:] == forms[:-n]), None)
 
 
+def _keeping_little(body: Callable[..., Any]) -> Callable[..., Any]:
+    """A loop copies all that it keeps for the backward pass, which slows a CPU by a tenth.
+
+    Keeping only the large products' results, and computing the rest again, wins that back.
+    """
+    policy = jax.checkpoint_policies.save_only_these_names(PROJECTION, "attention")
+    return jax.checkpoint(body, policy=policy, prevent_cse=False)
+
+
 def _as_one(layers: list[_Layer]) -> _Layer:
     """Like layers as one, whose arrays have a new first axis."""
     columns = list(zip(*map(jax.tree.leaves, layers)))  # each array, in every layer
@@ -136,7 +150,11 @@ def _is_whole_stack(weights: Sequence[Any]) -> bool:
     return len(jax.tree.leaves(weights[0].layers)[0]) == len(weights)
 
 
+def _has_stacked(tree: Any) -> bool:
+    return any(isinstance(x, Stacked) for x in jax.tree.leaves(tree))
+
+
 def _with_slices(tree: Any) -> Any:
-    if not any(isinstance(x, Stacked) for x in jax.tree.leaves(tree)):
+    if not _has_stacked(tree):
         return tree  # itself, since a watcher knows a layer by its identity
     return jax.tree.map(lambda x: x.sliced() if isinstance(x, Stacked) else x, tree)
