@@ -16,10 +16,10 @@ from jaxlm.models import FAMILIES, Tokens
 from jaxlm.models.base import State
 from jaxlm.models.mixers import MIXERS
 from jaxlm.models.params import Blueprint, Params
+from jaxlm.store.open_model import open_model
 from jaxlm.util import schema
 from jaxlm.weights.card import Card
 from jaxlm.weights.export import export
-from jaxlm.weights.load import open_model
 
 SIZES = {"vocab_size": 32, "d_model": 32, "n_layers": 2, "d_ff": 48, "max_positions": 32, "start_id": 30, "pad_id": 30}
 TOLERANCE = 1e-4  # of the largest logit

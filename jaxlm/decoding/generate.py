@@ -67,7 +67,7 @@ class Generator:
         """Prompts as ids, the same as in training."""
         tokenizer = self._card.tokenizer
         places = ["The prompt"] if len(prompts) == 1 else [f"Prompt {i + 1}" for i in range(len(prompts))]
-        prefix = self._card.usage.get("prefix", "")
+        prefix = self._card.usage.prefix
         prompts = [cell_text({"": prompt}, "", place) for prompt, place in zip(prompts, places)]
         prompts = [with_prefix(prompt, prefix) for prompt in prompts]
         if self._model.is_encoder_decoder:
@@ -77,7 +77,7 @@ class Generator:
         encoder.report_lost_characters("the prompt" if len(prompts) == 1 else "the prompts")
         if self._model.is_encoder_decoder:
             return self._as_sources([without_frame(tokenizer, ids) for ids in encoded])
-        if self._card.starts_with_bos:
+        if self._card.usage.bos:
             encoded = list(map(tokenizer.with_bos, encoded))
         for place, ids in zip(places, encoded):
             if not len(ids) and tokenizer.bos_id is None:

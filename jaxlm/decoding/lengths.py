@@ -8,9 +8,9 @@ from jaxlm.weights.card import Card
 
 def trained_limits(card: Card) -> Limits | None:
     """None for a decoder, and for a model that has no record of its training."""
-    if not (card.blueprint.family.is_encoder_decoder and card.usage.get("seq_len")):
+    if not (card.blueprint.family.is_encoder_decoder and card.usage.seq_len):
         return None
-    return card.limits(card.usage["seq_len"], card.usage.get("target_len", 0))
+    return card.limits(card.usage.seq_len, card.usage.target_len)
 
 
 def generation_defaults(card: Card) -> dict[str, Any]:

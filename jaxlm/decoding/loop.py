@@ -8,55 +8,57 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlm.decoding import search as searching
-from jaxlm.decoding.options import GenerationOptions
 from jaxlm.decoding.search import Request, Search
 from jaxlm.decoding.settings import Settings
 from jaxlm.models import Model, Tokens
 from jaxlm.models.base import State
+from jaxlm.models.layers.state import EmptyCache, LayerCache, with_caches_as
 from jaxlm.models.params import Blueprint, Params
+from jaxlm.ops import kernels
 
-# On a CPU each program takes many of the memory maps that a process may have, and a few hundred crash it.
+# On a CPU each program takes many of a process's memory maps, and a few hundred crash it.
 MOST_PROGRAMS = 96
 _programs: list[str] = []  # a name for each that has been traced, and is still kept
 
 
 def forget_programs_if_many() -> None:
-    """For a process that lives long enough to meet very many shapes. Those that come again are compiled again."""
+    """For a process that meets very many shapes. Those that come again are compiled again."""
     if len(_programs) >= MOST_PROGRAMS:
-        for function in (begin, _run):
+        for function in (begin, run):
             function.clear_cache()  # type: ignore[attr-defined]
         _programs.clear()
 
 
 @functools.partial(jax.jit, static_argnames=("blueprint", "room", "beams", "cache_room"))
-@jax.default_matmul_precision("float32")
 def begin(
     blueprint: Blueprint,
     params: Params,
     request: Request,
     stop_states: Array,
     source: Tokens | None,
-    ngram_size: Array | None = None,
+    ngram_size: Array | None,
     *,
     room: int,
     beams: int,
     cache_room: int,
 ) -> tuple[Search, State, Any]:
-    """Encodes the source and, given a cache, reads all of each prompt but its last token: once for all of its beams.
+    """Prefill: encodes the source, and caches each prompt but its last token, once for all beams.
 
-    `room` is for new tokens in the text, and `cache_room` for those in the cache. With 0, there is no cache.
+    `room` is for new tokens in the text, and `cache_room` for those in the cache. 0 means no cache.
     """
     _programs.append("begin")
     model, width = blueprint.build(params), request.prompts.shape[1]
     search, state = searching.start(request, stop_states, room, beams, ngram_size), None
-    memory = None if source is None else model.encode(source)
-    if cache_room:
-        state = model.initial_state(len(request.prompts) // beams, width + cache_room)
-        if width > 1:
+    with kernels.inference(model.product_dtype):
+        memory = None if source is None else model.encode(source)
+        if cache_room:
+            state = model.initial_state(len(request.prompts) // beams, width + cache_room)
+        if cache_room and width > 1:
             real = searching.real_slots(request, search)[::beams, : width - 1]
-            state = model(_as_tokens(request.prompts[::beams, :-1], real), state, memory=memory).state
-        state = jax.tree.map(lambda x: x.repeat(beams, 0), state)
-    return search, state, memory
+            tokens = _as_tokens(request.prompts[::beams, :-1], real)
+            output = model(tokens, with_caches_as(EmptyCache, state), memory=memory)
+            state = with_caches_as(LayerCache, output.state)
+    return search, jax.tree.map(lambda x: x.repeat(beams, 0), state), memory
 
 
 @functools.partial(jax.jit, static_argnames=("blueprint", "room"))
@@ -66,29 +68,15 @@ def initial_state(blueprint: Blueprint, params: Params, room: int) -> State:
 
 
 @functools.partial(jax.jit, static_argnames="blueprint", donate_argnames="state")
-@jax.default_matmul_precision("float32")
 def read(blueprint: Blueprint, params: Params, tokens: Tokens, state: State) -> State:
     """A decoder's state after more tokens."""
-    return blueprint.build(params)(tokens, state).state
-
-
-def run(
-    blueprint: Blueprint,
-    params: Params,
-    options: Settings | GenerationOptions,
-    request: Request,
-    search: Search,
-    state: State,
-    memory: Any,
-    until: int,
-) -> tuple[Search, State]:
-    """Decodes until every row is done or has `until` new tokens. With no state, the text is read again each step."""
-    return _run(blueprint, params, Settings.of(options), request, search, state, memory, until)
+    model = blueprint.build(params)
+    with kernels.inference(model.product_dtype):
+        return model(tokens, state).state
 
 
 @functools.partial(jax.jit, static_argnames="blueprint", donate_argnames=("search", "state"))
-@jax.default_matmul_precision("float32")
-def _run(
+def run(
     blueprint: Blueprint,
     params: Params,
     settings: Settings,
@@ -98,15 +86,21 @@ def _run(
     memory: Any,
     until: int,
 ) -> tuple[Search, State]:
+    """Decodes until each row is done or has `until` new tokens. Without a state, it rereads all."""
     _programs.append("run")
     model = blueprint.build(params)
+
+    def goes_on(carry: tuple[Search, State]) -> Array:
+        search, _ = carry
+        return (search.step < until) & ~search.done.all()
 
     def step(carry: tuple[Search, State]) -> tuple[Search, State]:
         search, state = carry
         if state is None:
             hidden = _read_window(model, request, search, memory)
         else:
-            last = lax.dynamic_slice_in_dim(search.tokens, request.prompts.shape[1] + search.step - 1, 1, 1)
+            slot = request.prompts.shape[1] + search.step - 1
+            last = lax.dynamic_slice_in_dim(search.tokens, slot, 1, 1)
             positions = request.prompt_lengths[:, None] + search.step - 1
             output = model(Tokens(last, jnp.ones_like(last), positions), state, memory=memory)
             hidden, state = output.hidden[:, 0], output.state
@@ -116,17 +110,17 @@ def _run(
         search, parents = searching.extend_beams(logits, request, search, settings)
         return search, jax.tree.map(lambda x: x[parents], state)
 
-    return lax.while_loop(lambda carry: (carry[0].step < until) & ~carry[0].done.all(), step, (search, state))
+    with kernels.inference(model.product_dtype):
+        return lax.while_loop(goes_on, step, (search, state))
 
 
 def _read_window(model: Model, request: Request, search: Search, memory: Any) -> Array:
-    """The last token's hidden state, [rows, width], from as much of the text as the model has positions for."""
+    """The last token's hidden state, [rows, width], from as much text as the model can read."""
     slots, end = search.tokens.shape[1], request.prompts.shape[1] + search.step
     size = min(slots, model.max_positions or slots)
     first = jnp.maximum(end - size, 0)
-    ids, real = (
-        lax.dynamic_slice_in_dim(x, first, size, 1) for x in (search.tokens, searching.real_slots(request, search))
-    )
+    ids = lax.dynamic_slice_in_dim(search.tokens, first, size, 1)
+    real = lax.dynamic_slice_in_dim(searching.real_slots(request, search), first, size, 1)
     return model(_as_tokens(ids, real), memory=memory).hidden[:, end - 1 - first]
 
 

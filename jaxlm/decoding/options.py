@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from jaxlm.errors import require
 from jaxlm.util import schema
 from jaxlm.util.console import log
+from jaxlm.util.markers import COUNT, NOT_NEGATIVE, POSITIVE, SEED, Range
 
 DEFAULT_NEW_TOKENS = 20
 MAX_TOKENS = 10**7  # room for all of them is made at the start
@@ -21,47 +22,58 @@ _UNSUPPORTED = {
 }
 
 
+Length = Annotated[int | None, Range(at_least=0, at_most=MAX_TOKENS)]
+Size = Annotated[int | None, COUNT]
+Ids = tuple[int, ...]
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GenerationOptions:
-    max_new_tokens: Annotated[int | None, "The most tokens to add. Wins over max_length."] = None
-    min_new_tokens: Annotated[int | None, "EOS is held back until this many are added. Wins over min_length."] = None
-    max_length: Annotated[int | None, "The most tokens, the prompt or the decoder's start token included."] = None
-    min_length: Annotated[int, "EOS is held back until there are this many, counted as for max_length."] = 0
+    max_new_tokens: Annotated[Length, "The most tokens to add. Wins over max_length."] = None
+    min_new_tokens: Annotated[Length, "EOS is held back until this many are added. Wins over min_length."] = None
+    max_length: Annotated[
+        int | None,
+        "The most tokens, the prompt or the decoder's start token included.",
+        Range(at_least=1, at_most=MAX_TOKENS),
+    ] = None
+    min_length: Annotated[
+        int,
+        "EOS is held back until there are this many, counted as for max_length.",
+        Range(at_least=0, at_most=MAX_TOKENS),
+    ] = 0
     do_sample: Annotated[bool, "Draw each token at random, instead of taking the likeliest."] = False
-    temperature: Annotated[float, "Divides the logits when sampling."] = 1.0
-    top_k: Annotated[int, "Sample among this many of the likeliest tokens. 0 means all."] = 50
-    top_p: Annotated[float, "Sample among the likeliest tokens that together have this probability."] = 1.0
-    repetition_penalty: Annotated[float, "Above 1, makes tokens that have appeared less likely."] = 1.0
-    no_repeat_ngram_size: Annotated[int, "No run of this many tokens appears twice. 0 turns it off."] = 0
-    num_beams: Annotated[int, "Above 1, beam search."] = 1
+    temperature: Annotated[float, "Divides the logits when sampling.", NOT_NEGATIVE] = 1.0
+    top_k: Annotated[int, "Sample among this many of the likeliest tokens. 0 means all.", NOT_NEGATIVE] = 50
+    top_p: Annotated[
+        float,
+        "Sample among the likeliest tokens that together have this probability.",
+        Range(at_least=0, at_most=1),
+    ] = 1.0
+    repetition_penalty: Annotated[float, "Above 1, makes tokens that have appeared less likely.", POSITIVE] = 1.0
+    no_repeat_ngram_size: Annotated[int, "No run of this many tokens appears twice. 0 turns it off.", NOT_NEGATIVE] = 0
+    num_beams: Annotated[int, "Above 1, beam search.", COUNT] = 1
     length_penalty: Annotated[float, "A finished beam's score is divided by its length to this power."] = 1.0
     early_stopping: Annotated[
         bool | Literal["never"], "End when num_beams have finished (true), or none is likely to do better (false)."
     ] = False
-    num_return_sequences: Annotated[int, "Results for each prompt, one after the other."] = 1
+    num_return_sequences: Annotated[int, "Results for each prompt, one after the other.", COUNT] = 1
     stop_strings: Annotated[tuple[str, ...], "Stop after the token that completes one of these."] = ()
-    eos_token_id: Annotated[tuple[int, ...], "Tokens that end a text."] = ()
+    eos_token_id: Annotated[Ids, "Tokens that end a text."] = ()
     forced_bos_token_id: Annotated[int | None, "The token that must follow the decoder's start token."] = None
-    forced_eos_token_id: Annotated[tuple[int, ...], "Tokens of which one must be the last, at the length limit."] = ()
-    seq_len: Annotated[int | None, "An encoder-decoder's source is cut to this. By default, as in training."] = None
-    seed: Annotated[int | None, "Makes sampling repeatable."] = None
+    forced_eos_token_id: Annotated[Ids, "Tokens of which one must be the last, at the length limit."] = ()
+    seq_len: Annotated[Size, "An encoder-decoder's source is cut to this. By default, as in training."] = None
+    seed: Annotated[int | None, "Makes sampling repeatable.", SEED] = None
     use_cache: Annotated[bool, "Keep the model's state. If false, the text is read again for each token."] = True
-    batch_size: Annotated[int, "Prompts decoded together. It does not change the results."] = 8
+    batch_size: Annotated[int, "Prompts decoded together. It does not change the results.", COUNT] = 8
 
     def __post_init__(self) -> None:
-        for name in ("max_length", "seq_len", "num_beams", "num_return_sequences", "batch_size", "repetition_penalty"):
-            require(getattr(self, name) is None or getattr(self, name) > 0, f"{name} must be above 0.")
-        for name in ("max_new_tokens", "min_new_tokens", "min_length", "top_k", "no_repeat_ngram_size", "temperature"):
-            require((getattr(self, name) or 0) >= 0, f"{name} must not be negative.")
-        for name in ("max_new_tokens", "min_new_tokens", "max_length", "min_length"):
-            require((getattr(self, name) or 0) <= MAX_TOKENS, f"{name} must be at most {MAX_TOKENS:,}.")
-        require(self.temperature or not self.do_sample, "temperature must be above 0. For greedy, set do_sample=false.")
-        require(0 <= self.top_p <= 1, f"top_p must be from 0 to 1, not {self.top_p}.")
+        if self.do_sample:
+            require(self.temperature, "temperature must be above 0. For greedy, set do_sample=false.")
         require(all(self.stop_strings), "stop_strings holds an empty string.")
-        require(0 <= (self.seed or 0) < 2**32, "seed must be from 0 to 4294967295.")
+        count = self.num_return_sequences
         require(
-            self.num_return_sequences <= self.num_beams or (self.do_sample and self.num_beams == 1),
-            f"num_return_sequences={self.num_return_sequences} needs do_sample, or num_beams of at least that.",
+            count <= self.num_beams or (self.do_sample and self.num_beams == 1),
+            f"num_return_sequences={count} needs do_sample, or num_beams of at least that.",
         )
 
     @classmethod
@@ -95,8 +107,3 @@ class GenerationOptions:
             f"A prompt has {prompt_length} tokens, and max_length is {self.max_length}. Set max_new_tokens.",
         )
         return fewest, self.max_length - prompt_length
-
-    def for_compiling(self) -> "GenerationOptions":
-        """Without the options that a `Request` carries. Kept for released programs."""
-        as_data = "max_new_tokens", "min_new_tokens", "max_length", "min_length", "stop_strings", "seed", "batch_size"
-        return dataclasses.replace(self, **{name: getattr(GenerationOptions, name) for name in as_data})

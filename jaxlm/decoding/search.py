@@ -8,7 +8,6 @@ from jax import Array, lax
 
 from jaxlm.decoding import rules
 from jaxlm.decoding.ngrams import NgramTable
-from jaxlm.decoding.options import GenerationOptions
 from jaxlm.decoding.settings import Settings
 from jaxlm.decoding.stop_strings import StopTable
 
@@ -40,26 +39,29 @@ class Search(NamedTuple):
     lengths: Array  # [rows], new tokens up to the end of each text
     scores: Array  # [rows], each running beam's log-probability
     finished: Finished
-    # Summaries of the text so far, which spare a step from reading it all. Without one, its rule does read it.
-    seen: Array | None = None  # bool [rows, vocab]
-    ngrams: NgramTable | None = None
+    # Summaries of the text so far, which spare a step from reading it all.
+    seen: Array  # bool [rows, vocab]
+    ngrams: NgramTable | None
 
 
-def start(request: Request, stop_states: Array, room: int, beams: int, ngram_size: Array | None = None) -> Search:
+def start(request: Request, stop_states: Array, room: int, beams: int, ngram_size: Any) -> Search:
     """With an `ngram_size`, which is not for beams, the search keeps a table of its n-grams."""
-    rows, width = request.prompts.shape
-    tokens = jnp.pad(request.prompts, ((0, 0), (0, room)))
+    prompts, lengths = request.prompts, request.prompt_lengths
+    (rows, width), vocab = prompts.shape, request.stops.next_state.shape[1]
+    tokens = jnp.pad(prompts, ((0, 0), (0, room)))
     grid, counts = (rows // beams, beams), jnp.zeros(rows, jnp.int32)
-    finished = Finished(tokens.reshape(*grid, -1), counts.reshape(grid), jnp.full(grid, -jnp.inf, jnp.float32))
-    # A prompt's beams start out equal, so only the first may be extended.
-    scores = jnp.where(jnp.arange(rows) % beams == 0, 0, -jnp.inf).astype(jnp.float32)
-    search = Search(jnp.int32(0), tokens, stop_states, request.most <= 0, counts, scores, finished)
-    vocab = request.stops.next_state.shape[1]
-    seen = rules.mark(request.prompts, real_slots(request, search)[:, :width], vocab)
-    ngrams = None
-    if ngram_size is not None:
-        ngrams = NgramTable.of(request.prompts, request.prompt_lengths, room, ngram_size, vocab)
-    return search._replace(seen=seen, ngrams=ngrams)
+    no_scores = jnp.full(grid, -jnp.inf, jnp.float32)
+    return Search(
+        step=jnp.int32(0),
+        tokens=tokens,
+        stop_states=stop_states,
+        done=request.most <= 0,
+        lengths=counts,
+        scores=no_scores.at[:, 0].set(0).ravel(),  # the beams start out equal, so one is extended
+        finished=Finished(tokens.reshape(*grid, -1), counts.reshape(grid), no_scores),
+        seen=rules.mark(prompts, jnp.arange(width) >= width - lengths[:, None], vocab),
+        ngrams=None if ngram_size is None else NgramTable.of(prompts, lengths, room, ngram_size, vocab),
+    )
 
 
 def real_slots(request: Request, search: Search) -> Array:
@@ -68,16 +70,14 @@ def real_slots(request: Request, search: Search) -> Array:
     return (slots >= width - request.prompt_lengths[:, None]) & (slots < width + search.step)
 
 
-def adjust(scores: Array, request: Request, search: Search, options: Settings | GenerationOptions) -> Array:
+def adjust(scores: Array, request: Request, search: Search, settings: Settings) -> Array:
     """Applies the options' rules, in transformers' order."""
-    settings = Settings.of(options)
-    step, real = search.step, real_slots(request, search)
-    end, vocab = request.prompts.shape[1] + step, scores.shape[1]
-    seen = rules.mark(search.tokens, real, vocab) if search.seen is None else search.seen
-    scores = rules.penalise(scores, seen, settings.repetition_penalty)
+    step = search.step
+    scores = rules.penalise(scores, search.seen, settings.repetition_penalty)
     if search.ngrams is not None:
         scores = jnp.where(search.ngrams.banned, -jnp.inf, scores)
     elif settings.ngram_size is not None:
+        real, end = real_slots(request, search), request.prompts.shape[1] + step
         scores = rules.ban_repeated_ngrams(scores, search.tokens, real, end, settings.ngram_size)
     if len(settings.eos_ids):
         scores = rules.ban(scores, settings.eos_ids, step < request.fewest)
@@ -86,14 +86,15 @@ def adjust(scores: Array, request: Request, search: Search, options: Settings | 
     if len(settings.forced_eos_ids):
         scores = rules.force(scores, settings.forced_eos_ids, step == request.most - 1)
     if settings.do_sample:
-        at_least = 1 if settings.num_beams == 1 else _candidates_per_beam(settings)
-        scores = rules.keep_likeliest(scores / settings.temperature, settings.top_k, settings.top_p, at_least)
+        scores /= settings.temperature
+    if settings.ranked:
+        top_k, top_p = settings.top_k, settings.top_p
+        scores = rules.keep_likeliest(scores, top_k, top_p, settings.at_least, settings.ranked)
     return scores
 
 
-def pick(logits: Array, request: Request, search: Search, options: Settings | GenerationOptions) -> Search:
+def pick(logits: Array, request: Request, search: Search, settings: Settings) -> Search:
     """Adds each row's likeliest token, or a random one. It writes in place, so a long text costs no more."""
-    settings = Settings.of(options)
     scores = adjust(logits, request, search, settings)
     chosen = (scores + _noise(request, search, scores) if settings.do_sample else scores).argmax(-1)
     slot, rows = request.prompts.shape[1] + search.step, jnp.arange(len(chosen))
@@ -104,23 +105,19 @@ def pick(logits: Array, request: Request, search: Search, options: Settings | Ge
         tokens=tokens,
         stop_states=stop_states,
         done=search.done | ended,
-        lengths=search.lengths + ~search.done,
-        seen=_seen_after(search, slice(None), chosen),
+        lengths=jnp.where(search.done, search.lengths, search.lengths + 1),
+        seen=search.seen.at[rows, chosen].set(True),
         ngrams=None if search.ngrams is None else search.ngrams.added(chosen, slot),
     )
 
 
-def extend_beams(
-    logits: Array, request: Request, search: Search, options: Settings | GenerationOptions
-) -> tuple[Search, Array]:
+def extend_beams(logits: Array, request: Request, search: Search, settings: Settings) -> tuple[Search, Array]:
     """One step of beam search. Also returns the row that each new beam came from."""
-    settings = Settings.of(options)
     beams, vocab, length = settings.num_beams, logits.shape[1], search.step + 1
     scores = adjust(jax.nn.log_softmax(logits), request, search, settings) + search.scores[:, None]
     ranking = scores + _noise(request, search, scores) if settings.do_sample else scores
 
-    # Take enough candidates that `beams` of them go on even if every beam's best choices are EOS.
-    count = min(beams * _candidates_per_beam(settings), beams * vocab)
+    count = beams * min(settings.at_least, vocab)
     choices = lax.top_k(ranking.reshape(-1, beams * vocab), count)[1]  # [prompts, count]
     scores, choices = _best(jnp.take_along_axis(scores.reshape(-1, beams * vocab), choices, 1), choices, count)
     parents = choices // vocab + beams * jnp.arange(len(choices))[:, None]
@@ -151,7 +148,7 @@ def extend_beams(
         done=done.repeat(beams),
         scores=scores.ravel(),
         finished=finished,
-        seen=_seen_after(search, parents, chosen),
+        seen=search.seen[parents].at[jnp.arange(len(chosen)), chosen].set(True),
     )
     return extended, parents
 
@@ -165,12 +162,6 @@ def _check_ends(
     return request.stops.next_state[at], jnp.isin(chosen, settings.eos_ids) | request.stops.completes[at] | is_last
 
 
-def _seen_after(search: Search, parents: Array | slice, chosen: Array) -> Array | None:
-    if search.seen is None:
-        return None
-    return search.seen[parents].at[jnp.arange(len(chosen)), chosen].set(True)
-
-
 def _best(scores: Array, items: Any, count: int) -> tuple[Array, Any]:
     """The highest of scores [prompts, n], with the same entries of each [prompts, n, ...] array in `items`."""
     scores, order = lax.top_k(scores, count)
@@ -180,7 +171,3 @@ def _best(scores: Array, items: Any, count: int) -> tuple[Array, Any]:
 def _noise(request: Request, search: Search, scores: Array) -> Array:
     """Gumbel noise: with it, the highest scores are a sample without replacement. Each row has its own key."""
     return jax.vmap(lambda key: jax.random.gumbel(jax.random.fold_in(key, search.step), scores.shape[1:]))(request.keys)
-
-
-def _candidates_per_beam(settings: Settings) -> int:
-    return max(2, 1 + len(settings.eos_ids))

@@ -1,6 +1,7 @@
 """The model families. They need only JAX, Flax and NumPy."""
 
 from jaxlm.models.base import Model, ModelConfig, Output, Tokens
+from jaxlm.models.decoder import Decoder
 from jaxlm.models.hybrid import Hybrid
 from jaxlm.models.llama import Llama
 from jaxlm.models.mingru import MinGRU, MinLSTM
@@ -28,4 +29,4 @@ def family_name(family: type[Model]) -> str:
     return (REPLACED | {cls: name for name, cls in FAMILIES.items()})[family]
 
 
-__all__ = ["FAMILIES", "Model", "ModelConfig", "Output", "Tokens", "family_name"]
+__all__ = ["FAMILIES", "Decoder", "Model", "ModelConfig", "Output", "Tokens", "family_name"]

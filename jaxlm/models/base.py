@@ -3,19 +3,37 @@
 import dataclasses
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxlm.ops.cross_entropy import Head
+from jaxlm.ops.head import Head
+from jaxlm.util.markers import ADJUSTABLE, COUNT, FRACTION, KERNEL, MAY_CHANGE, Range, marked
 
-MAX_LAYERS = 1000  # each has weights to trace, so a slip of the keyboard would otherwise take hours
+MAX_LAYERS = 1000  # each has weights to trace, so a slip of the keyboard would take hours
 # Whatever a model carries between calls. Every array in it has the batch as its first axis.
 State = Any
-# A weighted sum [batch, ...] and its weight [batch]. Pairs add up over rows, micro-batches and devices.
+# A weighted sum [batch, ...] and its weight [batch], which add up over rows and devices.
 Statistic = tuple[Array, Array]
+
+# Kinds of option that several families have.
+Count = Annotated[int, COUNT]
+Size = Annotated[int | None, COUNT]
+Rate = Annotated[float | None, FRACTION, ADJUSTABLE]
+Chance = Annotated[float, FRACTION, ADJUSTABLE]
+DEPTH = Range(at_least=1, at_most=MAX_LAYERS)
+MaxPositions = Annotated[Size, "Longest context. None means data.seq_len."]
+Activation = Literal["gelu", "gelu_tanh", "relu", "relu_squared", "silu"]
+ScanKernel = Annotated[Literal["auto", "associative", "sequential", "pallas", "pallas_mosaic"], KERNEL]
+
+
+class _Marked:
+    def __init__(self, mark: Any) -> None:
+        self._mark = mark
+
+    def __get__(self, config: Any, cls: type) -> tuple[str, ...]:
+        return marked(cls, self._mark)
 
 
 class Fixed(nnx.Variable):
@@ -48,36 +66,25 @@ class Output(NamedTuple):
 class ModelConfig:
     """The options that all families share."""
 
-    # Options that leave the weights' meaning alone, so they can differ from a pretrained checkpoint's.
-    ADJUSTABLE: ClassVar[tuple[str, ...]] = ("dropout", "remat", "scan_layers")
-    # Options that pick a kernel for training. Decoding and exports leave them at "auto", so that they run anywhere.
-    KERNELS: ClassVar[tuple[str, ...]] = ()
-    # Integer options for which 0 makes sense.
-    MAY_BE_ZERO: ClassVar[tuple[str, ...]] = ()
-
-    vocab_size: Annotated[int, "Rows of the embedding. Set from the tokenizer."] = 256
-    d_model: Annotated[int, "Width of the residual stream."] = 128
-    n_layers: Annotated[int, "Number of blocks."] = 4
-    d_ff: Annotated[int | None, "Width of the MLP. None means 4 x d_model."] = None
-    dropout: Annotated[float, "Dropout rate."] = 0.0
+    vocab_size: Annotated[Count, "Rows of the embedding. Set from the tokenizer."] = 256
+    d_model: Annotated[Count, "Width of the residual stream."] = 128
+    n_layers: Annotated[int, "Number of blocks.", DEPTH] = 4
+    d_ff: Annotated[Size, "Width of the MLP. None means 4 x d_model."] = None
+    dropout: Annotated[Chance, "Dropout rate."] = 0.0
     tie_head: Annotated[bool, "Use the embedding as the output head."] = True
-    remat: Annotated[bool, "Recompute each block in the backward pass, to save memory."] = False
+    remat: Annotated[bool, "Recompute each block in the backward pass, to save memory.", ADJUSTABLE, MAY_CHANGE] = False
     scan_layers: Annotated[
         bool | None,
         "Compile repeated blocks as one loop. None does so in training, for over 16 blocks.",
+        ADJUSTABLE,
+        MAY_CHANGE,
     ] = None
 
+    ADJUSTABLE = _Marked(ADJUSTABLE)
+    KERNELS = _Marked(KERNEL)
+
     def __post_init__(self) -> None:
-        ours = next(cls for cls in type(self).__mro__ if cls.__module__.startswith("jaxlm."))
-        sizes = {field.name for field in dataclasses.fields(ours)}  # a user's own numbers may mean anything
-        for name, value in vars(self).items():
-            if name.endswith(("dropout", "layerdrop")) and isinstance(value, int | float) and not 0 <= value < 1:
-                raise ValueError(f"model.{name} must be at least 0 and less than 1, not {value}.")
-            is_size = name in sizes and not name.endswith(("dropout", "layerdrop", "_id", *self.MAY_BE_ZERO))
-            if is_size and type(value) is int and value < 1:
-                raise ValueError(f"model.{name} must be at least 1, not {value}.")
-            if name in sizes and name.endswith("layers") and (value or 0) > MAX_LAYERS:
-                raise ValueError(f"model.{name} is {value}, and the limit is {MAX_LAYERS:,}.")
+        """For a family's checks across options. Raise a ValueError."""
 
     @property
     def mlp_width(self) -> int:
@@ -92,24 +99,31 @@ class ModelConfig:
 class AttentionConfig(ModelConfig):
     """The options that families with attention share."""
 
-    ADJUSTABLE = (*ModelConfig.ADJUSTABLE, "attention_dropout", "attention")
-    KERNELS: ClassVar[tuple[str, ...]] = ("attention",)
-
-    n_heads: Annotated[int, "Attention heads."] = 4
-    attention_dropout: Annotated[float | None, "Dropout on attention weights. None means model.dropout."] = None
+    n_heads: Annotated[Count, "Attention heads."] = 4
+    attention_dropout: Annotated[Rate, "Dropout on attention weights. None means model.dropout."] = None
     attention: Annotated[
-        Literal["auto", "plain", "blockwise", "cudnn", "splash"], "The kernel that training attends with."
+        Literal["auto", "plain", "blockwise", "cudnn", "splash", "tokamax"],
+        "The kernel that training attends with.",
+        KERNEL,
     ] = "auto"
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         self.head_dim  # noqa: B018 (raises if the heads do not fit)
 
     @property
     def head_dim(self) -> int:
-        if self.d_model % self.n_heads:
-            raise ValueError(f"model.d_model ({self.d_model}) must be divisible by model.n_heads ({self.n_heads}).")
-        return self.d_model // self.n_heads
+        return self.quotient("d_model", "n_heads")
+
+    def quotient(self, first: str, second: str) -> int:
+        """One option divided by another, which must leave no remainder."""
+        a, b = getattr(self, first), getattr(self, second)
+        if a % b:
+            raise ValueError(f"model.{first} ({a}) must be divisible by model.{second} ({b}).")
+        return a // b
+
+    def require_even_heads(self, key: str = "model.d_model / model.n_heads") -> None:
+        if self.head_dim % 2:
+            raise ValueError(f"Rotary positions need an even {key}, not {self.head_dim}.")
 
     def attention_options(self) -> dict[str, Any]:
         """For `ops.attention` and `layers.Attention`."""
@@ -178,7 +192,8 @@ class Model(nnx.Module):
     @property
     def product_dtype(self) -> Any:
         """The type that its matrices have been cast to, which a cache has too."""
-        return min((x.dtype for x in jax.tree.leaves(nnx.state(self, nnx.Param))), key=lambda dtype: dtype.itemsize)
+        weights = nnx.to_flat_state(nnx.state(self, nnx.Param))
+        return min((x.dtype for _, x in weights), key=lambda dtype: dtype.itemsize)
 
     @property
     def max_positions(self) -> int | None:

@@ -19,6 +19,7 @@ from jaxlm.models.layers import Adapter, Linear, Role
 from jaxlm.models.layers.roles import Kind, kind_of
 from jaxlm.models.layers.stack import MOST_UNROLLED, Stacked, period_of
 from jaxlm.ops.shards import Shard
+from jaxlm.util.markers import KERNEL, marked
 
 Params = dict[str, Any]
 LAYER = "layer"  # the first axis of each of `Blueprint.stacks`
@@ -157,7 +158,7 @@ class Blueprint:
         return dataclasses.replace(self, config=dataclasses.replace(self.config, **options))
 
     def with_default_kernels(self) -> Self:
-        return self.with_options(**dict.fromkeys(self.config.KERNELS, "auto"))
+        return self.with_options(**dict.fromkeys(marked(type(self.config), KERNEL), "auto"))
 
     def initialise(self, key: jax.Array) -> Params:
         """Fresh weights."""

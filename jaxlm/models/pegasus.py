@@ -9,34 +9,32 @@ from flax import nnx
 from jax import Array, lax
 
 from jaxlm import ops
-from jaxlm.models.base import Fixed
-from jaxlm.models.layers import MLP, Attention, Cache, Context, Embed, Linear, Norm, Role, keys_from, released
+from jaxlm.models.base import Chance, Fixed, Rate, Size, State
+from jaxlm.models.decoder import untied_head
+from jaxlm.models.layers import MLP, Attention, Block, Context, Embed, Norm, Role, keys_from
 from jaxlm.models.layers.roles import Kind
-from jaxlm.models.seq2seq import Block, EmbeddingsConfig, EncoderDecoder, Memory, Stack
-from jaxlm.ops.cross_entropy import Head
+from jaxlm.models.seq2seq import EncoderDecoder, Seq2SeqConfig, Side
+from jaxlm.ops.head import Head
 
 STD = 0.02
+Activation = Annotated[Literal["gelu", "gelu_tanh", "relu", "silu"], "The MLP's activation."]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PegasusConfig(EmbeddingsConfig):
-    ADJUSTABLE = (*EmbeddingsConfig.ADJUSTABLE, "activation_dropout", "encoder_layerdrop", "decoder_layerdrop")
-
-    max_positions: Annotated[int | None, "Longest source or target. None means the data's longer limit."] = None
-    activation: Annotated[Literal["gelu", "gelu_tanh", "relu", "silu"], "The MLP's activation."] = "relu"
-    activation_dropout: Annotated[float | None, "Dropout inside the MLP. None means model.dropout."] = None
+class PegasusConfig(Seq2SeqConfig):
+    max_positions: Annotated[Size, "Longest source or target. None means the data's longer limit."] = None
+    activation: Activation = "relu"
+    activation_dropout: Annotated[Rate, "Dropout inside the MLP. None means model.dropout."] = None
     scale_embedding: Annotated[bool, "Multiply the embeddings by sqrt(d_model)."] = True
-    decoder_heads: Annotated[int | None, "Attention heads in the decoder. None means model.n_heads."] = None
-    decoder_d_ff: Annotated[int | None, "Width of the decoder's MLP. None means the encoder's."] = None
-    encoder_layerdrop: Annotated[float, "The chance that training skips each block of the encoder."] = 0.0
-    decoder_layerdrop: Annotated[float, "The chance that training skips each block of the decoder."] = 0.0
+    decoder_heads: Annotated[Size, "Attention heads in the decoder. None means model.n_heads."] = None
+    decoder_d_ff: Annotated[Size, "Width of the decoder's MLP. None means the encoder's."] = None
+    encoder_layerdrop: Annotated[Chance, "The chance that training skips each block of the encoder."] = 0.0
+    decoder_layerdrop: Annotated[Chance, "The chance that training skips each block of the decoder."] = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.d_model % self.decoder_n_heads:
-            raise ValueError(
-                f"model.d_model ({self.d_model}) must be divisible by model.decoder_heads ({self.decoder_heads})."
-            )
+        if self.decoder_heads:
+            self.quotient("d_model", "decoder_heads")
 
     @property
     def decoder_n_heads(self) -> int:
@@ -49,7 +47,7 @@ class PegasusConfig(EmbeddingsConfig):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BartConfig(PegasusConfig):
-    activation: Annotated[Literal["gelu", "gelu_tanh", "relu", "silu"], "The MLP's activation."] = "gelu"
+    activation: Activation = "gelu"
     scale_embedding: Annotated[bool, "Multiply the embeddings by sqrt(d_model)."] = False
 
 
@@ -59,26 +57,29 @@ def sinusoids(length: int, width: int) -> np.ndarray:
     return np.concatenate([np.sin(angles), np.cos(angles[:, : width // 2])], axis=1).astype(np.float32)
 
 
-class Side(Stack):
-    """The encoder or the decoder."""
-
-    def __init__(self, config: PegasusConfig, *, decoder: bool, bart: bool, rngs: nnx.Rngs) -> None:
+class PegasusSide(Side):
+    def __init__(self, config: PegasusConfig, *, decoder: bool, rngs: nnx.Rngs) -> None:
         if config.max_positions is None:
             raise ValueError("This model needs max_positions, the size of its position table.")
-        width = config.d_model
+        width, bart = config.d_model, isinstance(config, BartConfig)
         options, mlp_rate = config.attention_options(), config.rate(config.activation_dropout)
         heads = config.decoder_n_heads if decoder else config.n_heads
         mlp_width = config.decoder_mlp_width if decoder else config.mlp_width
 
+        def attention(causal: bool) -> Attention:
+            return Attention(width, heads, width // heads, std=STD, causal=causal, rngs=rngs, **options)
+
         def block() -> Block:
+            mlp = MLP(width, mlp_width, config.activation, std=STD, dropout=mlp_rate, rngs=rngs)
             return Block(
-                lambda: Attention(width, heads, width // heads, std=STD, rngs=rngs, **options),
-                MLP(width, mlp_width, config.activation, std=STD, dropout=mlp_rate, rngs=rngs),
+                attention(causal=decoder),
+                mlp,
                 lambda: Norm(width),
-                decoder=decoder,
+                cross=attention(causal=False) if decoder else None,
                 norm_first=not bart,
                 dropout=config.dropout,
                 layerdrop=config.decoder_layerdrop if decoder else config.encoder_layerdrop,
+                name="attention",
             )
 
         self.blocks = nnx.List(block() for _ in range(config.decoder_depth if decoder else config.n_layers))
@@ -90,10 +91,7 @@ class Side(Stack):
             self.sinusoids = Fixed(table, kind=Kind(Role.EMBEDDING, ("position", "width")))
         self.config, self.bart = config, bart
 
-    @released.also_called_as(released.side_call)
-    def __call__(
-        self, x: Array, cache: Cache | None, memory: Memory | None, context: Context
-    ) -> tuple[Array, Cache | None]:
+    def __call__(self, x: Array, cache: State, memory: Any, context: Context) -> tuple[Array, State]:
         keys = keys_from(context.key)
         if self.bart:
             x = self.norm(x + self.positions(context.positions + 2))
@@ -108,27 +106,19 @@ class Pegasus(EncoderDecoder):
     Config = PegasusConfig
 
     def __init__(self, config: PegasusConfig, *, rngs: nnx.Rngs) -> None:
-        width, vocab, bart = config.d_model, config.vocab_size, isinstance(config, BartConfig)
+        width, vocab = config.d_model, config.vocab_size
         self.config = config
         self.embed = Embed(vocab, width, std=STD, rngs=rngs)
-        self.encoder = Side(config, decoder=False, bart=bart, rngs=rngs)
-        self.decoder = Side(config, decoder=True, bart=bart, rngs=rngs)
-        self.lm_head = None if config.tie_head else Linear(width, vocab, std=STD, bias=False, rngs=rngs)
+        self.encoder = PegasusSide(config, decoder=False, rngs=rngs)
+        self.decoder = PegasusSide(config, decoder=True, rngs=rngs)
+        self.lm_head = untied_head(config, rngs=rngs)
         self.logits_bias = Fixed(jnp.zeros(vocab), kind=Kind(Role.VECTOR, ("vocab",)))
-        self.decoder_embed: Any = None if config.share_embedding else Embed(vocab, width, std=STD, rngs=rngs)
+        self.decoder_embed = None if config.share_embedding else Embed(vocab, width, std=STD, rngs=rngs)
 
-    def initial_state(self, batch: int, length: int) -> Cache:
-        config, heads = self.config, self.config.decoder_n_heads
-        return Cache.empty(config.decoder_depth, batch, heads, length, config.d_model // heads, self.product_dtype)
-
-    def lookup(self, ids: Array) -> Array:
-        return self._rows(self.embed, ids)
-
-    def decoder_lookup(self, ids: Array) -> Array:
-        return self.lookup(ids) if self.config.share_embedding else self._rows(self.decoder_embed, ids)
-
-    def _rows(self, table: Embed, ids: Array) -> Array:
-        x = table(ids) * (self.config.d_model**0.5 if self.config.scale_embedding else 1.0)
+    def lookup(self, ids: Array, *, decoder: bool = False) -> Array:
+        x = super().lookup(ids, decoder=decoder)
+        if self.config.scale_embedding:
+            x *= self.config.d_model**0.5
         # As in PyTorch, reading the pad id's row does not train it, even where Pegasus starts a target with it.
         return jnp.where(ids[..., None] == self.config.pad_id, lax.stop_gradient(x), x)
 

@@ -1,7 +1,8 @@
-"""A transformer of adaptive depth: base blocks, a router, then one shared block applied as often as the router says.
+"""A transformer of adaptive depth: base blocks, then one shared block, as often as a router says.
 
-Token and expert routing follow Mixture-of-Recursions (Bae et al., 2025). At each depth only the tokens still active are
-attended to and cached, so a token that has left costs nothing when decoding, and cached decoding equals the full pass.
+Token and expert routing follow Mixture-of-Recursions (Bae et al., 2025). At each depth only the
+tokens still active are attended to and cached. So a token that has left costs nothing when
+decoding, and cached decoding equals the full pass.
 """
 
 import dataclasses
@@ -14,62 +15,48 @@ from flax import nnx
 from jax import Array, lax
 
 from jaxlm.models import layers
-from jaxlm.models.base import AttentionConfig, Model, Output, Statistic, Tokens
+from jaxlm.models.base import AttentionConfig, MaxPositions, Model, Output, State, Statistic, Tokens
+from jaxlm.models.decoder import untied_head
 from jaxlm.models.experts import choose_and_recurse
-from jaxlm.models.layers import (
-    MLP,
-    Attention,
-    Cache,
-    Context,
-    Embed,
-    KeysValues,
-    LayerCache,
-    Linear,
-    Norm,
-    Rotary,
-    released,
-    run_stack,
-    watch,
-)
+from jaxlm.models.layers import Context, KeysValues, LayerCache, Norm, run_stack, watch
 from jaxlm.models.layers.mixer import nth_key
-from jaxlm.models.routers import PERPLEXITY_BOUNDS as PERPLEXITY_BOUNDS
-from jaxlm.models.routers import ROUTER_Z_LOSS as ROUTER_Z_LOSS
-from jaxlm.models.routers import STD, ExpertRouter, SequenceRouter, TokenRouter
+from jaxlm.models.routers import ROUTERS, STD
 from jaxlm.ops import shards
+from jaxlm.util.markers import ADJUSTABLE, Range
+
+Knob = Annotated[float, ADJUSTABLE]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RecursiveConfig(AttentionConfig):
-    ADJUSTABLE = (*AttentionConfig.ADJUSTABLE, "router_weight", "depth_cost", "halt_threshold")
-
     n_layers: Annotated[int, "Base blocks, before the shared one."] = 4
-    max_positions: Annotated[int | None, "Longest context. None means data.seq_len."] = None
+    max_positions: MaxPositions = None
     routing: Annotated[
         Literal["token", "expert", "sequence", "fixed"],
         "Who chooses: each token its depth, each depth its tokens, the whole sequence its depth, or nobody.",
     ] = "token"
-    depths: Annotated[tuple[int, ...], "The depths to pick from. Fixed and expert routing read only the last."] = (
-        1,
-        3,
-        5,
-    )
-    router_weight: Annotated[float, "Weight of the balance loss (token) or the router's loss (sequence)."] = 0.1
-    depth_cost: Annotated[float, "Loss added for each expected pass of the shared block (token routing)."] = 0.0
-    halt_threshold: Annotated[float, "Outside training, a token stops once its halting score passes this."] = 0.95
+    depths: Annotated[
+        tuple[int, ...],
+        "The depths to pick from. Fixed and expert routing read only the last.",
+    ] = (1, 3, 5)
+    router_weight: Annotated[Knob, "Weight of the balance loss (token) or the router's loss (sequence)."] = 0.1
+    depth_cost: Annotated[Knob, "Loss added for each expected pass of the shared block (token routing)."] = 0.0
+    halt_threshold: Annotated[
+        Knob,
+        "Outside training, a token stops once its halting score passes this.",
+        Range(at_least=0, at_most=1),
+    ] = 0.95
     expert_scale: Annotated[float, "The largest part of a pass's update that a token takes (expert routing)."] = 0.1
     norm_eps: Annotated[float, "LayerNorm's epsilon."] = 1e-5
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.head_dim % 2:
-            raise ValueError(f"Rotary positions need an even model.d_model / model.n_heads, not {self.head_dim}.")
+        self.require_even_heads()
+        depths, example = self.depths, f"such as 1,3,5, not {self.depths}"
         if self.routing == "sequence":  # as in the script, a class of text may have any depth, even 0
-            if len(self.depths) != 3 or min(self.depths) < 0 or not any(self.depths):
-                raise ValueError(f"Sequence routing needs three model.depths, such as 1,3,5, not {self.depths}.")
-        elif not self.depths or self.depths[0] < 1 or list(self.depths) != sorted(self.depths):
-            raise ValueError(f"model.depths must be positive and ascending, such as 1,3,5, not {self.depths}.")
-        if not 0 <= self.halt_threshold <= 1:
-            raise ValueError(f"model.halt_threshold must be from 0 to 1 (1 never halts), not {self.halt_threshold}.")
+            if len(depths) != 3 or min(depths) < 0 or not any(depths):
+                raise ValueError(f"Sequence routing needs three model.depths, {example}.")
+        elif not depths or depths[0] < 1 or list(depths) != sorted(depths):
+            raise ValueError(f"model.depths must be positive and ascending, {example}.")
 
 
 class DepthCaches(NamedTuple):
@@ -80,8 +67,8 @@ class DepthCaches(NamedTuple):
 
 
 class RecursiveState(NamedTuple):
-    base: Any  # a Cache
-    shared: Any  # DepthCaches
+    base: list[LayerCache]
+    shared: DepthCaches
 
 
 class Recursion(NamedTuple):
@@ -93,21 +80,17 @@ class Recursion(NamedTuple):
     caches: DepthCaches | None
 
 
-class Block(layers.Block):
-    """The shared block, with rotary attention."""
-
-    def __init__(self, config: RecursiveConfig, *, rngs: nnx.Rngs) -> None:
-        width, options = config.d_model, config.attention_options()
-        super().__init__(
-            Attention(width, config.n_heads, config.head_dim, std=STD, rotary=Rotary(), rngs=rngs, **options),
-            MLP(width, config.mlp_width, "gelu", std=STD, dropout=config.dropout, rngs=rngs),
-            lambda: Norm(width, eps=config.norm_eps),
-            dropout=config.dropout,
-            drop_mixer=False,
-            name="attention",
-        )
-
-    __call__ = released.also_called_as(released.recursive_block_call)(layers.Block.__call__)
+def _block(config: RecursiveConfig, rngs: nnx.Rngs) -> layers.Block:
+    width, heads, options = config.d_model, config.n_heads, config.attention_options()
+    rotary = layers.Rotary()
+    return layers.Block(
+        layers.Attention(width, heads, width // heads, std=STD, rotary=rotary, rngs=rngs, **options),
+        layers.MLP(width, config.mlp_width, "gelu", std=STD, dropout=config.dropout, rngs=rngs),
+        lambda: Norm(width, eps=config.norm_eps),
+        dropout=config.dropout,
+        drop_mixer=False,
+        name="attention",
+    )
 
 
 class Recursive(Model):
@@ -115,14 +98,13 @@ class Recursive(Model):
     block_lists = ("blocks",)
 
     def __init__(self, config: RecursiveConfig, *, rngs: nnx.Rngs) -> None:
-        width, vocab = config.d_model, config.vocab_size
         self.config = config
-        self.embed = Embed(vocab, width, std=STD, rngs=rngs)
-        self.blocks = nnx.List(Block(config, rngs=rngs) for _ in range(config.n_layers))
-        self.shared = Block(config, rngs=rngs)
-        self.final_norm = Norm(width, eps=config.norm_eps)
-        self.lm_head = None if config.tie_head else Linear(width, vocab, std=STD, bias=False, rngs=rngs)
-        router = {"token": TokenRouter, "expert": ExpertRouter, "sequence": SequenceRouter}.get(config.routing)
+        self.embed = layers.Embed(config.vocab_size, config.d_model, std=STD, rngs=rngs)
+        self.blocks = nnx.List(_block(config, rngs) for _ in range(config.n_layers))
+        self.shared = _block(config, rngs)
+        self.final_norm = Norm(config.d_model, eps=config.norm_eps)
+        self.lm_head = untied_head(config, rngs=rngs)
+        router = ROUTERS.get(config.routing)
         self.router: Any = None if router is None else router(config, rngs=rngs)
 
     @property
@@ -130,21 +112,19 @@ class Recursive(Model):
         return self.config.routing != "sequence"
 
     def initial_state(self, batch: int, length: int) -> RecursiveState:
-        base = Cache.joined([block.initial_state(batch, length) for block in self.blocks])
+        base = [block.initial_state(batch, length) for block in self.blocks]
         one = self.shared.initial_state(batch, length)
         deepest = max(self.config.depths)
-        per_depth = jax.tree.map(lambda x: jnp.stack([x] * deepest, 1), DepthCaches(one.seen, one.segments))
-        return RecursiveState(base, per_depth)
+        shared = DepthCaches(one.seen, one.segments)
+        return RecursiveState(base, jax.tree.map(lambda x: jnp.stack([x] * deepest, 1), shared))
 
-    def __call__(
-        self, tokens: Tokens, state: RecursiveState | None = None, *, memory: Any = None, key: Array | None = None
-    ) -> Output:
+    def __call__(self, tokens: Tokens, state: State = None, *, memory: Any = None, key: Array | None = None) -> Output:
         """A key means training: no token then halts early, and experts choose among a whole row's tokens."""
         if state is not None and not self.is_causal:
             raise ValueError("Sequence routing reads the whole text at once, so it has no cache.")
         config = self.config
         context = Context(tokens.segments, tokens.positions, key)
-        caches = None if state is None else Cache.split(state.base)
+        caches = None if state is None else state.base
         x, caches = run_stack(self.blocks, self.embed(tokens.ids), caches, context, **config.stack_options())
 
         keys = (nth_key(key, n) for n in itertools.count(config.n_layers))  # the blocks took the first ones
@@ -174,7 +154,7 @@ class Recursive(Model):
                 losses["halting"] = self.router.halting_loss(trail, x + confidence * (trail - x), depth)
 
         if state is not None:
-            state = RecursiveState(Cache.joined(caches), end.caches)
+            state = RecursiveState(caches, end.caches)
         return Output(self.final_norm(hidden), state, self._depth_metrics(end.passes, context.real), losses, logits)
 
     def auxiliary_losses(self, output: Output, token_losses: Array, weights: Array) -> dict[str, Array]:
@@ -196,7 +176,7 @@ class Recursive(Model):
             cache = None
             if state is not None:
                 seen, segments = jax.tree.map(lambda stack: stack[:, level], loop.caches)
-                cache = LayerCache(seen, segments, state.base.filled)
+                cache = state.base[0]._replace(seen=seen, segments=segments)  # as far filled
             among_active = context._replace(active=loop.active)
             y, (cache,) = run_stack([block], loop.x, [cache], among_active, remat=config.remat, first_key=level)
             caches = None

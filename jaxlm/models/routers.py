@@ -114,6 +114,9 @@ class SequenceRouter(nnx.Module):
         return -self.config.router_weight * chosen
 
 
+ROUTERS: dict[str, Any] = {"token": TokenRouter, "expert": ExpertRouter, "sequence": SequenceRouter}
+
+
 def _row_mean(x: Array, real: Array) -> Array:
     """[batch, time, n] -> [batch, n], over real tokens."""
     return jnp.where(real[..., None], x, 0).sum(1) / jnp.maximum(real.sum(1, keepdims=True), 1)

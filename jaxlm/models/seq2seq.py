@@ -1,34 +1,22 @@
-"""What the encoder-decoder families share: the block, the stack of blocks and the two calls."""
+"""What the encoder-decoder families share: their options, a stack of blocks and the two calls."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple
 
 import jax
 from flax import nnx
 from jax import Array
 
-from jaxlm.models import layers
-from jaxlm.models.base import AttentionConfig, Model, Output, Tokens
-from jaxlm.models.layers import MLP, Attention, Cache, Context, KeysValues, Norm, Source, released, run_stack
+from jaxlm.models.base import DEPTH, AttentionConfig, Model, Output, State, Tokens
+from jaxlm.models.layers import Context, KeysValues, Source, run_stack
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Seq2SeqConfig(AttentionConfig):
     n_layers: Annotated[int, "Blocks in the encoder."] = 4
-    decoder_layers: Annotated[int | None, "Blocks in the decoder. None means model.n_layers."] = None
+    decoder_layers: Annotated[int | None, "Blocks in the decoder. None means model.n_layers.", DEPTH] = None
     start_id: Annotated[int, "The decoder's first input. Set from the tokenizer."] = 0
     pad_id: Annotated[int, "The padding token. Set from the tokenizer."] = 0
-
-    @property
-    def decoder_depth(self) -> int:
-        return self.n_layers if self.decoder_layers is None else self.decoder_layers
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class EmbeddingsConfig(Seq2SeqConfig):
-    """For the families whose decoder may have a `decoder_embed`."""
-
     share_embedding: Annotated[bool, "The decoder reads the encoder's embedding, and has none of its own."] = True
 
     def __post_init__(self) -> None:
@@ -36,86 +24,58 @@ class EmbeddingsConfig(Seq2SeqConfig):
         if self.tie_head and not self.share_embedding:
             raise ValueError("model.share_embedding=false needs model.tie_head=false.")
 
+    @property
+    def decoder_depth(self) -> int:
+        return self.n_layers if self.decoder_layers is None else self.decoder_layers
+
 
 class Memory(NamedTuple):
-    """An encoded source, as each decoder block's keys and values. All the beams of a source share it."""
+    """An encoded source, as each decoder block's keys and values. A source's beams share it."""
 
     layers: list[KeysValues]
     segments: Array  # [sources, source time]
 
 
-class Block(layers.Block):
-    """The shared block, with a second attention layer if it is a decoder's."""
-
-    def __init__(
-        self,
-        attention: Callable[[], Attention],
-        mlp: MLP,
-        norm: Callable[[], Norm],
-        *,
-        decoder: bool,
-        norm_first: bool,
-        dropout: float,
-        layerdrop: float = 0.0,
-    ) -> None:
-        own = attention()
-        own.causal = decoder
-        cross = attention() if decoder else None
-        super().__init__(
-            own, mlp, norm, cross=cross, norm_first=norm_first, dropout=dropout, layerdrop=layerdrop, name="attention"
-        )
-
-    __call__ = released.also_called_as(released.seq2seq_block_call)(layers.Block.__call__)
-
-
-class Stack(nnx.Module):
+class Side(nnx.Module):
     """An encoder or a decoder. A family's `__call__` adds positions and norms around `run`."""
 
     blocks: nnx.List
-    config: Seq2SeqConfig
-    run_blocks = released.run_blocks
+    config: Any
 
-    @released.also_called_as(released.side_call)
-    def __call__(
-        self, x: Array, cache: Cache | None, memory: Memory | None, context: Context
-    ) -> tuple[Array, Cache | None]:
-        """Embeddings [batch, time, d_model] -> hidden states of the same shape, and the next cache."""
-        raise NotImplementedError
-
-    def run(self, x: Array, cache: Cache | None, memory: Memory | None, context: Context) -> tuple[Array, Cache | None]:
-        sources = None if memory is None else [Source(seen, memory.segments) for seen in memory.layers]
+    def run(self, x: Array, state: State, memory: Memory | None, context: Context) -> tuple[Array, State]:
+        """[batch, time, d_model] -> the same shape, and the blocks' next KV caches."""
+        sources = None if memory is None else [Source(x, memory.segments) for x in memory.layers]
         options = self.config.stack_options()
-        x, caches = run_stack(self.blocks, x, Cache.split(cache), context, sources=sources, **options)
-        return x, Cache.joined(caches)
+        x, caches = run_stack(self.blocks, x, state, context, sources=sources, **options)
+        return x, None if state is None else caches
 
 
 class EncoderDecoder(Model):
     is_encoder_decoder = True
     block_lists = ("encoder.blocks", "decoder.blocks")
-    encoder: Stack
-    decoder: Stack
+    encoder: Any
+    decoder: Any
+    decoder_embed: Any  # None if it shares the encoder's
 
-    def lookup(self, ids: Array) -> Array:
-        return self.embed(ids)
+    def lookup(self, ids: Array, *, decoder: bool = False) -> Array:
+        has_own_table = decoder and self.decoder_embed is not None
+        return self.decoder_embed(ids) if has_own_table else self.embed(ids)
 
-    def decoder_lookup(self, ids: Array) -> Array:
-        return self.lookup(ids)
-
-    def initial_state(self, batch: int, length: int) -> Any:
-        config, dtype = self.config, self.product_dtype
-        return Cache.empty(config.decoder_depth, batch, config.n_heads, length, config.head_dim, dtype)
+    def initial_state(self, batch: int, length: int) -> State:
+        return [block.initial_state(batch, length) for block in self.decoder.blocks]
 
     def encode(self, source: Tokens, *, key: Array | None = None) -> Memory:
+        context = Context(source.segments, source.positions, key)
         with jax.named_scope("encoder"):
-            hidden, _ = released.call_side(self.encoder, self.lookup(source.ids), source, None, None, key)
-            return Memory([block.cross.project(hidden) for block in self.decoder.blocks], source.segments)
+            hidden, _ = self.encoder(self.lookup(source.ids), None, None, context)
+            seen = [block.cross.project(hidden) for block in self.decoder.blocks]
+        return Memory(seen, source.segments)
 
-    def __call__(
-        self, tokens: Tokens, state: Cache | None = None, *, memory: Memory | None = None, key: Array | None = None
-    ) -> Output:
+    def __call__(self, tokens: Tokens, state: State = None, *, memory: Any = None, key: Array | None = None) -> Output:
         if memory is None:
             raise ValueError("An encoder-decoder needs `memory=model.encode(source)`.")
+        context = Context(tokens.segments, tokens.positions, key)
         with jax.named_scope("decoder"):
-            x = self.decoder_lookup(tokens.ids)
-            hidden, state = released.call_side(self.decoder, x, tokens, state, memory, key)
+            x = self.lookup(tokens.ids, decoder=True)
+            hidden, state = self.decoder(x, state, memory, context)
         return Output(hidden, state, {}, {})

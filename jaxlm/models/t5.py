@@ -9,18 +9,20 @@ from flax import nnx
 from jax import Array
 
 from jaxlm import ops
-from jaxlm.models.layers import MLP, Attention, Cache, Context, Embed, Linear, Norm, Role, View, keys_from, released
-from jaxlm.models.seq2seq import Block, EmbeddingsConfig, EncoderDecoder, Memory, Stack
+from jaxlm.models.base import Count, Size, State
+from jaxlm.models.decoder import untied_head
+from jaxlm.models.layers import MLP, Attention, Block, Context, Embed, Norm, Role, keys_from
+from jaxlm.models.seq2seq import EncoderDecoder, Seq2SeqConfig, Side
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class T5Config(EmbeddingsConfig):
-    d_head: Annotated[int | None, "Width of a head. None means d_model / n_heads."] = None
+class T5Config(Seq2SeqConfig):
+    d_head: Annotated[Size, "Width of a head. None means d_model / n_heads."] = None
     activation: Annotated[Literal["gelu", "gelu_tanh", "relu", "silu"], "The MLP's activation."] = "relu"
     gated: Annotated[bool, "Gate the MLP, as Flan-T5 does."] = False
     scale_output: Annotated[bool, "Divide the decoder's output by sqrt(d_model)."] = True
-    position_buckets: Annotated[int, "Classes of relative distance."] = 32
-    max_distance: Annotated[int, "Distances from this one on share a class."] = 128
+    position_buckets: Annotated[Count, "Classes of relative distance."] = 32
+    max_distance: Annotated[Count, "Distances from this one on share a class."] = 128
     norm_eps: Annotated[float, "RMSNorm's epsilon."] = 1e-6
 
     @property
@@ -38,19 +40,13 @@ def distance_classes(buckets: int, max_distance: int) -> np.ndarray:
     )
 
 
-class Side(Stack):
-    """The encoder or the decoder."""
-
-    config: T5Config
-
+class T5Side(Side):
     def __init__(self, config: T5Config, *, decoder: bool, rngs: nnx.Rngs) -> None:
         width, d_ff, std = config.d_model, config.mlp_width, config.d_model**-0.5
 
-        def attention() -> Attention:
-            options = config.attention_options()
-            return Attention(
-                width, config.n_heads, config.head_dim, std=std, bias=False, scale=1.0, rngs=rngs, **options
-            )
+        def attention(causal: bool) -> Attention:
+            options = config.attention_options() | {"bias": False, "scale": 1.0, "causal": causal}
+            return Attention(width, config.n_heads, config.head_dim, std=std, rngs=rngs, **options)
 
         def norm() -> Norm:
             return Norm(width, eps=config.norm_eps, rms=True)
@@ -67,7 +63,9 @@ class Side(Stack):
                 dropout=config.dropout,
                 rngs=rngs,
             )
-            return Block(attention, mlp, norm, decoder=decoder, norm_first=True, dropout=config.dropout)
+            own = attention(causal=decoder)
+            cross = attention(causal=False) if decoder else None
+            return Block(own, mlp, norm, cross=cross, dropout=config.dropout, name="attention")
 
         self.blocks = nnx.List(block() for _ in range(config.decoder_depth if decoder else config.n_layers))
         self.position_bias = Embed(
@@ -76,10 +74,10 @@ class Side(Stack):
         self.norm = norm()
         self.config, self.is_decoder = config, decoder
 
-    def relative_bias(self, view: ops.Mask | View) -> Array:
+    def relative_bias(self, mask: ops.Mask) -> Array:
         """[batch or 1, heads, time, span]. A document's tokens fill consecutive slots, so slots measure distance."""
         config = self.config
-        behind = view.distances()  # [batch or 1, time, span]
+        behind = mask.distances()  # [batch or 1, time, span]
         # The encoder also looks ahead, and spends half of its classes on that.
         buckets = config.position_buckets if self.is_decoder else config.position_buckets // 2
         table = jnp.asarray(distance_classes(buckets, config.max_distance))
@@ -88,13 +86,10 @@ class Side(Stack):
             classes = jnp.where(behind < 0, classes + buckets, classes)
         return self.position_bias(classes).transpose(0, 3, 1, 2)
 
-    @released.also_called_as(released.side_call)
-    def __call__(
-        self, x: Array, cache: Cache | None, memory: Memory | None, context: Context
-    ) -> tuple[Array, Cache | None]:
+    def __call__(self, x: Array, cache: State, memory: Any, context: Context) -> tuple[Array, State]:
         config, keys = self.config, keys_from(context.key)
         x = ops.dropout(x, config.dropout, next(keys))
-        bias = self.relative_bias(context.mask(cache, causal=self.is_decoder))
+        bias = self.relative_bias(context.mask(cache and cache[0], causal=self.is_decoder))
         x, cache = self.run(x, cache, memory, context._replace(key=next(keys), bias=bias))
         x = ops.dropout(self.norm(x), config.dropout, next(keys))
         if self.is_decoder and config.scale_output:
@@ -109,10 +104,7 @@ class T5(EncoderDecoder):
         width, vocab = config.d_model, config.vocab_size
         self.config = config
         self.embed = Embed(vocab, width, std=1.0, rngs=rngs)
-        self.encoder = Side(config, decoder=False, rngs=rngs)
-        self.decoder = Side(config, decoder=True, rngs=rngs)
-        self.lm_head = None if config.tie_head else Linear(width, vocab, std=width**-0.5, bias=False, rngs=rngs)
-        self.decoder_embed: Any = None if config.share_embedding else Embed(vocab, width, std=1.0, rngs=rngs)
-
-    def decoder_lookup(self, ids: Array) -> Array:
-        return self.lookup(ids) if self.config.share_embedding else self.decoder_embed(ids)
+        self.encoder = T5Side(config, decoder=False, rngs=rngs)
+        self.decoder = T5Side(config, decoder=True, rngs=rngs)
+        self.lm_head = untied_head(config, std=width**-0.5, rngs=rngs)
+        self.decoder_embed = None if config.share_embedding else Embed(vocab, width, std=1.0, rngs=rngs)

@@ -125,13 +125,6 @@ class Layout:
         has_own_decoder_table = "decoder_embed.embedding" in blueprint.shapes
         return [*(self.copies[:1] if has_own_decoder_table else self.copies), *head]
 
-    def has_own_head(self, blueprint: Blueprint, tensors: Mapping[str, Tensor]) -> bool:
-        """Whether a file's head differs from its embedding. Kept for released programs."""
-        by_key = {name.removeprefix(self.prefix): tensor for name, tensor in tensors.items()}
-        names = self.names(blueprint.config)
-        head, embedding = (by_key.get(f"{names[x]}.weight".removeprefix(self.prefix)) for x in ("lm_head", "embed"))
-        return bool(head and embedding and not np.array_equal(head.read(), embedding.read()))
-
     def export(self, blueprint: Blueprint, params: Mapping[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
         for ours, (theirs, transposed) in self.table(blueprint).items():
             value = np.asarray(params[ours])

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 
-from jaxlm.decoding import rules
+from jaxlm.decoding import loop, rules
 from jaxlm.decoding.options import GenerationOptions
 from jaxlm.decoding.stop_strings import stop_table
 from jaxlm.errors import UserError
+from jaxlm.ops import kernels
 from tests.helpers import DECODERS, char_tokenizer, small_lm
 
 PROMPTS = ["ab", "the cats."]
@@ -99,7 +100,9 @@ def test_filters_keep_the_tokens_that_transformers_keeps(top_k, top_p):
 
     scores = np.random.default_rng(0).normal(0, 2, (6, 200)).astype(np.float32)
     expected = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 200)(None, torch.tensor(scores)))
-    np.testing.assert_array_equal(rules.keep_likeliest(scores, top_k, top_p), expected)
+    np.testing.assert_array_equal(
+        rules.keep_likeliest(scores, top_k, top_p, 1, 64 if 0 < top_k <= 64 else 256), expected
+    )
 
 
 def test_the_stop_table_agrees_with_searching_the_text():
@@ -128,7 +131,7 @@ def test_max_length_counts_each_prompts_own_tokens():
     [
         ("mingru", "caté", {}, "'é' .U.00E9"),
         ("mingru", "caf\udce9", {}, "half of a character"),
-        ("mingru", "a", {"max_new_tokens": 10**10}, "max_new_tokens must be at most"),
+        ("mingru", "a", {"max_new_tokens": 10**10}, "max_new_tokens must be .* at most"),
         ("mingru", "", {}, "is empty"),
         ("mingru", "a", {"tempreture": 1}, "Did you mean temperature"),
         ("mingru", "a", {"do_sample": True, "temperature": 0}, "temperature must be above 0"),
@@ -140,3 +143,25 @@ def test_max_length_counts_each_prompts_own_tokens():
 def test_bad_requests_are_named(family, prompt, options, message):
     with pytest.raises(UserError, match=message):
         small_lm(family).generate([prompt], **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.2}])
+def test_the_loop_has_no_conditional_at_which_a_gpu_would_wait(options, monkeypatch):
+    texts, run = [], loop.run
+
+    def lowered_and_run(*args):
+        texts.append(run.trace(*args).lower(lowering_platforms=("cuda",)).as_text())
+        return run(*args)
+
+    monkeypatch.setattr(loop, "run", lowered_and_run)
+    small_lm("transformer").generate(["ab"], max_new_tokens=1, **options)
+    assert texts[0].count("stablehlo.while") == 1
+    assert "stablehlo.case" not in texts[0] and "stablehlo.if" not in texts[0]
+
+
+@pytest.mark.parametrize("family", ["llama", "recursive"])
+def test_prompts_are_read_with_a_mask_that_a_flash_kernel_can_serve(family):
+    with kernels.recording() as calls:
+        small_lm(family).generate(PROMPTS, max_new_tokens=1)
+    masks = [call.shapes[3] for call in calls if call.shapes[0].shape[2] > 1]
+    assert masks and all(mask.start is None and mask.consecutive for mask in masks)

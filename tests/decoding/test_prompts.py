@@ -8,6 +8,7 @@ import pytest
 import jaxlm
 from jaxlm.data.text.tokenizer import Tokenizer
 from jaxlm.decoding.generate import Generator
+from jaxlm.weights.card import Usage
 from tests.data.test_special_tokens import sentencepiece
 from tests.helpers import random_weights, small_card, small_lm, train, write_jsonl
 
@@ -27,7 +28,7 @@ def test_a_prompt_has_the_ids_that_transformers_gives_it(family, style):
 
 
 def test_a_model_that_was_trained_without_bos_is_given_none():
-    (ids,) = generator("transformer", "metaspace", usage={"seq_len": 16}).encode(["the cat"])
+    (ids,) = generator("transformer", "metaspace", usage=Usage(seq_len=16, bos=False)).encode(["the cat"])
     assert ids.tolist() == sentencepiece("metaspace")("the cat").input_ids[1:]
 
 

@@ -1,24 +1,21 @@
 """The parts that the families are built from."""
 
-from jaxlm.models.layers.attention import Attention, Rotary, ScaledRotary, join_heads, rotate, split_heads
-from jaxlm.models.layers.basic import ACTIVATIONS, FEW_ROWS, MLP, Adapter, Embed, Linear, Norm
+from jaxlm.models.layers.attention import Attention, Rotary, ScaledRotary, join_heads, split_heads
+from jaxlm.models.layers.basic import ACTIVATIONS, MLP, Adapter, Embed, Linear, Norm
 from jaxlm.models.layers.block import Block
 from jaxlm.models.layers.delta import GatedDelta
 from jaxlm.models.layers.mixer import Context, Mixer, Source, keys_from
 from jaxlm.models.layers.recurrent import CausalConv, MinGRUCell, MinLSTMCell, Recurrence
-from jaxlm.models.layers.released import View, run_block
 from jaxlm.models.layers.roles import Role, normal, weight
 from jaxlm.models.layers.stack import run_stack
-from jaxlm.models.layers.state import Cache, KeysValues, LayerCache
+from jaxlm.models.layers.state import KeysValues, LayerCache
 
 __all__ = [
     "ACTIVATIONS",
-    "FEW_ROWS",
     "MLP",
     "Adapter",
     "Attention",
     "Block",
-    "Cache",
     "CausalConv",
     "Context",
     "Embed",
@@ -35,12 +32,9 @@ __all__ = [
     "Rotary",
     "ScaledRotary",
     "Source",
-    "View",
     "join_heads",
     "keys_from",
     "normal",
-    "rotate",
-    "run_block",
     "run_stack",
     "split_heads",
     "weight",

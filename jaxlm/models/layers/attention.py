@@ -1,6 +1,7 @@
 """The attention layer of every family."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -10,10 +11,10 @@ from flax import nnx
 from jax import Array, lax
 
 from jaxlm import ops
-from jaxlm.models.layers import released, watch
+from jaxlm.models.layers import watch
 from jaxlm.models.layers.basic import FEW_ROWS, Linear, Norm
 from jaxlm.models.layers.mixer import Context
-from jaxlm.models.layers.state import KeysValues, LayerCache
+from jaxlm.models.layers.state import EmptyCache, KeysValues, LayerCache
 from jaxlm.ops import kernels
 from jaxlm.ops.attention import attention_map
 
@@ -80,11 +81,6 @@ def _turned_by_product(x: Array, angles: Array) -> Array:
     return (x * cos + swapped.reshape(x.shape) * sin).astype(x.dtype).swapaxes(1, 2)
 
 
-def rotate(x: Array, positions: Array) -> Array:
-    """`Rotary` with its defaults."""
-    return Rotary()(x, positions)
-
-
 def split_heads(x: Array, heads: int) -> Array:
     """[batch, time, heads * head_dim] -> [batch, heads, time, head_dim]."""
     return x.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2)
@@ -100,9 +96,9 @@ class Attention(nnx.Module):
 
     Args:
         kv_heads: fewer heads for keys and values, each shared by a group of query heads.
-        window: each token sees only those fewer than this many places away.
+        window: each token sees only those fewer than this many places away. Its cache is a ring.
         qk_norm_eps: if given, each head's queries and keys pass an RMSNorm.
-        fused: one projection, `qkv`, in place of `query`, `key` and `value`.
+        fused: one projection, `qkv`, in place of `query`, `key` and `value`. Not for `read`.
         out_bias: whether the output has a bias, if that differs from the others' `bias`.
         scale: multiplies the scores. 1 / sqrt(head_dim) by default.
         impl: a kernel of `ops.attention`.
@@ -147,27 +143,46 @@ class Attention(nnx.Module):
         self.key_norm = None if qk_norm_eps is None else Norm(head_dim, eps=qk_norm_eps, rms=True)
 
     def initial_state(self, batch: int, length: int) -> LayerCache:
+        if self.window is not None and self.causal:  # a ring
+            length = min(length, self.window)
         return LayerCache.empty(batch, self.kv_heads, length, self.head_dim, self.out.kernel.dtype)
 
-    @released.also_called_as(released.attention_call)
-    def __call__(self, x: Array, state: LayerCache | None, context: Context) -> tuple[Array, LayerCache | None]:
+    def __call__(self, x: Array, state: Any, context: Context) -> tuple[Array, LayerCache | None]:
         with jax.named_scope("attention"):
             queries, keys, values = self._projections(x)
-            queries = self.as_heads(queries, self.query_norm, self.rotary, context.positions)
-            keys = self.as_heads(keys, self.key_norm, self.rotary, context.positions)
-            seen = KeysValues(keys, self.as_heads(values))
+            queries = self._heads(queries, self.query_norm)
+            keys = self._heads(keys, self.key_norm)
+            if self.rotary is not None:
+                queries = self.rotary(queries, context.positions)
+                keys = self.rotary(keys, context.positions)
+            seen, mask, state = self._in_view(KeysValues(keys, self._heads(values)), state, context)
+            return self._attend(queries, seen, mask, context.bias, context.key), state
 
-            mask = context.mask(state, causal=self.causal, window=self.window)
-            if state is not None:
-                seen = state.written(seen, context.slots(state))
-                state = LayerCache(seen, mask.key_segments, context.filled(state))
-            return self.attend(queries, seen, mask, context.bias, context.key), state
+    def _in_view(
+        self, new: KeysValues, cache: LayerCache | None, context: Context
+    ) -> tuple[KeysValues, ops.Mask, LayerCache | None]:
+        """What these tokens attend to, under which mask, and the cache with them in it."""
+        mask = functools.partial(context.mask, causal=self.causal, window=self.window)
+        if cache is None:
+            return new, mask(None), None
+        is_ring = self.causal and self.window is not None and cache.span <= self.window
+        if is_ring and context.bias is not None:
+            raise ValueError("A window's cache is a ring, so it cannot take a bias by slot.")
+        after = context.added_to(cache, new, ring=is_ring)
+        time = new.keys.shape[2]
+        if isinstance(cache, EmptyCache) and context.bias is None:
+            return new, mask(None), after
+        if not is_ring:
+            return after.seen, mask(cache), after
+        if time == 1:  # the ring now holds just this token's window, in some order
+            return after.seen, ops.Mask(context.attending_segments, after.segments, has_gaps=True), after
+        # The later tokens overwrite keys that the earlier ones see, so they read a longer copy.
+        ordered = cache.unrolled(time)
+        return ordered.written(new, context.slots(ordered)), mask(ordered), after
 
-    def project(self, x: Array, positions: Array | None = None) -> KeysValues:
-        """The keys and values of x [batch, span, width]. Positions, if given, are rotated in."""
-        _, keys, values = self._projections(x, with_queries=False)
-        rotary = None if positions is None else self.rotary or Rotary()
-        return KeysValues(self.as_heads(keys, self.key_norm, rotary, positions), self.as_heads(values))
+    def project(self, x: Array) -> KeysValues:
+        """The keys and values of an encoder's output [batch, span, width], for `read`."""
+        return KeysValues(self._heads(self.key(x), self.key_norm), self._heads(self.value(x)))
 
     def read(self, x: Array, context: Context) -> Array:
         """x [batch, time, width] attends to `context.source`, which `project` made."""
@@ -175,24 +190,18 @@ class Attention(nnx.Module):
         seen, key_segments = context.source
         sources = len(key_segments)
         with jax.named_scope("cross_attention"):
-            # The rows that share a source become one long row, so that its keys are not copied for each beam.
+            # A source's beams become one long row, so that its keys are not copied for each.
             rows = x.reshape(sources, -1, x.shape[-1])
-            queries = self.as_heads(self._projections(rows)[0] if self.fused else self.query(rows), self.query_norm)
-            mask = ops.Mask(context.segments.reshape(sources, -1), key_segments)
-            return self.attend(queries, seen, mask, None, context.key).reshape(x.shape)
+            queries = self._heads(self.query(rows), self.query_norm)
+            mask = ops.Mask(context.segments.reshape(sources, -1), key_segments, consecutive=True)
+            return self._attend(queries, seen, mask, None, context.key).reshape(x.shape)
 
-    def as_heads(
-        self, x: Array, norm: Norm | None = None, rotary: Rotary | None = None, positions: Any = None
-    ) -> Array:
+    def _heads(self, x: Array, norm: Norm | None = None) -> Array:
         """A projection [batch, time, n * head_dim] -> [batch, n, time, head_dim]."""
         x = split_heads(x, x.shape[-1] // self.head_dim)
-        if norm is not None:
-            x = norm(x.astype(jnp.float32)).astype(x.dtype)
-        return x if rotary is None else rotary(x, positions)
+        return x if norm is None else norm(x.astype(jnp.float32)).astype(x.dtype)
 
-    def attend(
-        self, queries: Array, seen: KeysValues, mask: ops.Mask | Array, bias: Array | None, key: Array | None
-    ) -> Array:
+    def _attend(self, queries: Array, seen: KeysValues, mask: ops.Mask, bias: Array | None, key: Array | None) -> Array:
         """[batch, heads, time, head_dim] -> [batch, time, width]."""
         watch.show("attention", self, lambda: attention_map(queries, seen.keys, mask, bias, self.scale))
         mixed = ops.attention(
@@ -207,8 +216,8 @@ class Attention(nnx.Module):
         )
         return self.out(join_heads(mixed))
 
-    def _projections(self, x: Array, with_queries: bool = True) -> list[Any]:
+    def _projections(self, x: Array) -> list[Array]:
         if not self.fused:
-            return [self.query(x) if with_queries else None, self.key(x), self.value(x)]
+            return [self.query(x), self.key(x), self.value(x)]
         first_key = self.heads * self.head_dim
         return jnp.split(self.qkv(x), [first_key, first_key + self.kv_heads * self.head_dim], -1)

@@ -55,20 +55,20 @@ class Block(nnx.Module):
         entered = x
         mixer = getattr(self, self.mixer_name)
         norm = getattr(self, f"{self.mixer_name}_norm")
-        mixed, state = mixer(self.entering(norm, x), state, context.with_key(next(keys)))
-        x = self.adding(norm, x, mixed, next(keys) if self.drop_mixer else None)
+        mixed, state = mixer(self._input(norm, x), state, context.with_key(next(keys)))
+        x = self._sum(norm, x, mixed, next(keys) if self.drop_mixer else None)
         if self.cross is not None:
-            read = self.cross.read(self.entering(self.cross_norm, x), context.with_key(next(keys)))
-            x = self.adding(self.cross_norm, x, read, next(keys))
-        update = self.mlp(self.entering(self.mlp_norm, x), next(keys))
-        x = self.adding(self.mlp_norm, x, update, next(keys))
+            read = self.cross.read(self._input(self.cross_norm, x), context.with_key(next(keys)))
+            x = self._sum(self.cross_norm, x, read, next(keys))
+        update = self.mlp(self._input(self.mlp_norm, x), next(keys))
+        x = self._sum(self.mlp_norm, x, update, next(keys))
         if self.layerdrop and (key := next(keys)) is not None:
             x = jnp.where(jax.random.bernoulli(key, self.layerdrop), entered, x)
         return x, state
 
-    def entering(self, norm: Any, x: Array) -> Array:
+    def _input(self, norm: Any, x: Array) -> Array:
         return norm(x) if self.norm_first else x
 
-    def adding(self, norm: Any, x: Array, update: Array, key: Array | None) -> Array:
+    def _sum(self, norm: Any, x: Array, update: Array, key: Array | None) -> Array:
         x += ops.dropout(update, self.dropout, key)
         return x if self.norm_first else norm(x)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlm import ops
-from jaxlm.models.layers.state import Cache, KeysValues, LayerCache
+from jaxlm.models.layers.state import KeysValues, LayerCache
 
 
 class Source(NamedTuple):
@@ -38,28 +38,40 @@ class Context(NamedTuple):
         after = jnp.arange(1, self.segments.shape[1] + 1)
         return self.real.argmax(1), jnp.where(self.real, after, 0).max(1)
 
-    def slots(self, cache: Cache | LayerCache) -> Array:
-        """[batch, time]: where these tokens go in a cache. The padding around them goes past its end."""
+    @property
+    def attending_segments(self) -> Array:
+        return self.segments if self.active is None else jnp.where(self.active, self.segments, 0)
+
+    def slots(self, cache: LayerCache, *, ring: bool = False) -> Array:
+        """[batch, time]: where these tokens go in a cache. Padding goes past its end."""
         first, end = self.real_range()
         times = jnp.arange(self.segments.shape[1])
-        is_added = (times >= first[:, None]) & (times < end[:, None])
-        return jnp.where(is_added, (cache.filled - first)[:, None] + times, cache.segments.shape[1])
+        slots = (cache.filled - first)[:, None] + times
+        if ring:  # it keeps only the last tokens, so that no two are written to one slot
+            first = jnp.maximum(first, end - cache.span)
+            slots %= cache.span
+        is_kept = (times >= first[:, None]) & (times < end[:, None])
+        return jnp.where(is_kept, slots, cache.span)
 
-    def filled(self, cache: Cache | LayerCache) -> Array:
-        """[batch]: the slots used once these tokens are in."""
+    def added_to(self, cache: LayerCache, new: KeysValues, *, ring: bool = False) -> LayerCache:
+        """The cache with these tokens in it, whose keys and values are `new`."""
         first, end = self.real_range()
-        return cache.filled + end - first
+        slots = self.slots(cache, ring=ring)
+        filled = cache.filled + end - first
+        return LayerCache(cache.written(new, slots), self._key_segments(cache, slots), filled)
 
-    def mask(self, cache: Cache | LayerCache | None, *, causal: bool, window: int | None = None) -> ops.Mask:
-        """These tokens against themselves or, given a cache, against its slots once they are in it."""
-        has_gaps = self.active is not None
-        segments = self.segments if self.active is None else jnp.where(self.active, self.segments, 0)
-        if cache is None:
-            return ops.Mask(segments, segments, None, causal, window, has_gaps)
-        rows = jnp.arange(len(segments))[:, None]
-        key_segments = cache.segments.at[rows, self.slots(cache)].set(segments, mode="drop")
-        first, _ = self.real_range()
-        return ops.Mask(segments, key_segments, cache.filled - first, causal, window, has_gaps)
+    def mask(self, cache: LayerCache | None, *, causal: bool, window: int | None = None) -> ops.Mask:
+        """These tokens against themselves, or against a cache (no ring) once they are in it."""
+        segments = key_segments = self.attending_segments
+        start, has_gaps = None, self.active is not None
+        if cache is not None:
+            key_segments = self._key_segments(cache, self.slots(cache))
+            start = cache.filled - self.real_range()[0]
+        return ops.Mask(segments, key_segments, start, causal, window, has_gaps, consecutive=True)
+
+    def _key_segments(self, cache: LayerCache, slots: Array) -> Array:
+        rows = jnp.arange(len(slots))[:, None]
+        return cache.segments.at[rows, slots].set(self.attending_segments, mode="drop")
 
     def with_key(self, key: Array | None) -> "Context":
         return self._replace(key=key)

@@ -9,7 +9,6 @@ from flax import nnx
 from jax import Array
 
 from jaxlm import ops
-from jaxlm.models.layers import released
 from jaxlm.models.layers.basic import Linear
 from jaxlm.models.layers.mixer import Context
 from jaxlm.models.layers.roles import Role, initial_std, normal
@@ -29,7 +28,6 @@ class CausalConv(nnx.Module):
         taps, width = self.taps.shape
         return jnp.zeros((batch, taps - 1, width))
 
-    @released.also_called_as(released.conv_call)
     def __call__(self, x: Array, history: Array | None, context: Context) -> tuple[Array, Array]:
         batch, length, _ = x.shape
         reach = self.taps.shape[0] - 1
@@ -108,7 +106,7 @@ class Recurrence(nnx.Module):
         _, end = context.real_range()
         with jax.named_scope("recurrence"):
             reset = real & (context.positions == 0)
-            h = released.call_cell(self.cell, x, state, reset, self.impl, real)  # [batch, time, inner]
+            h = self.cell(x, state, reset, self.impl, real)  # [batch, time, inner]
             last = h[jnp.arange(len(h)), end - 1].astype(jnp.float32)
             if state is not None:  # an empty row keeps it, unrounded
                 last = jnp.where(end[:, None] > 0, last, state)

@@ -10,7 +10,6 @@ from jax import Array, lax
 
 from jaxlm.models.layers import watch
 from jaxlm.models.layers.mixer import Context, Mixer, Source, nth_key
-from jaxlm.models.layers.released import call_block
 from jaxlm.ops import kernels
 from jaxlm.ops.stacking import stack, unstack
 
@@ -85,7 +84,7 @@ def run_stack(
     def run(layer: _Layer, x: Array, number: int | Array) -> tuple[Array, Any]:
         key = nth_key(context.key, first_key + number)
         own = context._replace(key=key, source=layer.source or context.source)
-        call = jax.checkpoint(call_block) if remat else call_block
+        call = jax.checkpoint(_call) if remat else _call
         y, state = call(_with_slices(layer.block), x, layer.state, own)
         watch.show("output", layer.block, lambda: y)
         return y, state
@@ -123,6 +122,10 @@ def period_of(layers: Sequence[Any]) -> int | None:
     ]
     periods = range(1, len(layers) // 2 + 1)
     return next((n for n in periods if forms[n:] == forms[:-n]), None)
+
+
+def _call(block: Mixer, x: Array, state: Any, context: Context) -> tuple[Array, Any]:
+    return block(x, state, context)
 
 
 def _keeping_little(body: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,6 +1,5 @@
-"""What attention keeps between calls. Every array has the batch first."""
+"""The KV cache of one attention layer. Every array has the batch first."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -14,11 +13,11 @@ class KeysValues(NamedTuple):
 
 
 class LayerCache(NamedTuple):
-    """One attention layer's state. Each row fills its own slots, from slot 0 on."""
+    """Each row fills its own slots, from 0 on. A window's is a ring: token n is in slot n % span."""
 
     seen: KeysValues
     segments: Array  # [batch, span]; 0 in slots that hold nothing to attend to
-    filled: Array  # [batch], the slots used
+    filled: Array  # [batch], the tokens read so far
 
     @classmethod
     def empty(cls, batch: int, heads: int, span: int, head_dim: int, dtype: Any) -> Self:
@@ -26,35 +25,36 @@ class LayerCache(NamedTuple):
         seen = KeysValues(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
         return cls(seen, jnp.zeros((batch, span), jnp.int32), jnp.zeros(batch, jnp.int32))
 
+    @property
+    def span(self) -> int:
+        return self.segments.shape[1]
+
     def written(self, new: KeysValues, slots: Array) -> KeysValues:
-        """Its keys and values with new ones in `slots` [batch, time]. A slot past the end drops its token."""
-        batch, heads, _, _ = new.keys.shape
-        # With the heads indexed too, the indexed axes come first, and XLA need not transpose the whole cache.
-        at = jnp.arange(batch)[:, None, None], jnp.arange(heads)[:, None], slots[:, None]
+        """With new keys and values in `slots` [batch, time]. A slot past the end drops its token."""
+        at = self._index(slots)
         return jax.tree.map(lambda old, x: old.at[at].set(x.astype(old.dtype), mode="drop"), self.seen, new)
 
+    def unrolled(self, room: int) -> "LayerCache":
+        """A ring as a plain cache: its oldest token first, and `room` free slots at the end."""
+        slots = (self.filled[:, None] + jnp.arange(self.span + room)) % self.span
+        seen = jax.tree.map(lambda x: x[self._index(slots)], self.seen)
+        segments = jnp.take_along_axis(self.segments, slots, 1).at[:, self.span :].set(0)
+        return LayerCache(seen, segments, jnp.full_like(self.filled, self.span))
 
-class Cache(NamedTuple):
-    """The state of a stack of attention layers. They all see the same tokens, so those are recorded once."""
+    def _index(self, slots: Array) -> tuple[Array, Array, Array]:
+        # With the heads indexed too, XLA need not transpose the whole cache.
+        batch, heads, _, _ = self.seen.keys.shape
+        return jnp.arange(batch)[:, None, None], jnp.arange(heads)[:, None], slots[:, None]
 
-    layers: list[KeysValues]
-    segments: Array  # [batch, span]
-    filled: Array  # [batch]
 
-    @classmethod
-    def empty(cls, n_layers: int, batch: int, heads: int, span: int, head_dim: int, dtype: Any) -> Self:
-        caches = [LayerCache.empty(batch, heads, span, head_dim, dtype) for _ in range(n_layers)]
-        return cls([cache.seen for cache in caches], caches[0].segments, caches[0].filled)
+class EmptyCache(LayerCache):
+    """Known to be empty while tracing. New tokens see only each other, as flash kernels need."""
 
-    @staticmethod
-    def split(cache: "Cache | None") -> list[LayerCache] | None:
-        if cache is None:
-            return None
-        return [LayerCache(seen, cache.segments, cache.filled) for seen in cache.layers]
 
-    @staticmethod
-    def joined(caches: Sequence[LayerCache | None]) -> "Cache | None":
-        kept = [cache for cache in caches if cache is not None]
-        if not kept:
-            return None
-        return Cache([cache.seen for cache in kept], kept[0].segments, kept[0].filled)
+def with_caches_as(kind: type[LayerCache], state: Any) -> Any:
+    """A model's state, with every KV cache in it made a `kind`."""
+
+    def is_cache(x: Any) -> bool:
+        return type(x) in (LayerCache, EmptyCache)
+
+    return jax.tree.map(lambda x: kind(*x) if is_cache(x) else x, state, is_leaf=is_cache)
