@@ -7,6 +7,7 @@ from jaxlm.data.options import Ingredient
 from jaxlm.decoding.options import GenerationOptions
 from jaxlm.models import FAMILIES
 from jaxlm.util import schema
+from jaxlm.util.markers import ADJUSTABLE, MAY_CHANGE, Mark, marked
 
 INTRODUCTION = """# Config reference
 
@@ -26,9 +27,23 @@ lists as adjustable then apply, and None keeps the checkpoint's value. `evaluate
 
 
 def table(title: str, options: Mapping[str, schema.Option], note: str = "") -> str:
-    rows = [f"| `{key}` | {schema.describe(x.kind)} | `{x.default!r}` | {x.help} |" for key, x in options.items()]
-    header = ["| key | takes | default | meaning |", "|---|---|---|---|"]
-    return "\n".join([f"## {title}", "", *[note, ""] * bool(note), *header, *rows, ""])
+    lines = [f"## {title}", ""]
+    if note:
+        lines += [note, ""]
+    lines += ["| key | takes | default | meaning |", "|---|---|---|---|"]
+    for key, option in options.items():
+        takes = ", ".join(filter(None, [schema.describe(option.kind), str(option.range)]))
+        lines.append(f"| `{key}` | {takes} | `{option.default!r}` | {option.help} |")
+    return "\n".join([*lines, ""])
+
+
+def names_with(cls: type, mark: Mark, label: str) -> str:
+    names = ", ".join(f"`{name}`" for name in marked(cls, mark))
+    return f"{label}: {names}." if names else ""
+
+
+def resumable(cls: type) -> str:
+    return names_with(cls, MAY_CHANGE, "May change on resuming")
 
 
 def reference() -> str:
@@ -40,11 +55,12 @@ def reference() -> str:
     for family in dict.fromkeys(cls.Config for cls in FAMILIES.values()):
         names = [name for name, cls in FAMILIES.items() if cls.Config is family]
         options = {x: option for x, option in own[names[0]].items() if x not in common}
-        note = f"Adjustable: {', '.join(f'`{x}`' for x in family.ADJUSTABLE)}."
+        note = f"{names_with(family, ADJUSTABLE, 'Adjustable')}\n{resumable(family)}"
         parts.append(table(f"model, for {' and '.join(names)}", options, note))
-    for section in SECTIONS:
-        parts.append(table(section, {x: option for x, option in shared.items() if x.startswith(f"{section}.")}))
-    parts.append(table("An entry of data.mixture", schema.options_of(Ingredient)))
+    for section, cls in SECTIONS.items():
+        options = {x: option for x, option in shared.items() if x.startswith(f"{section}.")}
+        parts.append(table(section, options, resumable(cls)))
+    parts.append(table("An entry of data.mixture", schema.options_of(Ingredient), resumable(Ingredient)))
     note = (
         "Flags of `generate`, `chat` and `evaluate`, and keywords in Python. They default to the model's own\n"
         "generation config, then to these."
