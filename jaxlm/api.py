@@ -22,10 +22,9 @@ from jaxlm.data.text.encoding import check_ids
 from jaxlm.decoding.chat import ChatGenerator, ChatMemory
 from jaxlm.decoding.generate import Generator
 from jaxlm.errors import require, suggest
-from jaxlm.evaluation.dataset import evaluate_source, usual_length
-from jaxlm.evaluation.inside import look_inside
-from jaxlm.evaluation.logits import logits_of
-from jaxlm.evaluation.positions import stretched
+from jaxlm.evaluation.dataset import evaluate_source, stretched, usual_length
+from jaxlm.evaluation.held_out import RunData
+from jaxlm.evaluation.inside import logits_of, look_inside
 from jaxlm.evaluation.scoring import encode_pairs, score_ids
 from jaxlm.evaluation.tasks import run_tasks
 from jaxlm.models import Model, family_name
@@ -135,7 +134,7 @@ class LanguageModel:
         *,
         seq_len: int | None = None,
         target_len: int | None = None,
-        batch_size: int = 8,
+        batch_size: int | None = None,
         text_column: str = "",
         input_column: str = "",
         target_column: str = "",
@@ -162,7 +161,7 @@ class LanguageModel:
             predictions: add a decoder's too. It writes replies with the generation `options`.
         """
         card, seq2seq = self._card, self.model.is_encoder_decoder
-        require(batch_size > 0, "batch_size must be at least 1.")
+        require(batch_size is None or batch_size > 0, "batch_size must be at least 1.")
         require(
             seq2seq or predictions or not options,
             f"Only an encoder-decoder is evaluated with {', '.join(options)}, unless predictions are asked for.",
@@ -199,7 +198,7 @@ class LanguageModel:
             self._params,
             config,
             dataclasses.replace(Columns.of(config, seq2seq), usual=tuple(usual)),
-            origin=self._origin,
+            run=self._run_data(),
             batch_size=batch_size,
             carry_state=card.usage.carry_state and seq_len is None,
             options=options,
@@ -251,6 +250,13 @@ class LanguageModel:
     @property
     def _params(self) -> Params:
         return params_of(self.model)
+
+    def _run_data(self) -> RunData | None:
+        """Of the run that made this model, if it was loaded from its workdir."""
+        workdir = None if self._origin is None else Workdir.of_model(self._origin)
+        if workdir is None or (record := workdir.record()) is None:
+            return None
+        return RunData(record.data_config, record.config["seed"], record.fingerprints["validation"])
 
     def _inside(self, ids: ArrayLike, decoder_ids: ArrayLike | None, attention: bool) -> dict[str, jax.Array]:
         blueprint = self._card.blueprint.with_default_kernels()

@@ -62,7 +62,7 @@ def train(argv: Sequence[str]) -> None:
             process.cache_compilations()
         hosts.join(args.coordinator, args.num_processes, args.process_id)
         from jaxlm.api import new_workdir
-        from jaxlm.parallel import mesh
+        from jaxlm.parallel.mesh import Mesh
         from jaxlm.reports.html import write_run_report
         from jaxlm.store.record import Recipe
         from jaxlm.store.workdir import Workdir
@@ -82,7 +82,7 @@ def train(argv: Sequence[str]) -> None:
             folder.require_plugins()
         raise
     if args.dry_run:
-        devices = mesh.Mesh(config.parallel, None if target is None else target.devices())
+        devices = Mesh(config.parallel.fsdp, None if target is None else target.devices())
         planned = plan.make_plan(config, folder, mesh=devices, new_data=args.new_data)
         forecast = dry_run.Forecast(planned, devices, planned.record.kernels, target)
         if args.json:
@@ -109,7 +109,7 @@ def train(argv: Sequence[str]) -> None:
         if not isinstance(error, Diverged):
             log.info(f"The run is unfinished. To resume it: {again}", extra=AS_IT_IS)
         raise
-    if mesh.is_primary():
+    if hosts.is_primary():
         print(printable(_farewell(outcome, path, again, args.plugin)))
 
 

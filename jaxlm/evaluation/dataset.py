@@ -55,7 +55,6 @@ def evaluate_source(
     columns: Columns,
     *,
     run: RunData | None = None,
-    origin: Any = None,  # SHIM
     batch_size: int | None,
     carry_state: bool,
     options: Mapping[str, Any],
@@ -64,7 +63,6 @@ def evaluate_source(
     splits: Splits | None,
 ) -> dict[str, Any]:
     """Scores `config.train`, or `splits`. `run` made the model, and `options` are for generating."""
-    run = run or (origin and RunData.of(origin))  # SHIM
     model = card.blueprint.abstract
     limits = card.limits(config.seq_len, config.target_len, skip_unseen=True)
     with notices.Notices() as heard:

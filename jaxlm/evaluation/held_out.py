@@ -22,18 +22,6 @@ class RunData:
     seed: int
     fingerprint: str  # of the validation tokens
 
-    @classmethod
-    def of(cls, model: Path) -> "RunData | None":  # SHIM
-        from jaxlm.store.workdir import Workdir
-        from jaxlm.util.files import run_description
-
-        folder = model.resolve()
-        if folder.parent.name == "checkpoints" and folder.name.isdecimal():
-            folder = folder.parent.parent
-        folder = folder.parent if folder.name in ("model", "adapter") else folder
-        record = Workdir(folder).record() if run_description(folder) else None
-        return record and cls(record.data_config, record.config["seed"], record.fingerprints["validation"])
-
     def held_out(self, spec: str, card: Card, given: Splits | None, max_rows: int) -> Documents:
         """The run's validation documents, from its training data, now at `spec` or `given`."""
         config = self.config if self.config.mixture else dataclasses.replace(self.config, train=spec)

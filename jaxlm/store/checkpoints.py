@@ -17,15 +17,13 @@ import jax
 import numpy as np
 
 from jaxlm.errors import TrainingError, UserError, first_line, require
-from jaxlm.parallel.mesh import highest, is_primary
+from jaxlm.parallel.hosts import any_host, is_primary
 from jaxlm.store import orbax_io, seal
 from jaxlm.store.migrate import records
 from jaxlm.store.migrate.arrays import stored_names
 from jaxlm.store.record import FORMAT_VERSION, RunRecord
 from jaxlm.util.console import log
 from jaxlm.util.full_disk import lack_of_room
-
-SEAL = seal.SEAL  # SHIM
 
 # What starts afresh when a checkpoint goes on with other data than it was trained on.
 _ON_NEW_DATA = {"data": None, "best_step": None, "best_loss": None, "since_best": 0}
@@ -34,10 +32,7 @@ _ON_NEW_DATA = {"data": None, "best_step": None, "best_loss": None, "since_best"
 class Checkpoints:
     """Keeps the latest `keep` checkpoints, and the one that was the best as of each of those."""
 
-    def __init__(self, folder: Path, keep: int, record: Any = None) -> None:
-        from jaxlm.store.workdir import Workdir  # SHIM
-
-        record = record or Workdir(folder.parent).record() or RunRecord  # SHIM
+    def __init__(self, folder: Path, keep: int, record: RunRecord) -> None:
         self._folder = folder.absolute()
         self._keep = keep
         self._record = record
@@ -47,10 +42,6 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         return sorted(int(path.name) for path in self._folder.glob("*") if path.name.isdecimal())
-
-    @property
-    def is_busy(self) -> bool:
-        return self._saving is not None and not self._saving.done()
 
     def save(
         self,
@@ -109,7 +100,7 @@ class Checkpoints:
         """A checkpoint's progress, or None with a warning if it is damaged. All hosts call it."""
         folder = self._folder / str(step)
         damage = seal.damage(folder) if is_primary() else None
-        if highest(damage is not None):
+        if any_host(damage is not None):
             if is_primary():
                 log.warning(f"The checkpoint of step {step} is damaged: {damage}")
             return None

@@ -41,6 +41,3 @@ def _fault(row: Any) -> str | None:
     if "sample" in row and not has_texts:
         return "needs text in both `sample` and `sample_prompt`"
     return None
-
-
-checked_metrics = read_metrics  # SHIM

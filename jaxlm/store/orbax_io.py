@@ -23,7 +23,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from jaxlm.errors import UserError, first_line, require
-from jaxlm.parallel.mesh import is_primary
+from jaxlm.parallel.hosts import is_primary
 from jaxlm.util.console import log
 
 # Each host writes an index of its arrays in a folder of its own, and Orbax then merges them.
@@ -39,7 +39,7 @@ def checkpointer() -> ocp.AsyncCheckpointer:
 
 
 def start_saving(orbax: ocp.AsyncCheckpointer, state: Path, arrays: dict[str, Any]) -> Callable[[], None]:
-    """Copies the arrays. The function that it returns waits until they are written and can be opened."""
+    """Copies the arrays. Returns a function that waits until they are written and can be opened."""
     names = set(arrays)
     with contextlib.ExitStack() as stack:
         stack.enter_context(_without_logged_errors())

@@ -59,9 +59,6 @@ class Workdir:
         )
         return records.run_record(saved, self.path)
 
-    def saved(self) -> dict[str, Any] | None:  # SHIM
-        return record.to_json() if (record := self.record()) else None
-
     def require_plugins(self) -> None:
         """Names a missing plugin, before the config's unknown family gives a worse error."""
         record = self.record()
@@ -70,7 +67,7 @@ class Workdir:
 
     @property
     def has_progress(self) -> bool:
-        """Whether a checkpoint or a model is here, damaged or not. If not, any config may take it."""
+        """Whether a checkpoint or a model is here, even damaged. If not, any config may take it."""
         finished = (path for path in self.checkpoints.glob("[0-9]*") if path.suffix != ".partial")
         return self.model.exists() or any(finished)
 
@@ -99,8 +96,6 @@ class Workdir:
 
     def start(self, record: RunRecord, tokenizer: Tokenizer, step: int) -> None:
         """Makes the folder that of a run at `step`, which is -1 before the first checkpoint."""
-        if isinstance(record, dict):  # SHIM
-            record = records.run_record(record, self.path)
         for folder in (self.path, self.model, self.adapter, self.checkpoints):
             files.remove_staged(folder)
         if self.tokenizer.exists() and (step < 0 or not self.has_tokenizer):

@@ -17,9 +17,9 @@ from jaxlm.data.splits import DataSplits
 from jaxlm.data.text import chat_format
 from jaxlm.data.text.tokenizer import Tokenizer, UnknownCharacter
 from jaxlm.errors import UserError, require
-from jaxlm.evaluation.measure import score
 from jaxlm.models import FAMILIES, family_name
 from jaxlm.models.params import Blueprint
+from jaxlm.objectives.base import Objective, score
 from jaxlm.ops.kernels import KernelUnavailable
 from jaxlm.parallel.mesh import Mesh, compute_dtype
 from jaxlm.store.open_model import open_model
@@ -27,7 +27,7 @@ from jaxlm.store.record import ModelRecord, Recipe, Reference, RunRecord, by_dot
 from jaxlm.store.workdir import Workdir
 from jaxlm.training import make_card
 from jaxlm.training.hooks import NOTHING, Given
-from jaxlm.training.options import ParallelConfig, RunConfig
+from jaxlm.training.options import RunConfig
 from jaxlm.training.resume import EarlierRun
 from jaxlm.training.unused_keys import unused_keys
 from jaxlm.util.console import log
@@ -78,9 +78,6 @@ class Plan:
             return dataclasses.replace(record, model=then.model, optimizer=then.optimizer)
         return record
 
-    def to_json(self) -> dict[str, Any]:  # SHIM
-        return {x: y for x, y in self.record.to_json().items() if x not in ("base", "kernels")}
-
 
 def make_plan(
     config: RunConfig,
@@ -92,7 +89,7 @@ def make_plan(
     recipe: Recipe | None = None,
     new_data: bool = False,
 ) -> Plan:
-    """`text` stands in for data.train. A run in `workdir` gives its model and tokenizer, and must match."""
+    """`text` stands in for data.train. A run in `workdir` gives the model, and must match."""
     earlier = EarlierRun.find(workdir, new_data)
     if earlier is not None:
         config = earlier.as_begun(config)
@@ -114,15 +111,16 @@ def make_plan(
         total_steps=_plan_steps(config, data),
         parameters=card.blueprint.size,
         fingerprints=data.fingerprints,
-        file_hashes=data.file_hashes(),
         revisions=splits.revisions,
         optimizer=given.optimizer_record(card.blueprint),
     )
     if earlier is not None:
         earlier.require_same_optimizer(record.optimizer)
         record = _continued(record, earlier.record, earlier.is_on_new_data(config, values, data))
+    if record.file_hashes is None:
+        record = dataclasses.replace(record, file_hashes=data.file_hashes())
 
-    _require_kernels(card.blueprint, data, config.train.precision, mesh)
+    _require_kernels(card.blueprint, given.objective, data, config.train.precision, mesh)
     is_encoder_decoder = card.blueprint.family.is_encoder_decoder
     require(is_encoder_decoder or not config.train.rouge_rows, "train.rouge_rows needs an encoder-decoder.")
     require(data.validation or not config.train.patience, "train.patience needs validation data.")
@@ -144,6 +142,7 @@ def _continued(now: RunRecord, then: RunRecord, is_on_new_data: bool) -> RunReco
         base=then.base,
         kernels=then.kernels,
         data_edition=data_edition,
+        file_hashes=None if is_on_new_data else then.file_hashes,
         migrated_from=then.migrated_from,
     )
 
@@ -223,16 +222,22 @@ def _plan_steps(config: RunConfig, data: TrainingData) -> int:
     return train.steps or math.ceil((train.epochs or 0) * (data.steps_per_epoch or 0))
 
 
-def _require_kernels(blueprint: Blueprint, data: TrainingData, precision: str, mesh: Mesh | None) -> None:
-    """Traces the model once if it has been given a kernel by name, which may not suit the devices."""
+def _require_kernels(
+    blueprint: Blueprint,
+    objective: Objective,
+    data: TrainingData,
+    precision: str,
+    mesh: Mesh | None,
+) -> None:
+    """Traces the model once if a kernel is chosen by name, since it may not suit the devices."""
     if blueprint == blueprint.with_default_kernels():
         return
-    mesh = mesh or Mesh(ParallelConfig())
+    mesh = mesh or Mesh()
     batch = collate([], (1,), data.shape)
     dtype = compute_dtype(precision, mesh.device)
 
     def trace(params: Any) -> Any:
-        return score(blueprint, params, batch, dtype, key=jax.random.key(0))
+        return score(objective, blueprint, params, batch, dtype, key=jax.random.key(0))
 
     try:
         with jax.sharding.use_abstract_mesh(mesh.grid.abstract_mesh):

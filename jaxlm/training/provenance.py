@@ -20,10 +20,6 @@ def with_training_summary(plan: Plan, workdir: Path, step: int) -> Card:
     return plan.card.with_usage(run=summary)
 
 
-def run_record(plan: Plan, workdir: Path, step: int) -> Any:  # SHIM
-    return with_training_summary(plan, workdir, step).usage.run
-
-
 def _settings(plan: Plan) -> dict[str, Any]:
     values, model = plan.record.config, plan.config.model
     settings = {f"optim.{key}": values[f"optim.{key}"] for key in _OPTIM_KEYS}

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from jaxlm.errors import Interrupted, TrainingError, UserError, require
 from jaxlm.models import family_name
 from jaxlm.parallel import hosts
-from jaxlm.parallel import mesh as devices
+from jaxlm.parallel.idle_gpu import warn_of_idle_gpu
+from jaxlm.parallel.mesh import Mesh, compute_dtype
 from jaxlm.store.record import Recipe
 from jaxlm.store.workdir import Workdir
 from jaxlm.training.compilation.program import explaining_lack_of_memory
@@ -16,8 +17,8 @@ from jaxlm.training.hooks import NOTHING, Given
 from jaxlm.training.loop import Trainer
 from jaxlm.training.options import RunConfig
 from jaxlm.training.plan import Plan, make_plan
+from jaxlm.training.restore import History
 from jaxlm.training.trackers import require_installed
-from jaxlm.training.validate import History
 from jaxlm.util.console import log
 from jaxlm.util.full_disk import explaining_full_disk, lack_of_room
 
@@ -42,9 +43,9 @@ def run(
     require(stop_after is None or stop_after >= 0, "stop_after must not be negative.")
     require_installed(config.tracking)
     hosts.require_joined()
-    workdir, mesh = Workdir(path), devices.Mesh(config.parallel)
+    workdir, mesh = Workdir(path), Mesh(config.parallel.fsdp)
     # On CPUs, hosts must first meet within 30 s of each other, and planning can take longer.
-    devices.barrier()
+    hosts.barrier()
     hosts.require_shared(path)
     with explaining_full_disk(path), contextlib.ExitStack() as stack:
         # An existing run is locked before it is planned. A new folder is made only once the
@@ -55,7 +56,7 @@ def run(
         plan = make_plan(config, workdir, text, mesh, given, recipe=recipe, new_data=new_data)
         for line in summary(plan, mesh):
             log.info(line)
-        devices.warn_of_idle_gpu()
+        warn_of_idle_gpu()
         trainer = Trainer(plan, workdir, mesh)
         if not has_begun:
             _lock(workdir, stack)
@@ -65,15 +66,15 @@ def run(
             with explaining_lack_of_memory(mesh):
                 history = trainer.train(stop_after)
         except (Interrupted, TrainingError) as error:
-            if lack_of_room(error) is None and devices.is_primary():
+            if lack_of_room(error) is None and hosts.is_primary():
                 write_report(path)
             raise
-        if devices.is_primary():
+        if hosts.is_primary():
             write_report(path)
         return Outcome(plan, history)
 
 
-def summary(plan: Plan, mesh: devices.Mesh) -> list[str]:
+def summary(plan: Plan, mesh: Mesh) -> list[str]:
     blueprint, train, limits = plan.card.blueprint, plan.config.train, plan.data.limits
     trained = sum(blueprint.shapes[name].size for name in blueprint.trainable)
     model = family_name(blueprint.family)
@@ -86,7 +87,7 @@ def summary(plan: Plan, mesh: devices.Mesh) -> list[str]:
     if train.accumulation_steps > 1:
         rows += f" x {train.accumulation_steps}"
     lengths = f"{limits.source_length} + {limits.length}" if limits.source_length else limits.length
-    dtype = devices.compute_dtype(train.precision, mesh.device)
+    dtype = compute_dtype(train.precision, mesh.device)
     return [
         f"Devices: {mesh.describe()}, computing in {dtype}",
         f"Model: {model}, vocabulary {blueprint.config.vocab_size:,}",
@@ -99,9 +100,9 @@ def _lock(workdir: Workdir, stack: contextlib.ExitStack) -> None:
     """The first host takes the lock. If it cannot, all hosts stop."""
     refusal = None
     try:
-        if devices.is_primary():
+        if hosts.is_primary():
             stack.enter_context(workdir.lock())
     except UserError as error:
         refusal = error
-    if devices.highest(refusal is not None):
+    if hosts.any_host(refusal is not None):
         raise refusal or UserError(f"Another trainer is using {workdir.path}.")

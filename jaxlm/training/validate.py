@@ -22,7 +22,6 @@ from jaxlm.parallel import hosts
 from jaxlm.parallel.fsdp import Device, Sharing
 from jaxlm.parallel.mesh import Mesh
 from jaxlm.training.plan import Plan
-from jaxlm.training.restore import History as History  # SHIM
 from jaxlm.training.step import TrainState
 from jaxlm.util.arithmetic import ceil_div
 from jaxlm.util.console import quiet

@@ -52,13 +52,6 @@ def describes_run(config: Collection[str]) -> bool:
     return "format_version" in config and "resolved" in config
 
 
-def run_description(folder: Path) -> dict[str, Any]:
-    """A workdir's config.json. Empty for any other folder."""
-    path = folder / "config.json"
-    config = read_json(path) if path.is_file() else {}
-    return config if describes_run(config) else {}
-
-
 def finite(value: Any) -> Any:
     """A JSON-like value with None for each NaN and infinity, which JSON lacks."""
     if isinstance(value, Mapping):

@@ -56,9 +56,6 @@ class Usage:
     def __contains__(self, key: str) -> bool:  # SHIM
         return bool(getattr(self, key))
 
-    def __or__(self, changes: dict[str, Any]) -> "Usage":  # SHIM
-        return dataclasses.replace(self, **changes)
-
     def section(self) -> dict[str, Any]:
         """For an export's config.json."""
         return {NATIVE: {"format_version": EXPORT_FORMAT, "usage": self.to_json()}}

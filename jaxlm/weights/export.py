@@ -132,9 +132,3 @@ def _config(card: Card, kind: str, layout: Layout) -> Json:
         config |= {key: generation.get(key) for key in _SPECIAL_IDS}
         config |= layout.foreign_config(card.blueprint.config)
     return config | {"model_type": kind} | card.usage.section()
-
-
-def mend_model_card(card: Card, folder: Path) -> None:  # SHIM
-    from jaxlm.store.open_model import saved_usage
-
-    mend_readme(card, folder, saved_usage(folder, folder))

@@ -69,7 +69,7 @@ def test_the_best_loss_starts_afresh(tmp_path):
     easy = write_jsonl(tmp_path / "easy.jsonl", ["the the the the the the."])
     data = write_jsonl(tmp_path / "rows.jsonl", FIRST)
     first = train("tiny", tmp_path / "run", data, stop_after=3, data__validation=str(easy)).history
-    hard = write_jsonl(tmp_path / "hard.jsonl", ["qqvvyywwqqvvyyww"])
+    hard = write_jsonl(tmp_path / "hard.jsonl", ["qqvvyyqqvvyyqqvv"])
     second = train("tiny", tmp_path / "run", data, new_data=True, data__validation=str(hard)).history
     assert second.best_step == 6 and second.best_loss > first.best_loss
     loss = jaxlm.load(tmp_path / "run").evaluate(hard)["loss"]

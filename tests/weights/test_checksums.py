@@ -10,7 +10,7 @@ import safetensors.numpy
 import jaxlm
 from jaxlm.errors import UserError
 from jaxlm.store.open_model import open_model
-from jaxlm.training.validate import Monitor
+from jaxlm.training.validate import Validator
 from tests.helpers import exported, train
 
 CURE = "Run the train command again"
@@ -117,7 +117,8 @@ def test_a_model_without_checksums_opens_and_is_compared_with_its_checkpoint(run
 
 
 def test_with_the_best_checkpoint_damaged_too_the_latest_is_exported(text_file, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(Monitor, "evaluate", lambda self, params: {"eval/loss": abs(self._history.step - 3)})
+    losses = iter([3, 0, 3])  # at steps 0, 3 and 6
+    monkeypatch.setattr(Validator, "evaluate", lambda self, state: {"eval/loss": next(losses)})
     train("tiny", tmp_path, text_file)
     zero(tmp_path / "model/model.safetensors")
     zero(tmp_path / "checkpoints/3/seal.json")

@@ -1,1 +1,0 @@
-from jaxlm.evaluation.inside import logits_of as logits_of  # SHIM

@@ -1,1 +1,0 @@
-from jaxlm.evaluation.dataset import stretched as stretched  # SHIM
