@@ -36,6 +36,7 @@ from jaxlm.store.workdir import Workdir
 from jaxlm.util import notices, process, schema
 from jaxlm.util.console import log
 from jaxlm.util.files import local_path
+from jaxlm.util.markers import ADJUSTABLE, marked
 from jaxlm.util.memory import require_room
 from jaxlm.weights.card import Card
 from jaxlm.weights.export import DTYPES, check_destination, export
@@ -317,7 +318,7 @@ def load(model: PathLike, *, tokenizer: PathLike | None = None, dtype: str = "au
 
 def _with_options(card: Card, options: dict[str, Any]) -> Card:
     config = card.blueprint.config
-    adjustable = config.ADJUSTABLE
+    adjustable = marked(type(config), ADJUSTABLE)
     for name in options:
         refusal = f"This model has no adjustable option {name}. {suggest(name, adjustable)}"
         require(name in adjustable, refusal)

@@ -12,6 +12,7 @@ from jaxlm.models.params import Blueprint, UnfitModel
 from jaxlm.training.options import RunConfig
 from jaxlm.util import notices, schema
 from jaxlm.util.console import log
+from jaxlm.util.markers import ADJUSTABLE, marked
 from jaxlm.weights import peft
 from jaxlm.weights.card import Card, Usage
 
@@ -42,7 +43,7 @@ def from_scratch(config: RunConfig, tokenizer: Tokenizer) -> Card:
 def from_pretrained(config: RunConfig, card: Card, tokenizer: Tokenizer) -> Card:
     """With the config's adjustable options, and room for the tokens that `tokenizer` adds."""
     options = dataclasses.asdict(card.blueprint.config)
-    adjustable = card.blueprint.config.ADJUSTABLE
+    adjustable = marked(type(card.blueprint.config), ADJUSTABLE)
     if "dropout" in config.model_options:  # it then sets every rate that the config does not name
         options |= {name: None for name in adjustable if name.endswith("_dropout")}
     options |= {name: value for name, value in config.model_options.items() if name in adjustable}

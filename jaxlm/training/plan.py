@@ -31,6 +31,7 @@ from jaxlm.training.options import RunConfig
 from jaxlm.training.resume import EarlierRun
 from jaxlm.training.unused_keys import unused_keys
 from jaxlm.util.console import log
+from jaxlm.util.markers import KERNEL, marked
 from jaxlm.weights.card import Card
 from jaxlm.weights.load import Stored
 
@@ -244,7 +245,7 @@ def _require_kernels(
             jax.eval_shape(trace, blueprint.shapes)
     except KernelUnavailable as error:
         options = blueprint.config
-        named = [key for key in options.KERNELS if getattr(options, key) != "auto"]
+        named = [key for key in marked(type(options), KERNEL) if getattr(options, key) != "auto"]
         cure = " or ".join(f"model.{key}=auto" for key in named)
         raise UserError(f"{error} Set {cure}.") from error
 

@@ -137,8 +137,7 @@ def _free_keys(config: RunConfig, family: str) -> set[str]:
     sections = [(name, type(x)) for name, x in vars(config).items() if dataclasses.is_dataclass(x)]
     if family in FAMILIES:
         sections.append(("model", FAMILIES[family].Config))
-    free = {f"{section}.{key}" for section, cls in sections for key in marked(cls, MAY_CHANGE)}
-    return free | {f"model.{x}" for x in ("remat", "scan_layers", "scan", "attention")}  # SHIM
+    return {f"{section}.{key}" for section, cls in sections for key in marked(cls, MAY_CHANGE)}
 
 
 def _with_mixture_spread(values: dict[str, Any]) -> dict[str, Any]:

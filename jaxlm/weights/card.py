@@ -47,12 +47,6 @@ class Usage:
         values = {key: value for key, value in dataclasses.asdict(self).items() if value}
         return values | {"bos": self.bos}
 
-    def get(self, key: str, default: Any = None) -> Any:  # SHIM
-        return getattr(self, key) or default
-
-    def __getitem__(self, key: str) -> Any:  # SHIM
-        return getattr(self, key)
-
     def __contains__(self, key: str) -> bool:  # SHIM
         return bool(getattr(self, key))
 
@@ -69,10 +63,6 @@ class Card:
     usage: Usage = dataclasses.field(default_factory=Usage)
     foreign: dict[str, Any] = dataclasses.field(default_factory=dict)  # an imported config
     dtype: str = "float32"  # that the checkpoint it came from was stored in
-
-    @property
-    def starts_with_bos(self) -> bool:  # SHIM
-        return self.usage.bos
 
     def with_usage(self, **changes: Any) -> "Card":
         return dataclasses.replace(self, usage=dataclasses.replace(self.usage, **changes))
