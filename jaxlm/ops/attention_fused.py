@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import logging
 import math
 from typing import Any
 from unittest import mock
@@ -40,6 +41,7 @@ def tokamax(
     # Private, so pyproject.toml pins the version. The public call takes only a dense mask.
     from tokamax._src.ops.attention import base, pallas_mosaic_gpu
 
+    logging.getLogger("absl").addFilter(_is_news)
     first, end = mask.key_ranges()
     sees_any = first < end
     # A softmax over nothing need not be finite, so padding looks at one key, near the diagonal.
@@ -55,6 +57,11 @@ def tokamax(
     flash = pallas_mosaic_gpu.PallasMosaicGpuFlashAttention()
     mixed = flash(*time_first, mask=ranges, logits_scale=scale).swapaxes(1, 2)
     return jnp.where(sees_any[:, None, :, None], mixed, 0)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """tokamax warns, at length, of every shape for which it ships no tuned block sizes."""
+    return not str(record.msg).startswith("Autotuning cache miss")
 
 
 def cudnn_masked(

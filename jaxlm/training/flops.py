@@ -7,19 +7,20 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.extend
 import numpy as np
 
 from jaxlm.data.batch import Batch
 from jaxlm.models import Tokens
 from jaxlm.models.params import Blueprint, Params
+from jaxlm.objectives.base import batch_of, forward
 from jaxlm.ops import kernels
 from jaxlm.util.console import log
 
 # Dense bfloat16 TFLOP/s, by whole words of the device's name. The first match counts.
 PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 PEAKS |= {"TPU v4": 275, "TPU v5 lite": 197, "TPU v5e": 197, "TPU v5": 459, "TPU v5p": 459}
-PEAKS |= {"TPU v6 lite": 918, "TPU v6e": 918, "GH200": 989}
+PEAKS |= {"TPU v6 lite": 918, "TPU v6e": 918, "GH200": 989, "B200": 2250}
+PEAKS |= {"RTX 4090": 165}
 TRACED_STEPS = 5
 
 
@@ -28,41 +29,53 @@ def peak_flops(given_tflops: float, dtype: str) -> float:
     kind = jax.devices()[0].device_kind
     known = 0
     if dtype == "bfloat16" and "MIG" not in kind:  # a MIG slice has only a part of its card
-        known = next((peak for name, peak in PEAKS.items() if re.search(rf"\b{name}\b", kind)), 0)
+        matches = (peak for name, peak in PEAKS.items() if re.search(rf"\b{name}\b", kind))
+        known = next(matches, 0)
     return (given_tflops or known) * 1e12 * jax.device_count()
 
 
 def step_flops(blueprint: Blueprint, batch: Batch) -> int:
-    """The forward pass's matrix products on every slot of a batch, and twice that for the backward pass.
+    """`forward_flops`, and twice that for the backward pass. Recomputation does not count.
 
-    With LoRA the backward pass counts once, as frozen weights get no gradient. Recomputation does not count.
+    With frozen weights, which get no gradient, the backward pass counts once.
+    """
+    return forward_flops(blueprint, batch) * (2 if blueprint.is_partly_frozen else 3)
+
+
+def forward_flops(blueprint: Blueprint, batch: Batch) -> int:
+    """Of the matrix products on every slot of a batch.
+
     They are counted on the reference operations, so the figure is the same whichever kernels run.
     """
     *rows, length = batch.inputs.shape
-    forward = _row_flops(blueprint, length, batch.source[0].shape[-1] if batch.source else 0)
-    return math.prod(rows) * forward * (2 if blueprint.lora_rank else 3)
+    source_length = batch.source[0].shape[-1] if batch.source else 0
+    return math.prod(rows) * _row_flops(blueprint, length, source_length)
 
 
 @functools.lru_cache(maxsize=64)
 def _row_flops(blueprint: Blueprint, length: int, source_length: int) -> int:
-    def forward(params: Params) -> jax.Array:
+    def logits(params: Params) -> jax.Array:
         model = blueprint.build(params)
         source, tokens = (Tokens.whole(np.zeros((1, n), np.int32)) for n in (source_length, length))
-        memory = model.encode(source) if source_length else None
-        return model.head()(model(tokens, memory=memory, key=jax.random.key(0)).hidden)  # a key means training
+        batch = batch_of(tokens, source if source_length else None)
+        output = forward(model, batch, key=jax.random.key(0))  # a key means training
+        return model.head()(output.hidden)
 
     with kernels.only_references():
-        return _product_flops(jax.make_jaxpr(forward)(blueprint.shapes).jaxpr)
+        return _product_flops(jax.make_jaxpr(logits)(blueprint.shapes).jaxpr)
 
 
 def _product_flops(program: Any) -> int:
     """XLA's own estimate would count a loop's body once."""
+    from jax.extend.core import jaxprs_in_params
+
     total = 0
     for step in program.eqns:
         if step.primitive.name == "dot_general":
-            summed_axes, left = step.params["dimension_numbers"][0][0], step.invars[0].aval
-            total += 2 * step.outvars[0].aval.size * math.prod(left.shape[axis] for axis in summed_axes)
-        inner = sum(map(_product_flops, jax.extend.core.jaxprs_in_params(step.params)))
+            (summed_axes, _), _ = step.params["dimension_numbers"]
+            summed = math.prod(step.invars[0].aval.shape[axis] for axis in summed_axes)
+            total += 2 * step.outvars[0].aval.size * summed
+        inner = sum(map(_product_flops, jaxprs_in_params(step.params)))
         total += inner * (step.params["length"] if step.primitive.name == "scan" else 1)
     return total
 

@@ -127,13 +127,17 @@ class Target:
         """As the text of XLA's GpuTargetConfigProto."""
         gpu, core = self.gpu, self.gpu.core
         major, minor = core.capability
+        # From Hopper on, kernels use instructions of that very architecture, as in sm_90a.
+        features = "ACCELERATED_FEATURES" if major >= 9 else "NONE"
         return f"""
             platform_name: "CUDA"
             device_description_str: "{gpu.kind}"
             dnn_version_info {{ major: 9 }}
             runtime_version {{ major: {installed_cuda()} }}
             gpu_device_info {{
-                cuda_compute_capability {{ major: {major} minor: {minor} }}
+                cuda_compute_capability {{
+                    major: {major} minor: {minor} feature_extension: {features}
+                }}
                 core_count: {gpu.cores}
                 fpus_per_core: {core.units}
                 clock_rate_ghz: {gpu.ghz}
