@@ -24,7 +24,8 @@ from jaxlm.errors import first_line
 from jaxlm.models.layers import MinGRUCell
 from jaxlm.ops import kernels
 from jaxlm.parallel.mesh import Mesh, compute_dtype
-from jaxlm.training.compilation import autotune as tuning
+from jaxlm.ops.self_check import Trial
+from jaxlm.training.compilation import autotune
 from jaxlm.training.compilation.program import Program
 from jaxlm.training.flops import peak_flops, step_flops
 from jaxlm.training.plan import make_plan
@@ -36,7 +37,7 @@ ROUNDS = 5
 SMALL_MODEL = {"model.d_model": 16, "model.d_ff": 32, "model.n_layers": 1, "data.seq_len": 16, "data.min_tokens": 0}
 SMALL_MODEL |= {"train.batch_size": 2, "train.accumulation_steps": 1, "data.target_len": 16}
 # What stands in for the fused kernels on a CPU.
-INTERPRETED = {"scan": ["pallas_gpu_interpreted", "pallas_tpu_interpreted"], "attention": ["splash_interpreted"]}
+INTERPRETED = {"scan": ["pallas_gpu_interpreted", "pallas_tpu_interpreted"], "attention": ["splash_interpreted"], "delta": ["pallas_gpu_interpreted"],}
 
 
 def run(name: str, small: bool) -> Findings:
@@ -45,7 +46,7 @@ def run(name: str, small: bool) -> Findings:
     small = small or jax.default_backend() == "cpu"
     if name.startswith("step:"):
         return step(name.removeprefix("step:"), small)
-    return {"scan": scan, "attention": attention, "gru": gru}[name](small)
+    return {"scan": scan, "attention": attention, "delta": delta, "gru": gru}[name](small)
 
 
 def median_seconds(work: Callable[[], Any]) -> float:
@@ -61,8 +62,8 @@ def recorded(function: Callable[..., Any], *shapes: Any) -> kernels.Call:
 
 def trials(call: kernels.Call, portable: list[str], single_documents: bool = False) -> Findings:
     """Each kernel, forward and backward, against the reference in float32."""
-    fused = tuning.candidates(call, kernels.platform(), single_documents) or INTERPRETED[call.op]
-    trial = tuning.Trial(call, single_documents, {}, kernels.REFERENCES[call.op])
+    fused = kernels.candidates(call, kernels.platform(), single_documents) or INTERPRETED[call.op]
+    trial = Trial(call, single_documents, {}, kernels.REFERENCES[call.op])
     for name in [*portable, *fused]:
         about = {"device": f"{jax.devices()[0].device_kind}, JAX {jax.__version__}", "call": call.name, "kernel": name}
         try:
@@ -72,7 +73,7 @@ def trials(call: kernels.Call, portable: list[str], single_documents: bool = Fal
         except Exception as error:  # a kernel's compiler may raise anything
             yield "failed", about | {"note": first_line(error)}
         else:
-            yield "ok", about | {"error": found.error, "ms": 1e3 * found.seconds}
+            yield "ok", about | {"error": found.error, "harsh_error": found.harsh_error, "ms": 1e3 * found.seconds}
 
 
 def scan(small: bool) -> Findings:
@@ -90,10 +91,18 @@ def attention(small: bool) -> Findings:
     batch, heads, length = (3, 1, 256) if small else (6, 12, 1024)
     x = jax.ShapeDtypeStruct((batch, heads, length, 64), compute_dtype("auto"))
     segments = jax.ShapeDtypeStruct((batch, length), "int32")
-    call = recorded(lambda x, s: ops.attention(x, x, x, ops.Mask(s, s, causal=True)), x, segments)
+    call = recorded(lambda x, s: ops.attention(x, x, x, ops.Mask(s, s, causal=True, consecutive=True)), x, segments)
     for rows, portable in (("packed rows", ["plain", "blockwise"]), ("one document a row", ["blockwise"])):
         for status, facts in trials(call, portable, rows != "packed rows"):
             yield status, facts | {"rows": rows}
+
+
+def delta(small: bool) -> Findings:
+    leading = (2, 2, 96) if small else (8, 8, 1024)
+    keys, values = (jax.ShapeDtypeStruct((*leading, n), compute_dtype("auto")) for n in (32, 64))
+    gates = jax.ShapeDtypeStruct(leading, "float32")
+    call = recorded(lambda k, v, g: ops.gated_delta_rule(k, k, v, g, g), keys, values, gates)
+    return trials(call, ["chunked"])
 
 
 def gru(small: bool) -> Findings:
@@ -103,10 +112,10 @@ def gru(small: bool) -> Findings:
     cell = jax.tree.map(lambda x: x.astype(dtype), MinGRUCell(width, width, rngs=nnx.Rngs(0)))
     x = jax.random.normal(jax.random.key(0), (batch, length, width), dtype)
     call = recorded(lambda x: cell(x), x)
-    kernel = tuning.choose(call, tuning.candidates(call, kernels.platform(), False), False, {})
+    kernel = autotune.choose(autotune.ByTiming(False, {}), call, kernels.candidates(call, kernels.platform()))
     gradient = jax.jit(jax.grad(lambda cell, x: cell(x, scan=kernel).astype(jnp.float32).sum(), (0, 1)))
     ours = median_seconds(lambda: jax.block_until_ready(gradient(cell, x)))
-    yield "ok", {"side": f"minGRU {list(x.shape)}, {tuning.label(kernel)} scan", "ms": 1e3 * ours}
+    yield "ok", {"side": f"minGRU {list(x.shape)}, {autotune.label(kernel)} scan", "ms": 1e3 * ours}
     if not has_torch():
         yield "skipped", {"note": "PyTorch is not here, or cannot use this device."}
         return
@@ -137,7 +146,7 @@ def step(case: str, small: bool) -> Findings:
         if small:
             settings |= SMALL_MODEL | ({"model.d_inner": 32} if recipe == "mingru" else {"model.n_heads": 2})
         config = freeze(load_config(f"{recipe}:full"), settings)
-        mesh = Mesh(config.parallel, jax.local_devices()[:1])
+        mesh = Mesh(config.parallel.fsdp, jax.local_devices()[:1])
         plan = make_plan(config, mesh=mesh)
         program = Program(plan, mesh)
         program.prepare()

@@ -17,7 +17,7 @@ from typing import Any
 
 SECONDS_IN_ALL = 460
 # Each check's seconds at most. The slowest to compile come last, so that they cannot take the others' time.
-CHECKS = {"scan": 60, "attention": 60, "gru": 40, "resume": 120}
+CHECKS = {"scan": 60, "attention": 90, "delta": 60, "gru": 40, "resume": 120}
 CHECKS |= {f"step:{name}": 150 for name in ("mingru", "gpt2-1024", "tiny", "gpt2", "recursive", "pegasus")}
 
 
@@ -58,6 +58,7 @@ def main() -> int:
     flags.add_argument("--worker", help=argparse.SUPPRESS)
     args = flags.parse_args()
     if args.worker:
+        sys.path.append(str(Path(__file__).with_name("benchmarks")))
         import accelerator_checks
 
         for status, facts in accelerator_checks.run(args.worker, args.small):

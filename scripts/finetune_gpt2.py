@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxlm import cli, train
-from jaxlm.util import process as runtime
+from jaxlm.util import process
 
 # flag: (config key, default)
 FLAGS = {
@@ -42,7 +42,7 @@ def main(argv: Sequence[str]) -> None:
         print(f"Rank {args.local_rank} has nothing to do: rank 0 drives every device.", file=sys.stderr)
         return
 
-    runtime.reuse_freed_memory()
+    process.reuse_freed_memory()
     import jax
 
     keys = {key: getattr(args, flag) for flag, (key, _) in FLAGS.items()}
@@ -63,5 +63,5 @@ def main(argv: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
-    runtime.use_huge_pages()
+    process.use_huge_pages()
     sys.exit(main())

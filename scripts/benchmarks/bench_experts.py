@@ -12,7 +12,7 @@ from jaxlm.models.params import Blueprint
 from jaxlm.models.recursive import Recursive, RecursiveConfig
 from jaxlm.parallel.mesh import Mesh
 from jaxlm.training.step import Stepper, step_scalars
-from jaxlm.util import process as runtime
+from jaxlm.util import process
 
 # name: (config, vocabulary, what is changed)
 CASES: dict[str, tuple[str, int, dict[str, int]]] = {
@@ -27,7 +27,7 @@ class Side:
         spec, vocab, changes = CASES[case]
         config = freeze(load_config(spec), {"model.routing": routing, **changes})
         blueprint = Blueprint(Recursive, RecursiveConfig(vocab_size=vocab, **config.model_options))
-        mesh, rows, length = Mesh(config.parallel), config.train.batch_size, config.data.seq_len
+        mesh, rows, length = Mesh(config.parallel.fsdp), config.train.batch_size, config.data.seq_len
         ids = np.random.default_rng(0).integers(vocab, size=(rows, length + 1))
         self._batch = mesh.place_batch(collate([[Piece(x[:-1], x[1:])] for x in ids], (1, rows), Shape(length)))
         self._stepper = Stepper(blueprint, config.optim, mesh, "float32")
@@ -38,7 +38,7 @@ class Side:
 
 
 def main() -> None:
-    runtime.reuse_freed_memory()  # as the train command does
+    process.reuse_freed_memory()  # as the train command does
     flags = benchmarking.parser(__doc__, rounds=15)
     flags.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     args = flags.parse_args()

@@ -9,6 +9,7 @@ import itertools
 import json
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 import benchmarking
 import numpy as np
@@ -21,11 +22,11 @@ RANK, ALPHA, RATE = 8, 16, 1e-4
 
 
 def ours(ids: np.ndarray) -> Step:
-    from jaxlm.util import process as runtime
+    from jaxlm.util import process
 
-    runtime.use_huge_pages()  # as the train command does
-    runtime.reuse_freed_memory()
-    runtime.cache_compilations()
+    process.use_huge_pages()  # as the train command does
+    process.reuse_freed_memory()
+    process.cache_compilations()
     import dataclasses
 
     import jax
@@ -34,16 +35,16 @@ def ours(ids: np.ndarray) -> Step:
     from jaxlm.parallel.mesh import Mesh
     from jaxlm.training.options import OptimConfig, ParallelConfig
     from jaxlm.training.step import Stepper, step_scalars
-    from jaxlm.weights.load import open_model
+    from jaxlm.store.open_model import open_model
 
-    stored, mesh = open_model(MODEL), Mesh(ParallelConfig())
+    stored, mesh = open_model(MODEL), Mesh()
     blueprint = dataclasses.replace(stored.card.blueprint, lora_rank=RANK, lora_scale=ALPHA / RANK)
     stepper = Stepper(blueprint, OptimConfig(), mesh, "float32")
     shape = (1, len(ids)), Shape(ids.shape[1])
     stepper.trace(collate([], *shape)).lower().compile()
     state = stepper.initial_state(np.uint32(0), stored.read(blueprint, stepper.place_weight))
     jax.block_until_ready(state)
-    runtime.release_freed_memory()
+    process.release_freed_memory()
 
     def step(targets: np.ndarray) -> float:
         nonlocal state
@@ -80,7 +81,7 @@ def theirs(ids: np.ndarray) -> Step:
 
 def serve(side: str, rows: int, length: int) -> None:
     if side == "tokenizer":  # converted once and cached, as after any first use of the model
-        from jaxlm.weights.load import open_model
+        from jaxlm.store.open_model import open_model
 
         open_model(MODEL)
         return
@@ -97,13 +98,20 @@ def main() -> None:
     flags = benchmarking.parser(__doc__, rounds=7)
     flags.add_argument("--rows", type=int, default=2)
     flags.add_argument("--length", type=int, default=256)
+    flags.add_argument("--against", type=Path, metavar="CHECKOUT", help="Time another jaxlm in place of PEFT.")
     flags.add_argument("--serve", nargs=3, help=argparse.SUPPRESS)
     args = flags.parse_args()
     if args.serve:
         return serve(args.serve[0], int(args.serve[1]), int(args.serve[2]))
 
     benchmarking.run_python([__file__, "--serve", "tokenizer", 0, 0])
-    workers = {side: Worker(side, args.rows, args.length, script=__file__) for side in ("ours", "peft")}
+    peer, side, script = "peft", "peft", __file__
+    if args.against:
+        peer, side, script = str(args.against), "ours", benchmarking.script_in(args.against, __file__)
+    workers = {
+        "ours": Worker("ours", args.rows, args.length, script=__file__),
+        "peer": Worker(side, args.rows, args.length, script=script),
+    }
     losses = [worker.facts["loss"] for worker in workers.values()]
     check(max(losses) - min(losses) < 1e-3, f"the losses differ: {losses}")
     # A turn's first step does not count: while a process waits, a virtual machine takes its freed memory away.
@@ -112,8 +120,8 @@ def main() -> None:
     peaks = {side: [worker.finish()] for side, worker in workers.items()}
     results, work = benchmarking.Results(args), f"LoRA, {args.rows} x {args.length}"
     for kind in kinds[1:]:
-        results.add(Comparison(f"{work}, loss on {kind}", "peft", seconds[f"ours {kind}"], seconds[f"peft {kind}"]))
-    results.add(Comparison(f"{work}, peak memory", "peft", peaks["ours"], peaks["peft"], "GB"))
+        results.add(Comparison(f"{work}, loss on {kind}", peer, seconds[f"ours {kind}"], seconds[f"peer {kind}"]))
+    results.add(Comparison(f"{work}, peak memory", peer, peaks["ours"], peaks["peer"], "GB"))
 
 
 if __name__ == "__main__":

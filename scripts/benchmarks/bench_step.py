@@ -70,29 +70,30 @@ def random_ids(recipe: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 def ours(recipe: str, folder: Path, dtype: str) -> tuple[dict[str, float], Step]:
-    from jaxlm.util import process as runtime
+    from jaxlm.util import process
 
-    runtime.use_huge_pages()  # as the train command does
-    runtime.reuse_freed_memory()
-    runtime.cache_compilations()
+    process.use_huge_pages()  # as the train command does
+    process.reuse_freed_memory()
+    process.cache_compilations()
     import jax
 
     from jaxlm.data.batch import Piece, Shape, collate
-    from jaxlm.evaluation.measure import measure
+    from jaxlm.evaluation.measure import measure, scorer
+    from jaxlm.objectives.next_token import NextToken
     from jaxlm.parallel.mesh import Mesh
     from jaxlm.training.flops import step_flops
     from jaxlm.training.options import ParallelConfig
     from jaxlm.training.step import Stepper, step_scalars
-    from jaxlm.weights.load import open_model
+    from jaxlm.store.open_model import open_model
 
     (parts, rows, *lengths), (blueprint, optim) = RECIPES[recipe][0], recipe_model(recipe)
     ids, sources = (x.reshape(parts * rows, -1) for x in random_ids(recipe))
     pieces = [[Piece(x[:-1], x[1:], source if len(source) else None)] for x, source in zip(ids, sources)]
-    batch, mesh, stored = collate(pieces, (parts, rows), Shape(*lengths)), Mesh(ParallelConfig()), open_model(folder)
+    batch, mesh, stored = collate(pieces, (parts, rows), Shape(*lengths)), Mesh(), open_model(folder)
     stepper = Stepper(blueprint, optim, mesh, dtype)
-    state = stepper.initial_state(np.uint32(0), stored.read(blueprint, mesh.place_weight))
+    state = stepper.initial_state(np.uint32(0), stored.read(blueprint, stepper.place_weight))
     first_part = jax.tree.map(lambda x: x[0], batch)
-    first = measure(blueprint, state.params, stored.card.tokenizer, [first_part], dtype=dtype)
+    first = measure(scorer(NextToken(), blueprint, state.params, dtype), [first_part], stored.card.tokenizer)
 
     def step() -> None:
         nonlocal state
@@ -191,7 +192,7 @@ def main() -> None:
     peers += ["ours"] * args.bfloat16
     script = __file__
     if args.against:  # its weights, which every later version opens
-        peers, script = [str(args.against)], str(args.against / "scripts/bench_step.py")
+        peers, script = [str(args.against)], benchmarking.script_in(args.against, __file__)
     results, kept = benchmarking.Results(args), {}
     for recipe in args.recipes:
         with tempfile.TemporaryDirectory() as folder:

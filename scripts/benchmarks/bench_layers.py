@@ -20,7 +20,7 @@ TOKENS = 16384  # in a step
 def compiled_step(rows: int, length: int, **options: Any) -> Any:
     """Of the model of `tiny:full`."""
     blueprint = Blueprint(Transformer, TransformerConfig(vocab_size=65, max_positions=length, dropout=0.1, **options))
-    stepper = Stepper(blueprint, OptimConfig(), Mesh(ParallelConfig()), "float32")
+    stepper = Stepper(blueprint, OptimConfig(), Mesh(), "float32")
     return stepper.trace(collate([], (1, rows), Shape(length))).lower().compile()
 
 

@@ -13,7 +13,7 @@ import benchmarking
 from benchmarking import Comparison, check, logged, train_flags
 
 TARGETS = {"cold": 20.0, "warm": 10.0}  # seconds
-HERE = Path(__file__).resolve().parent.parent
+HERE = Path(__file__).resolve().parents[2]
 
 
 def first_step(checkout: Path, recipe: str, workdir: Path) -> float:

@@ -1,4 +1,4 @@
-"""Five `:full` recipes as runs that need no download: random weights, made-up text, and a tokenizer of their size."""
+"""`:full` recipes as runs that need no download: random weights, made-up text, and a tokenizer of their size."""
 
 import json
 import random
@@ -27,7 +27,7 @@ def offline_settings(recipe: str, folder: Path, vocabulary: int | None = None) -
     from jaxlm.data.text.tokenizer import EOS, PAD, Tokenizer
     from jaxlm.data.text.vocabulary import from_merges
 
-    size, settings = RECIPES[recipe]
+    size, settings = RECIPES.get(recipe, (50257, {}))
     tokens = [PAD, EOS, *LETTERS]
     tokens += [f"<{i}>" for i in range(len(tokens), vocabulary or size)]
     (folder / "tokenizer").mkdir()

@@ -18,7 +18,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # so that a bare checkout will do
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # so that a bare checkout will do
 
 
 @dataclasses.dataclass
@@ -152,6 +152,13 @@ def wait(process: subprocess.Popen) -> float:
 def train_flags(config: str, workdir: Path, settings: Mapping[str, object]) -> list[str]:
     overrides = (f"--config.{key}={value}" for key, value in settings.items())
     return ["-m", "jaxlm.train", f"--config={config}", f"--workdir={workdir}", *overrides]
+
+
+def script_in(checkout: Path, ours: str) -> str:
+    """Another checkout's version of one of these scripts."""
+    found = list((checkout / "scripts").rglob(Path(ours).name))
+    check(bool(found), f"{checkout} has no {Path(ours).name}")
+    return str(found[0])
 
 
 def own_caches(folder: Path) -> dict[str, object]:

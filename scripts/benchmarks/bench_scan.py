@@ -23,7 +23,7 @@ import numpy as np
 from benchmarking import Comparison, check, in_turn
 
 from jaxlm.ops import kernels, mingru_scan
-from jaxlm.util import process as runtime
+from jaxlm.util import process
 
 SHAPES = ["4,1024,768", "16,512,384", "1,12288,256", "8,4096,256"]
 TOLERANCE = {"float32": 2e-6, "bfloat16": 1e-2}  # relative L2 against float64
@@ -118,7 +118,7 @@ def main() -> None:
     flags.add_argument("--tuned", action="store_true", help="Tune the allocator, for all sides, as `train` does.")
     args = flags.parse_args()
     if args.tuned:
-        runtime.reuse_freed_memory()
+        process.reuse_freed_memory()
     on_cpu = jax.default_backend() == "cpu"
     dtype, calls = args.dtype or ("float32" if on_cpu else "bfloat16"), 1 if on_cpu else 20
     fused = [name for name, kernel in kernels.TABLE["scan"].items() if kernel.tried_on == kernels.platform()]
