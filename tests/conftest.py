@@ -86,3 +86,10 @@ def trained(text_file, tmp_path_factory):
     workdir = tmp_path_factory.mktemp("trained") / "run"
     train("tiny", workdir, text_file)
     return workdir
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def platform(request, monkeypatch):
+    """Operations take the form that they have there. It all runs on this CPU."""
+    monkeypatch.setattr("jax.default_backend", lambda: request.param)
+    return request.param

@@ -19,7 +19,8 @@ import torch
 from full_models import random_weights
 
 from jaxlm.data.batch import Piece, Shape, collate
-from jaxlm.evaluation.measure import score
+from jaxlm.objectives.base import score
+from jaxlm.objectives.next_token import NextToken
 from jaxlm.models import Tokens
 from jaxlm.models.hybrid import Hybrid, HybridConfig
 from jaxlm.models.params import Blueprint, Params
@@ -38,7 +39,7 @@ class Work(NamedTuple):
 
 def our_training(blueprint: Blueprint, params: Params, ids: np.ndarray) -> Work:
     batch = collate([[Piece(row, row)] for row in ids], (len(ids),), Shape(ids.shape[1]))
-    gradient = jax.grad(lambda params, batch: score(blueprint, params, batch, "float32").cross_entropy)
+    gradient = jax.grad(lambda params, batch: score(NextToken(), blueprint, params, batch, "float32").terms["targets"])
     compiled: Any = jax.jit(gradient).lower(params, batch).compile()
     scratch = compiled.memory_analysis().temp_size_in_bytes
     return Work(lambda: jax.block_until_ready(compiled(params, batch)), ids.size, scratch)

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import sys
 
@@ -99,6 +100,50 @@ def assert_is_right(function, mask, dtype=jnp.float32, tolerance=2e-6):
 @pytest.mark.parametrize("function", [attention, in_small_blocks])
 def test_values_and_gradients_match_a_float64_loop(function, mask):
     assert_is_right(function, MASKS[mask])
+
+
+def test_blocks_on_a_cache_have_no_conditional_and_on_a_gpu_a_known_number(platform):
+    mask = MASKS["cache"]
+    assert_is_right(functools.partial(in_small_blocks), mask)
+    compiled = jax.jit(functools.partial(in_small_blocks)).lower(*arrays_for(mask)[:3], mask).compile().as_text()
+    assert " conditional(" not in compiled
+    assert platform == "cpu" or compiled.count(" while(") == compiled.count("known_trip_count")
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_key_ranges_say_what_the_dense_mask_does(mask):
+    first, end = (x[..., None] for x in MASKS[mask].key_ranges())
+    slots = np.arange(MASKS[mask].key_segments.shape[1])
+    np.testing.assert_array_equal((first <= slots) & (slots < end), MASKS[mask].dense())
+
+
+@pytest.mark.gpu_compiler
+@pytest.mark.parametrize("mask", MASKS)
+def test_tokamax_is_told_what_the_mask_says(mask, monkeypatch):
+    """Its kernel cannot run here, so its own XLA form of the same call stands in."""
+    base = pytest.importorskip("tokamax._src.ops.attention.base")
+    kernel = "tokamax._src.ops.attention.pallas_mosaic_gpu.PallasMosaicGpuFlashAttention"
+    monkeypatch.setattr(kernel, base.DotProductAttention)
+    monkeypatch.setattr("jaxlm.ops.kernels.require_gpu", lambda *args: None)
+    promised = dataclasses.replace(MASKS[mask], consecutive=True)
+    assert_is_right(functools.partial(attention, impl="tokamax"), promised, jnp.bfloat16, 0.01)
+    with pytest.raises(ValueError, match="consecutive"):
+        attention(*map(jnp.bfloat16, arrays_for(promised)[:3]), MASKS[mask], impl="tokamax")
+
+
+@pytest.mark.gpu_compiler
+def test_cudnn_computes_no_gradient_for_a_mask(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    cudnn = "jax._src.cudnn.fused_attention_stablehlo"
+    monkeypatch.setattr(f"{cudnn}.check_cudnn_version", lambda: 91000)
+    monkeypatch.setattr(f"{cudnn}.check_compute_capability", lambda capability: True)
+    monkeypatch.setattr(f"{cudnn}.is_cuda_compute_capability_equal", lambda capability: True)
+    x, segments = jax.ShapeDtypeStruct((2, 4, 256, 64), "bfloat16"), jax.ShapeDtypeStruct((2, 256), "int32")
+    gradient = jax.grad(lambda *args: attention(*args, impl="cudnn").astype("float32").sum(), (0, 1, 2))
+    traced = jax.jit(gradient).trace(x, x, x, Mask(segments, segments, causal=True))
+    lines = traced.lower(lowering_platforms=("cuda",)).as_text().splitlines()
+    (backward,) = (line for line in lines if "custom_call @" in line and "SoftmaxBackward" in line)
+    assert "256x256" not in backward.rpartition("->")[2]
 
 
 def test_a_causal_square_in_two_halves_matches_a_float64_loop(monkeypatch):

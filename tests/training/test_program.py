@@ -4,6 +4,7 @@ import json
 import time
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -12,9 +13,10 @@ from jaxlm.data.batch import Shape, collate
 from jaxlm.errors import TrainingError, UserError
 from jaxlm.ops import kernels, scan
 from jaxlm.parallel.mesh import Mesh
-from jaxlm.training.compilation import autotune as tuning
-from jaxlm.training.compilation import program
-from jaxlm.training.loop import Trainer
+from jaxlm.objectives.next_token import NextToken
+from jaxlm.training.compilation import autotune, program
+from jaxlm.training.validate import Validator
+from jaxlm.training.compilation.roofline import Rates
 from jaxlm.training.options import OptimConfig, ParallelConfig
 from jaxlm.training.step import Stepper
 from tests.helpers import assert_same_run, plan, small_card, train, train_flags
@@ -24,6 +26,7 @@ class StandIn:
     """A kernel for a CPU to try. It is the sequential scan, late by `delay` and with its gradient scaled."""
 
     single_documents = needs_device = False
+    package = "jax"
 
     def __init__(self, delay=0.0, gradient=1.0, tried_on="cpu"):
         self.delay, self.gradient, self.tried_on, self.traced = delay, gradient, tried_on, 0
@@ -54,23 +57,22 @@ def test_the_fastest_right_kernel_is_chosen_said_and_kept(text_file, tmp_path, m
     assert table["good"].traced == 2  # in its trial and in the step
 
     with monkeypatch.context() as patch:
-        patch.delattr(tuning, "choose")
+        patch.delattr(autotune, "choose")
         train("mingru", tmp_path / "parts", text_file)
     assert "good, as before" in capsys.readouterr().err
     train("mingru", tmp_path / "whole", text_file)
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
 
     saved = json.loads((tmp_path / "parts/config.json").read_text())["kernels"]
-    monkeypatch.setattr(tuning, "choose", lambda *args: "auto")
-    elsewhere = program.Program(plan("mingru", text_file), Mesh(ParallelConfig()), saved | {"hardware": "another"})
-    monkeypatch.setattr(elsewhere, "_compile", lambda: None)
+    monkeypatch.setattr(autotune, "choose", lambda *args: "auto")
+    elsewhere = program.Program(plan("mingru", text_file), Mesh(), saved | {"hardware": "another"})
     elsewhere.prepare()
     assert elsewhere.kernel_names() == {"scan": "sequential"}
 
 
 def test_a_kernel_that_fails_only_inside_the_step_is_dropped(text_file, tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(kernels.TABLE["scan"], "frail", StandIn(gradient=None))
-    monkeypatch.setattr(tuning, "choose", lambda *args: "frail")
+    monkeypatch.setattr(autotune, "choose", lambda *args: "frail")
     assert train("mingru", tmp_path, text_file).history.step == 6
     assert "does not compile with them: No such instruction." in capsys.readouterr().err
 
@@ -78,9 +80,9 @@ def test_a_kernel_that_fails_only_inside_the_step_is_dropped(text_file, tmp_path
 @pytest.mark.parametrize(("batching", "expected"), [("packed", ["cudnn"]), ("padded", ["cudnn", "cudnn_lengths"])])
 def test_cudnn_is_told_only_of_lengths_where_no_row_is_packed(batching, expected, documents_file):
     planned = plan("tiny", documents_file, data__batching=batching)
-    (call,) = tuning.calls_of(planned.card.blueprint, collate([], (2,), Shape(16)), "bfloat16")
-    assert tuning.candidates(call, "gpu", planned.data.has_single_documents) == expected
-    assert tuning.candidates(call, "tpu", planned.data.has_single_documents) == ["splash"]
+    (call,) = autotune.calls_of(NextToken(), planned.card.blueprint, collate([], (2,), Shape(16)), "bfloat16")
+    assert kernels.candidates(call, "gpu", planned.data.has_single_documents)[-len(expected) :] == expected
+    assert kernels.candidates(call, "tpu", planned.data.has_single_documents) == ["splash"]
 
 
 def test_the_dry_runs_json(text_file, tmp_path, capsys):
@@ -90,7 +92,10 @@ def test_the_dry_runs_json(text_file, tmp_path, capsys):
     assert found["total_tokens"] == 6 * 4 * 16
     assert found["checkpoint_bytes"] == 3 * 4 * found["parameters"] + 4  # AdamW's two moments and its count
     assert found["peak_bytes_per_device"] > found["checkpoint_bytes"] + 4 * found["parameters"]
-    assert found["flops_per_step"] > 0 < found["estimated_seconds"]
+    assert found["flops_per_step"] > 0 and found["modelled_utilisation"] is None  # a CPU's peak is unknown
+    parts = found["estimated_seconds_by_part"]
+    assert min(parts[x] for x in ("training", "evaluation", "saving")) > 0
+    assert found["estimated_seconds"] == pytest.approx(sum(parts.values()))
     assert not (tmp_path / "run").exists()
 
 
@@ -106,11 +111,11 @@ def test_activations_that_cannot_fit_are_refused_before_the_workdir_is_made(tmp_
 def test_running_out_of_memory_is_one_message_and_a_workdir_with_no_checkpoint_takes_any_config(
     trained, text_file, pairs_file, tmp_path, monkeypatch
 ):
-    def exhausted(self):
+    def exhausted(self, state):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes.\nA long dump.")
 
     with monkeypatch.context() as patch, pytest.raises(TrainingError, match=r"9 bytes\.\)\. Lower train\.batch_size"):
-        patch.setattr(Trainer, "_evaluate", exhausted)
+        patch.setattr(Validator, "evaluate", exhausted)
         train("tiny", tmp_path, pairs_file, train__batch_size=8)
     assert (tmp_path / "tokenizer").exists()
     for stop in (2, None):  # the second start reads the workdir's tokenizer
@@ -143,11 +148,55 @@ def test_the_step_is_compiled_once_for_the_check_and_the_run(text_file, tmp_path
 def test_scratch_memory_does_not_grow_with_the_length_at_equal_tokens():
     def scratch(length):
         blueprint = small_card("transformer", n_layers=1, max_positions=8192, dropout=0.1).blueprint
-        stepper = Stepper(blueprint, OptimConfig(), Mesh(ParallelConfig()), "float32")
+        stepper = Stepper(blueprint, OptimConfig(), Mesh(), "float32")
         step = stepper.trace(collate([], (1, 32768 // length), Shape(length))).lower().compile()
         return step.memory_analysis().temp_size_in_bytes
 
     assert scratch(8192) < 1.5 * scratch(1024)
+
+
+def test_one_long_row_needs_little_more_scratch_memory_than_eight_short_ones():
+    def scratch(rows):
+        options = {"d_model": 64, "n_heads": 4, "d_ff": None, "n_layers": 2, "max_positions": 6144}
+        stepper = Stepper(small_card("transformer", **options).blueprint, OptimConfig(), Mesh(), "float32")
+        step = stepper.trace(collate([], (1, rows), Shape(6144 // rows))).lower().compile()
+        return step.memory_analysis().temp_size_in_bytes
+
+    assert scratch(1) < 1.5 * scratch(8)
+
+
+def test_fsdps_leaner_layout_is_tried_where_the_compiler_raises_for_lack_of_memory(text_file, monkeypatch):
+    layouts = []
+
+    class OnASmallTpu(Stepper):
+        def __init__(self, *args, gather_once, **options):
+            super().__init__(*args, **options)
+            self.gather_once = gather_once
+
+        def trace(self, batch):
+            layouts.append(self.gather_once)
+            if self.gather_once:
+                raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Ran out of memory in memory space hbm.")
+            return super().trace(batch)
+
+    monkeypatch.setattr(program, "Stepper", OnASmallTpu)
+    monkeypatch.setattr(Mesh, "splits_weights", True)
+    compiled = program.Program(plan("tiny", text_file, train__accumulation_steps=2), Mesh())
+    compiled.prepare()
+    assert layouts == [True, False] and compiled.fits and compiled.scratch_bytes
+
+
+def test_the_time_model_counts_a_loops_products_and_bytes():
+    def rounds(x):
+        return jax.lax.scan(lambda y, _: (jnp.tanh(y @ x), None), x, length=7)[0]
+
+    compiled = jax.jit(rounds).lower(np.zeros((512, 512), np.float32)).compile()
+    flops, size = 7 * 2 * 512**3, 4 * 512**2
+    by_products = Rates(flops=1e9, float32_flops=1e9, bytes=1e30, link_bytes=1)
+    assert by_products.seconds(compiled, 0) == pytest.approx(flops / 1e9, rel=0.01)
+    assert by_products.seconds(compiled, 3 * flops) == pytest.approx(3 * flops / 1e9, rel=0.01)
+    by_bytes = Rates(flops=1e30, float32_flops=1e30, bytes=size, link_bytes=1)
+    assert 7 * 3 <= by_bytes.seconds(compiled, 0) < 7 * 8  # a round reads two arrays and writes one, at least
 
 
 def test_a_kernel_that_needs_another_device_is_refused(text_file):
@@ -160,12 +209,12 @@ def test_a_full_mingru_step_with_the_fused_scan_lowers_for_a_tpu(monkeypatch):
     grid = jax.sharding.AbstractMesh(
         (4, 2), ("data", "fsdp"), (jax.sharding.AxisType.Auto,) * 2, abstract_device=device
     )
-    mesh = Mesh(ParallelConfig())
+    mesh = Mesh()
     vars(mesh).update(grid=grid, size=8, _shards=2, replicated=jax.NamedSharding(grid, jax.P()))
     sizes = {"vocab_size": 50257, "d_model": 384, "d_inner": 768, "d_ff": None, "n_layers": 6, "tie_head": True}
     blueprint = small_card("mingru", **sizes).blueprint
-    (call,) = tuning.calls_of(blueprint, collate([], (1,), Shape(1024)), "bfloat16")
-    choices = {call.name: tuning.candidates(call, "tpu", False)[0]}
+    (call,) = autotune.calls_of(NextToken(), blueprint, collate([], (1,), Shape(1024)), "bfloat16")
+    choices = {call.name: kernels.candidates(call, "tpu", False)[0]}
     stepper = Stepper(blueprint, OptimConfig(), mesh, "bfloat16", carried_shape=(1, 4), choices=choices)
     lowered = stepper.trace(collate([], (1, 4), Shape(1024))).lower(lowering_platforms=("tpu",))
     assert lowered.as_text().count("tpu_custom_call") == 2 * 6
