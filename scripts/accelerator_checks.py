@@ -23,8 +23,8 @@ from jaxlm.data.batch import Piece, collate
 from jaxlm.errors import first_line
 from jaxlm.models.layers import MinGRUCell
 from jaxlm.ops import kernels
-from jaxlm.parallel.mesh import Mesh, compute_dtype
 from jaxlm.ops.self_check import Trial
+from jaxlm.parallel.mesh import Mesh, compute_dtype
 from jaxlm.training.compilation import autotune
 from jaxlm.training.compilation.program import Program
 from jaxlm.training.flops import peak_flops, step_flops
@@ -37,7 +37,11 @@ ROUNDS = 5
 SMALL_MODEL = {"model.d_model": 16, "model.d_ff": 32, "model.n_layers": 1, "data.seq_len": 16, "data.min_tokens": 0}
 SMALL_MODEL |= {"train.batch_size": 2, "train.accumulation_steps": 1, "data.target_len": 16}
 # What stands in for the fused kernels on a CPU.
-INTERPRETED = {"scan": ["pallas_gpu_interpreted", "pallas_tpu_interpreted"], "attention": ["splash_interpreted"], "delta": ["pallas_gpu_interpreted"],}
+INTERPRETED = {
+    "scan": ["pallas_gpu_interpreted", "pallas_tpu_interpreted"],
+    "attention": ["splash_interpreted"],
+    "delta": ["pallas_gpu_interpreted"],
+}
 
 
 def run(name: str, small: bool) -> Findings:

@@ -89,7 +89,10 @@ def chunked(
     """The triangular systems of all chunks are solved at once. Only the memory passes between."""
     length, dtype = keys.shape[2], values.dtype
     size = min(CHUNK, 1 << (length - 1).bit_length())  # a power of 2, which halves evenly
-    times = functools.partial(product, dtype)
+
+    def times(left: Array, right: Array) -> Array:
+        return product(dtype, left.astype(dtype), right.astype(dtype))  # so gradients are small too
+
     arrays = queries, keys, values, log_decay, strength, reset[:, None]
     # All are now [chunks, batch, heads, size, ...].
     queries, keys, values, log_decay, strength, reset = (_in_chunks(x, size) for x in arrays)

@@ -5,6 +5,7 @@ Each token's correction depends on the earlier ones of its chunk, through the tr
 Arrays are [..., size] or [..., size, channels]. Only what Triton can lower is used here.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -57,27 +58,27 @@ def plain_product(dtype: jnp.dtype, left: Array, right: Array) -> Array:
 
 
 def product(dtype: jnp.dtype, left: Array, right: Array) -> Array:
-    """As `plain_product`. The gradient's products are rounded too, and so run as fast."""
+    """As `plain_product`. The gradient's products take rounded operands too, and so run as fast."""
     if dtype == jnp.float32:
         return left @ right
-    return _rounded_both_ways(left.astype(dtype), right.astype(dtype))
+    return _rounded_both_ways((dtype, left.dtype, right.dtype), left, right)
 
 
-@jax.custom_vjp
-def _rounded_both_ways(left: Array, right: Array) -> Array:
-    return plain_product(left.dtype, left, right)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _rounded_both_ways(dtypes: tuple, left: Array, right: Array) -> Array:
+    return plain_product(dtypes[0], left, right)
 
 
-def _forward(left: Array, right: Array) -> tuple[Array, tuple[Array, Array]]:
-    return plain_product(left.dtype, left, right), (left, right)
+def _forward(dtypes: tuple, left: Array, right: Array) -> tuple[Array, tuple[Array, Array]]:
+    rounded = left.astype(dtypes[0]), right.astype(dtypes[0])
+    return plain_product(dtypes[0], *rounded), rounded
 
 
-def _backward(operands: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
-    left, right = operands
-    dtype = left.dtype
+def _backward(dtypes: tuple, rounded: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
+    (dtype, left_dtype, right_dtype), (left, right) = dtypes, rounded
     left_grad = plain_product(dtype, grad, right.mT)
     right_grad = plain_product(dtype, left.mT, grad)
-    return left_grad.astype(dtype), right_grad.astype(dtype)
+    return left_grad.astype(left_dtype), right_grad.astype(right_dtype)
 
 
 _rounded_both_ways.defvjp(_forward, _backward)

@@ -19,11 +19,11 @@ import torch
 from full_models import random_weights
 
 from jaxlm.data.batch import Piece, Shape, collate
-from jaxlm.objectives.base import score
-from jaxlm.objectives.next_token import NextToken
 from jaxlm.models import Tokens
 from jaxlm.models.hybrid import Hybrid, HybridConfig
 from jaxlm.models.params import Blueprint, Params
+from jaxlm.objectives.base import score
+from jaxlm.objectives.next_token import NextToken
 
 WIDTH, LAYERS, VOCAB = 128, 2, 256
 LEAST_TOKENS, NEW_TOKENS = 4096, 256

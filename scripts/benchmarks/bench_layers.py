@@ -11,7 +11,7 @@ from jaxlm.data.batch import Shape, collate
 from jaxlm.models.params import Blueprint
 from jaxlm.models.transformer import Transformer, TransformerConfig
 from jaxlm.parallel.mesh import Mesh
-from jaxlm.training.options import OptimConfig, ParallelConfig
+from jaxlm.training.options import OptimConfig
 from jaxlm.training.step import Stepper
 
 TOKENS = 16384  # in a step

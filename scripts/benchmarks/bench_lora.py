@@ -33,9 +33,9 @@ def ours(ids: np.ndarray) -> Step:
 
     from jaxlm.data.batch import Piece, Shape, collate
     from jaxlm.parallel.mesh import Mesh
-    from jaxlm.training.options import OptimConfig, ParallelConfig
-    from jaxlm.training.step import Stepper, step_scalars
     from jaxlm.store.open_model import open_model
+    from jaxlm.training.options import OptimConfig
+    from jaxlm.training.step import Stepper, step_scalars
 
     stored, mesh = open_model(MODEL), Mesh()
     blueprint = dataclasses.replace(stored.card.blueprint, lora_rank=RANK, lora_scale=ALPHA / RANK)

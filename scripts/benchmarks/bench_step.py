@@ -81,10 +81,9 @@ def ours(recipe: str, folder: Path, dtype: str) -> tuple[dict[str, float], Step]
     from jaxlm.evaluation.measure import measure, scorer
     from jaxlm.objectives.next_token import NextToken
     from jaxlm.parallel.mesh import Mesh
-    from jaxlm.training.flops import step_flops
-    from jaxlm.training.options import ParallelConfig
-    from jaxlm.training.step import Stepper, step_scalars
     from jaxlm.store.open_model import open_model
+    from jaxlm.training.flops import step_flops
+    from jaxlm.training.step import Stepper, step_scalars
 
     (parts, rows, *lengths), (blueprint, optim) = RECIPES[recipe][0], recipe_model(recipe)
     ids, sources = (x.reshape(parts * rows, -1) for x in random_ids(recipe))

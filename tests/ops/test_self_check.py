@@ -66,7 +66,7 @@ def test_right_kernels_pass(op, dtype):
         "delta": ("pallas_gpu_interpreted", lambda x, g: ops.gated_delta_rule(x, x, x, g, g), x, gates),
     }[op]
     found = self_check.Trial(call_of(*traced), reference=kernels.REFERENCES[op]).checked(name)
-    assert 0 < found.error and np.isfinite(found.harsh_error)
+    assert found.error > 0 and np.isfinite(found.harsh_error)
 
 
 def test_a_forward_pass_on_a_gpu_takes_the_first_right_kernel_and_tensor_cores(monkeypatch):

@@ -11,14 +11,14 @@ import pytest
 from jaxlm import train as train_command
 from jaxlm.data.batch import Shape, collate
 from jaxlm.errors import TrainingError, UserError
+from jaxlm.objectives.next_token import NextToken
 from jaxlm.ops import kernels, scan
 from jaxlm.parallel.mesh import Mesh
-from jaxlm.objectives.next_token import NextToken
 from jaxlm.training.compilation import autotune, program
-from jaxlm.training.validate import Validator
 from jaxlm.training.compilation.roofline import Rates
-from jaxlm.training.options import OptimConfig, ParallelConfig
+from jaxlm.training.options import OptimConfig
 from jaxlm.training.step import Stepper
+from jaxlm.training.validate import Validator
 from tests.helpers import assert_same_run, plan, small_card, train, train_flags
 
 
@@ -180,8 +180,9 @@ def test_fsdps_leaner_layout_is_tried_where_the_compiler_raises_for_lack_of_memo
             return super().trace(batch)
 
     monkeypatch.setattr(program, "Stepper", OnASmallTpu)
-    monkeypatch.setattr(Mesh, "splits_weights", True)
-    compiled = program.Program(plan("tiny", text_file, train__accumulation_steps=2), Mesh())
+    mesh = Mesh()
+    mesh.splits_weights = True
+    compiled = program.Program(plan("tiny", text_file, train__accumulation_steps=2), mesh)
     compiled.prepare()
     assert layouts == [True, False] and compiled.fits and compiled.scratch_bytes
 

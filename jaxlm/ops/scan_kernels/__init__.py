@@ -22,17 +22,24 @@ def fused_mingru(
     platform: str, interpret: bool, gate_logits: Array, candidate: Array, h0: Array, reset: Array | None
 ) -> Array:
     """`mingru_scan` of checked arguments, by the "mosaic" (Mosaic GPU), "gpu" (Triton) or "tpu" kernel."""
-    return _forward(platform, interpret, gate_logits, candidate, h0, reset)[0]
+    inputs = [gate_logits, candidate, _kept(reset, candidate)]
+    (h,), _ = _run(platform, interpret, _forward_terms, inputs, h0, outputs=1, reverse=False)
+    return h
 
 
 def _forward(
     platform: str, interpret: bool, gate_logits: Array, candidate: Array, h0: Array, reset: Array | None
 ) -> tuple:
+    inputs = [gate_logits, candidate, _kept(reset, candidate)]
+    (h, lag), _ = _run(platform, interpret, _forward_terms, inputs, h0, outputs=2, reverse=False)
+    return h, [*inputs, lag]
+
+
+def _kept(reset: Array | None, like: Array) -> Array:
+    """float32 [batch, time, 1]: 0 where a document starts, and 1 elsewhere."""
     if reset is None:
-        reset = jnp.zeros(candidate.shape[:2], bool)
-    keep = (~reset)[..., None].astype(jnp.float32)  # [batch, time, 1]
-    (h,), _ = _run(platform, interpret, _forward_terms, [gate_logits, candidate, keep], h0, outputs=1, reverse=False)
-    return h, [gate_logits, candidate, keep, h]
+        reset = jnp.zeros(like.shape[:2], bool)
+    return (~reset)[..., None].astype(jnp.float32)
 
 
 def _backward(platform: str, interpret: bool, saved: list[Array], h_grad: Array) -> tuple:
@@ -51,18 +58,21 @@ def _gates(gate_logits: Array, candidate: Array, keep: Array) -> tuple[Array, Ar
 
 
 def _forward_terms(gate_logits: Array, candidate: Array, keep: Array) -> tuple:
+    """The second output is the lag g - h[t], which equals (1 - z) * (g - h[t-1]).
+
+    It is taken here, in float32. From a rounded h, it would be mere noise under an open gate.
+    """
     a, z, g = _gates(gate_logits, candidate, keep)
-    return a, z * g, lambda before, after: (after,)
+    return a, z * g, lambda before, after: (after, g - after)
 
 
-def _backward_terms(gate_logits: Array, candidate: Array, keep: Array, h: Array, h_grad: Array) -> tuple:
+def _backward_terms(gate_logits: Array, candidate: Array, keep: Array, lag: Array, h_grad: Array) -> tuple:
     """The state is the gradient that flows back out of a step: e[t] = a[t] * (e[t+1] + h_grad[t])."""
     a, z, g = _gates(gate_logits, candidate, keep)
 
     def finish(before: Array, after: Array) -> tuple[Array, Array]:
         g_grad = (before + h_grad) * z
-        # (1 - z) * (g - h[t-1]) equals g - h[t], so no step needs its neighbour's h.
-        return g_grad * (g - h), jnp.where(candidate >= 0, g_grad, g_grad * g * (1 - g))
+        return g_grad * lag, jnp.where(candidate >= 0, g_grad, g_grad * g * (1 - g))
 
     return a, a * h_grad, finish
 

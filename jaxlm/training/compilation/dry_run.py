@@ -23,23 +23,22 @@ from jaxlm.training.run import summary
 ROWS_SHOWN = 4
 
 
-class Forecast:
+def forecast(
+    config: RunConfig, workdir: Workdir | None, target: Target | None, *, new_data: bool = False
+) -> "Forecast":
     """Compiles a config's run, for this machine or for a `target`."""
+    mesh = Mesh(config.parallel.fsdp, None if target is None else target.devices())
+    with contextlib.nullcontext() if target is None else target.standing_in():
+        return Forecast(make_plan(config, workdir, mesh=mesh, new_data=new_data), mesh, target=target)
 
-    def __init__(
-        self,
-        config: RunConfig,
-        workdir: Workdir | None = None,
-        target: Target | None = None,
-        *,
-        new_data: bool = False,
-    ) -> None:
-        self._mesh = Mesh(config.parallel.fsdp, None if target is None else target.devices())
-        with contextlib.nullcontext() if target is None else target.standing_in():
-            self._plan = make_plan(config, workdir, mesh=self._mesh, new_data=new_data)
-            self._program = Program(self._plan, self._mesh, self._plan.record.kernels, target)
+
+class Forecast:
+    def __init__(self, plan: Plan, mesh: Mesh, kept: Any = None, target: Target | None = None) -> None:  # SHIM
+        self._plan, self._mesh = plan, mesh
+        with contextlib.nullcontext() if target is None else target.standing_in():  # SHIM
+            self._program = Program(plan, mesh, plan.record.kernels, target)
             self._program.prepare()
-            self._duration = Duration(self._plan, self._mesh, self._program, target)
+            self._duration = Duration(plan, mesh, self._program, target)
 
     def to_json(self) -> dict[str, Any]:
         plan, program, duration = self._plan, self._program, self._duration

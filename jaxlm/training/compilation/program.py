@@ -223,10 +223,7 @@ class Program:
     def _replace_kernels_that_need_a_device(self) -> None:
         for call, asked in self._calls.items():
             if kernels.TABLE[call.op][asked].needs_device:
-                log.info(
-                    f"{asked} cannot be compiled without its GPU. "
-                    f"The figures are those of model.{call.op}=auto."
-                )
+                log.info(f"{asked} cannot be compiled without its GPU. The figures are those of model.{call.op}=auto.")
                 self.blueprint = self.blueprint.with_default_kernels()
                 del self._calls
                 return
