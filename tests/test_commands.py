@@ -23,7 +23,7 @@ def test_a_run_names_its_workdir_and_the_commands_that_it_prints_work(text_file,
     assert train_command.main(["--config=configs/tiny.py", *flags, "--stop_after", "2"]) == 0
     out, err = capsys.readouterr()
     assert "tiny.py:quick, the default on a CPU" in err.splitlines()[0] and "tiny.py:full" in err.splitlines()[0]
-    assert "Paused at step 2 of 6" in out
+    assert "Paused at step 2 of 6" in out and list(tmp_path.glob("runs/*/report.html"))
 
     def flags_of(text):
         return [word for word in shlex.split(text.splitlines()[-1]) if word.startswith("--")]
@@ -58,7 +58,7 @@ def test_an_existing_workdir_keeps_its_variant(text_file, tmp_path, capsys):
         ("a.txt", "text " * 50, {"model__n_heads": 3}, "divisible"),
         ("a.txt", "text " * 50, {"data__batching": "streams"}, "needs a recurrent model"),
         ("a.txt", "text " * 50, {"model__attention": "cudnn"}, "Set model.attention=auto"),
-        ("a.txt", "text " * 50, {"model__n_layers": 10**6}, "the limit is 1,000"),
+        ("a.txt", "text " * 50, {"model__n_layers": 10**6}, "at most 1,000"),
         ("a.txt", "text " * 50, {"parallel__fsdp": 2}, "must divide the 1 devices"),
         ("a.txt", "text " * 50, {"model__pretrained": "./nowhere"}, "no model at ./nowhere"),
         (
@@ -169,6 +169,7 @@ def test_a_run_that_diverged_is_not_told_to_resume(text_file, tmp_path, capsys):
     assert train_command.main(train_flags("tiny", tmp_path, text_file, optim__learning_rate=1e30, train__steps=20)) == 1
     err = capsys.readouterr().err
     assert "in a new workdir" in err and "To resume" not in err
+    assert (tmp_path / "report.html").exists()
 
 
 def test_the_errors_need_no_import_of_their_own():
@@ -207,6 +208,7 @@ def test_fit_trains_on_a_string_and_the_result_survives_saving(tmp_path):
     config.train.update(steps=40, batch_size=4, sample_every=0)
     lm = jaxlm.fit(config, tmp_path / "run", text="abc, déf\r\n" * 100)
     assert lm.generate(["abc"], max_new_tokens=10) == [", déf\r\nabc"]
+    assert (tmp_path / "run/report.html").exists()
     lm.save(tmp_path / "saved")
     ids = [lm.tokenizer("abc").input_ids]
     np.testing.assert_array_equal(jaxlm.load(tmp_path / "saved").logits(ids), lm.logits(ids))
