@@ -42,9 +42,9 @@ def train_texts(max_rows=0):
 def test_a_cap_fetches_only_the_shards_that_hold_the_first_rows(suffix, hub):
     hub.publish(NAME, sharded(suffix))
     assert train_texts(5) == TEXTS[:5]
+    assert read(NAME) == ["held"]
     assert shard(2, suffix) not in hub.downloads
     assert train_texts(99) == train_texts() == TEXTS
-    assert read(NAME) == ["held"]
 
 
 def test_subsets_and_splits_are_chosen_or_their_choices_named(hub):

@@ -94,15 +94,12 @@ class DataConfig:
     shuffle: Annotated[bool, "Shuffle the documents anew for each epoch."] = True
     shuffle_window: Annotated[int, "Documents of a stream that are shuffled together.", COUNT] = 1000
     retries: Annotated[int, "Times in a row that a dropped stream is reopened.", NOT_NEGATIVE, MAY_CHANGE] = 5
-    rules: Annotated[int, "The edition of the rules that turn files into tokens. A run keeps its own."] = 2  # SHIM
 
     def __post_init__(self) -> None:
         is_paired = bool(self.input_column) == bool(self.target_column)
         require(is_paired, "Give both input_column and target_column, or neither.")
         require(not (self.train and self.mixture), "Set data.train or data.mixture, not both.")
         check_encoding(self.encoding)
-
-    reading = property(lambda self: self.encoding)  # SHIM
 
     def for_ingredient(self, ingredient: Ingredient) -> "DataConfig":
         """These options as they apply to one source of the mixture."""

@@ -19,13 +19,10 @@ from jaxlm.util.console import log
 from jaxlm.util.files import digest
 
 PREFETCHED_BATCHES = 2
-Texts = DataSplits  # SHIM
 
 
 class TrainingData:
     """A run's tokens, and the batches that they make."""
-
-    texts = property(lambda self: self.splits)  # SHIM
 
     def __init__(
         self,
@@ -93,9 +90,7 @@ class TrainingData:
 
     def batches(self, state: dict[str, Any] | None = None) -> Prefetcher[Batch]:
         """Endless batches of [micro-batches, rows, time], from the start or a `get_state()`."""
-        from jaxlm.store.migrate.streams import migrate_data_state  # SHIM
 
-        state = migrate_data_state(state, vars(self.splits.config))  # SHIM
         source = self._batches
         closing = threading.Event()
         if isinstance(source, Mixture):

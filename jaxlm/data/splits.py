@@ -52,13 +52,11 @@ class DataSplits:
         text: str | None = None,
         revisions: Mapping[str, str] | None = None,
         given: Mapping[str, sources.Source] | None = None,
-        splits: Mapping[str, sources.Source] | None = None,  # SHIM
     ) -> None:
         """`text`, or the splits in `given`, stand in for `data.train`.
 
         `revisions` pins streamed repositories, by name, to the commits that a run began with.
         """
-        given = given or splits  # SHIM
         has_data = config.train or config.mixture or text is not None
         require(has_data, "There is no data. Set data.train.")
         self.config = config

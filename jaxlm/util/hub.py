@@ -77,7 +77,3 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         seen.add(id(error))
         yield error
         error = error.__cause__ or error.__context__
-
-
-def import_datasets() -> None:  # SHIM
-    pass

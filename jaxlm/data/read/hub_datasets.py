@@ -57,11 +57,13 @@ def split_sizes(builder: Any) -> dict[str, int | None]:
 
 
 def load_split(builder: Any, split: str, max_rows: int) -> Any:
-    """A `datasets.Dataset`. With a cap, only the first rows are fetched, and else all splits."""
+    """A `datasets.Dataset` of the split, or of its first rows."""
     import datasets
 
+    # datasets downloads all splits or none. A small one must not bring the training data along.
+    training = [name for name in split_sizes(builder) if "train" in name]
     with hub.explained(f"{builder.repo_id} ({split})"):
-        if not max_rows:
+        if not max_rows and (split in training or not training):
             builder.download_and_prepare()
             return builder.as_dataset(split)
         stream = builder.as_streaming_dataset(split)
@@ -70,7 +72,7 @@ def load_split(builder: Any, split: str, max_rows: int) -> Any:
         # Rows are read several times, so they go into the cache.
         key = digest(builder.repo_id, builder.config.name, builder.hash, split, max_rows)
         return datasets.Dataset.from_generator(
-            lambda: itertools.islice(stream, max_rows),  # `take` would fetch one file more
+            lambda: itertools.islice(stream, max_rows or None),  # `take` fetches one file more
             stream.features,
             fingerprint=key,
         )

@@ -51,7 +51,6 @@ def open_splits(
     without: Collection[Path] = (),
     *,
     encoding: str = "",
-    reading: str = "",  # SHIM
     subset_key: str = "data.subset",
     subset_is_optional: bool = False,
     seed: int = 0,
@@ -61,7 +60,6 @@ def open_splits(
 
     The seeds are for a task's training and validation rows.
     """
-    encoding = encoding or reading  # SHIM
     if tasks.is_task(spec):
         splits = _task_splits(spec, seed, split_seed or 0)
     elif spec.startswith(builtin.PREFIX):

@@ -47,7 +47,6 @@ class Limits:
     prefix: str = ""
     truncate: bool = False
     min_tokens: int = 0
-    rules: int = 2  # SHIM
     bos: bool = True  # whether a decoder's text starts with BOS, if its tokenizer adds one
     skip_unseen: bool = False  # leave out characters that the tokenizer lacks, with a warning
 
