@@ -1,4 +1,4 @@
-"""Chats with a model. Each line of standard input is a turn, and each reply is printed as it is written."""
+"""Chats with a model. Each line of standard input is a turn, and replies appear as written."""
 
 import io
 import sys

@@ -37,7 +37,8 @@ def main(argv: Sequence[str]) -> None:
         shown.append(part)
         print(part, end="", flush=True)
 
-    texts = lm.generate(prompts, show=show if sys.stdout.isatty() and not args.json else None, **options)
+    is_live = sys.stdout.isatty() and not args.json
+    texts = lm.generate(prompts, show=show if is_live else None, **options)
     for i, text in enumerate(texts):
         if args.json:
             cli.print_json({"prompt": prompts[i * len(prompts) // len(texts)], "text": text})

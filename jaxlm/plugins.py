@@ -1,4 +1,4 @@
-"""A user's own families and mixers: registering them, and the record that a model keeps of the code that it needs.
+"""Registers a user's families and mixers, and records which of that code a model needs.
 
 The record is only ever compared. No code is imported because a workdir or an export names it.
 """
@@ -24,14 +24,14 @@ from jaxlm.util import schema
 from jaxlm.util.console import log
 
 Code = TypeVar("Code")
-Records = dict[str, dict[str, str | None]]  # by name: "file" and "sha256", which a notebook's cell may lack
+Records = dict[str, dict[str, str | None]]  # by name: "file" and "sha256", None in a notebook
 
 _SHIPPED = frozenset({*models.FAMILIES, *MIXERS})
 _records: Records = {}
 
 
 def register(name: str, family_or_mixer: Code) -> Code:
-    """Makes a `Model` subclass a value of `model.family`, or any other `nnx.Module` class one of `model.mixers`.
+    """Makes a `Model` class a value of `model.family`, or any other module one of `model.mixers`.
 
     A name of your own may be registered again, as when a notebook's cell is run twice.
     """
@@ -51,20 +51,22 @@ def register(name: str, family_or_mixer: Code) -> Code:
 
 
 def run_file(path: Path) -> None:
-    """Imports a file that the user has named with --plugin. It can import the modules beside it, as a script can."""
+    """Imports a file named with --plugin. Like a script, it can import the modules beside it."""
     require(path.is_file() and path.suffix == ".py", f"--plugin must name a Python file, and {path} is none.")
     path = path.resolve()
     name = f"jaxlm_plugin_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)  # where dataclasses look up their annotations
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module  # where dataclasses look up their annotations
     before = dict(_records)
     sys.path.insert(0, str(path.parent))
     try:
-        # Compiled afresh: cached bytecode misses an edit of the same length within the same second.
+        # Compiled afresh: cached bytecode misses an edit of the same length in the same second.
         exec(compile(path.read_bytes(), path, "exec"), vars(module))
     except Exception as error:  # the file is the user's own code
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
         where = f"{path}, line {lines[-1]}," if lines else path
         kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
         raise UserError(f"{where} failed: {kind}{first_line(error)}") from error
@@ -76,8 +78,10 @@ def run_file(path: Path) -> None:
 
 def records_for(blueprint: Blueprint) -> Records:
     """Of the registered code that a model is built from."""
-    mixers = [entry.name for entry in getattr(blueprint.config, "mixers", ()) if isinstance(entry, MixerEntry)]
-    return {name: _records[name] for name in (models.family_name(blueprint.family), *mixers) if name in _records}
+    mixers = getattr(blueprint.config, "mixers", ())
+    names = [models.family_name(blueprint.family)]
+    names += [entry.name for entry in mixers if isinstance(entry, MixerEntry)]
+    return {name: _records[name] for name in names if name in _records}
 
 
 def require_present(recorded: Mapping[str, Any], where: object) -> None:
@@ -99,7 +103,7 @@ def check(recorded: Mapping[str, Any], where: object) -> None:
 
 
 def _record(cls: type, registering_file: Path) -> dict[str, str | None]:
-    """The hash covers the file that registers a class and the one that defines it, whatever their line endings."""
+    """The hash covers the files that register and define a class, whatever their line endings."""
     defining_file = Path(getattr(sys.modules.get(cls.__module__), "__file__", None) or "")
     files = [path for path in dict.fromkeys([registering_file, defining_file]) if path.is_file()]
     if not files:
@@ -111,7 +115,7 @@ def _record(cls: type, registering_file: Path) -> dict[str, str | None]:
 def _hash_of_methods(cls: type) -> str | None:
     """A notebook keeps its cells' source, which a plain prompt does not."""
     try:
-        source = "".join(inspect.getsource(method) for method in vars(cls).values() if inspect.isfunction(method))
+        source = "".join(map(inspect.getsource, filter(inspect.isfunction, vars(cls).values())))
     except OSError:
         return None
     return hashlib.sha256(source.encode()).hexdigest()
@@ -120,8 +124,10 @@ def _hash_of_methods(cls: type) -> str | None:
 def _check_mixer(cls: type) -> None:
     name, parameters = cls.__name__, parameters_of(cls)
     for method in ("initial_state", "__call__"):
-        require(any(method in vars(base) for base in cls.__mro__), f"A mixer needs {method}, and {name} has none.")
-    needed = [x.name for x in parameters[1:] if x.default is inspect.Parameter.empty and x.kind is not x.VAR_KEYWORD]
+        has_it = any(method in vars(base) for base in cls.__mro__)
+        require(has_it, f"A mixer needs {method}, and {name} has none.")
+    named = [x for x in parameters[1:] if x.kind is not x.VAR_KEYWORD]
+    needed = [x.name for x in named if x.default is inspect.Parameter.empty]
     require(
         "rngs" in [x.name for x in parameters[1:]] and set(needed) <= {"rngs"},
         f"A mixer is made as {name}(width, rngs=rngs), so any other argument needs a default.",

@@ -1,4 +1,4 @@
-"""Tests that a family or a mixer keeps the rules that training and decoding rely on. jaxlm's own are tested so."""
+"""Tests that a family or a mixer keeps the rules that training and decoding rely on."""
 
 import tempfile
 from collections.abc import Sequence
@@ -16,12 +16,14 @@ from jaxlm.models import FAMILIES, Tokens
 from jaxlm.models.base import State
 from jaxlm.models.mixers import MIXERS
 from jaxlm.models.params import Blueprint, Params
+from jaxlm.objectives.base import batch_of, forward
 from jaxlm.store.open_model import open_model
 from jaxlm.util import schema
 from jaxlm.weights.card import Card
 from jaxlm.weights.export import export
 
-SIZES = {"vocab_size": 32, "d_model": 32, "n_layers": 2, "d_ff": 48, "max_positions": 32, "start_id": 30, "pad_id": 30}
+SIZES = {"vocab_size": 32, "d_model": 32, "n_layers": 2, "d_ff": 48, "max_positions": 32}
+SIZES |= {"start_id": 30, "pad_id": 30}
 TOLERANCE = 1e-4  # of the largest logit
 _LENGTH = 12  # of each row's text
 _WIDTH = 16  # of a row with its padding
@@ -34,9 +36,9 @@ Document = tuple[int, int]  # which row's text, and how many of its tokens
 
 
 def check_family(name: str, **options: Any) -> None:
-    """Checks a small model with random weights, and raises an AssertionError that names the first rule broken.
+    """Checks a small model with random weights. An AssertionError names the first rule broken.
 
-    `name` is a family, or a mixer, which then fills a hybrid. `options` are keys of the `model` section.
+    `name` is a family, or a mixer, which then fills a hybrid. `options` are `model` keys.
     """
     trial = _Trial(_small_blueprint(name, options), name)
     with jax.default_matmul_precision("float32"):
@@ -61,17 +63,17 @@ def _small_blueprint(name: str, options: dict[str, Any]) -> Blueprint:
 
 
 class _Trial:
-    """Two texts, and their logits when each is read whole in a row of its own. Most calls share one shape."""
+    """Two texts, read in many ways. Most calls share one shape, and so one compilation."""
 
     def __init__(self, blueprint: Blueprint, name: str) -> None:
         self.blueprint, self._name = blueprint, name
         random = np.random.default_rng(0)
-        self._texts, self._sources = random.integers(blueprint.config.vocab_size, size=(2, 2, _LENGTH), dtype=np.int32)
+        texts = random.integers(blueprint.config.vocab_size, size=(2, 2, _LENGTH), dtype=np.int32)
+        self._texts, self._sources = texts
         self._params = jax.device_get(blueprint.initialise(jax.random.key(0)))
         for weight in blueprint.trainable:
-            self._params[weight] = self._params[weight] + np.float32(
-                random.normal(0, _NOISE, blueprint.shapes[weight].shape)
-            )
+            value = self._params[weight]
+            self._params[weight] = value + np.float32(random.normal(0, _NOISE, value.shape))
         self._call = jax.jit(self._logits_and_state)
         self._both = [[(0, _LENGTH)], [(1, _LENGTH)]]
 
@@ -102,7 +104,8 @@ class _Trial:
     def check_rows(self) -> None:
         alone = self._read([[(0, _LENGTH)], []])
         self._require(np.isfinite(alone).all(), "outputs: they must be finite, at padding too")
-        self._same(alone[0, :_LENGTH], self._read(self._both)[0, :_LENGTH], "rows: one must not affect another")
+        rule = "rows: one must not affect another"
+        self._same(alone[0, :_LENGTH], self._read(self._both)[0, :_LENGTH], rule)
 
     def check_causality(self) -> None:
         whole = self._read(self._both)
@@ -118,17 +121,20 @@ class _Trial:
 
     def check_state(self, calls: Sequence[Sequence[tuple[int, int]]], rule: str) -> None:
         whole, source = self._read(self._both), _packed(self._sources, self._both)
-        state, done = self.blueprint.build(self._params).initial_state(2, len(calls) * _CHUNK), [0, 0]
+        state = self.blueprint.build(self._params).initial_state(2, len(calls) * _CHUNK)
+        done = [0, 0]
         for shape in map(np.shape, jax.tree.leaves(state)):
             self._require(shape[:1] == (2,), f"state: every array must have the batch first, and one is {shape}")
         for layout in calls:
             is_decoding = all(place == (0, 1) for place in layout)
             ids, segments, positions = np.zeros((3, 2, 1 if is_decoding else _CHUNK), np.int32)
             for row, (before, count) in enumerate(layout):
-                at, places = (row, slice(before, before + count)), np.arange(done[row], done[row] + count)
+                at = row, slice(before, before + count)
+                places = np.arange(done[row], done[row] + count)
                 ids[at], segments[at], positions[at] = self._texts[row, places], 1, places
                 done[row] += count
-            logits, after = self._call(self._params, Tokens._make((ids, segments, positions)), source, state)
+            tokens = Tokens._make((ids, segments, positions))
+            logits, after = self._call(self._params, tokens, source, state)
             self._require(_form(after) == _form(state), "state: it must keep its structure, shapes and dtypes")
             state, real = after, segments > 0
             self._same(np.asarray(logits)[real], whole[np.nonzero(real)[0], positions[real]], rule)
@@ -142,20 +148,22 @@ class _Trial:
             params = stored.read()
         rule = "export: the model must open again as it was saved"
         self._require(stored.card.blueprint.shapes == self.blueprint.shapes, rule)
-        self._same(self._read(self._both, params=jax.device_get(params)), self._read(self._both), rule)
+        reopened = self._read(self._both, params=jax.device_get(params))
+        self._same(reopened, self._read(self._both), rule)
 
     def _read(
         self, rows: Sequence[Sequence[Document]], texts: np.ndarray | None = None, params: Params | None = None
     ) -> np.ndarray:
         tokens = _packed(self._texts if texts is None else texts, rows)
-        return np.asarray(self._call(params or self._params, tokens, _packed(self._sources, rows), None)[0])
+        logits, _ = self._call(params or self._params, tokens, _packed(self._sources, rows), None)
+        return np.asarray(logits)
 
     def _logits_and_state(
         self, params: Params, tokens: Tokens, source: Tokens, state: State, key: jax.Array | None = None
     ) -> tuple[jax.Array, State]:
         model = self.blueprint.build(params)
-        memory = model.encode(source, key=key) if model.is_encoder_decoder else None
-        output = model(tokens, state, memory=memory, key=key)
+        batch = batch_of(tokens, source if model.is_encoder_decoder else None)
+        output = forward(model, batch, state, key)
         return model.head()(output.hidden), output.state
 
     def _same(self, got: np.ndarray, expected: np.ndarray, rule: str) -> None:
@@ -178,5 +186,6 @@ def _packed(texts: np.ndarray, rows: Sequence[Sequence[Document]]) -> Tokens:
     return Tokens._make((ids, segments, positions))
 
 
-def _form(state: State) -> tuple[Any, list[Any]]:
-    return jax.tree.structure(state), [(np.shape(x), jnp.result_type(x)) for x in jax.tree.leaves(state)]
+def _form(state: State) -> Any:
+    arrays, structure = jax.tree.flatten(state)
+    return structure, [(np.shape(x), jnp.result_type(x)) for x in arrays]

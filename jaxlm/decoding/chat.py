@@ -1,4 +1,4 @@
-"""Replies in a chat. The model's state is kept from turn to turn, so that only new tokens are read."""
+"""Replies in a chat. The KV cache is kept from turn to turn, so only new tokens are read."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -24,7 +24,7 @@ from jaxlm.weights.card import Card
 
 REPLY_TOKENS = 512  # unless the user or the model gives another limit
 CHUNK = 64  # tokens of a prompt that are read at once
-LEAST_ROOM = 1024  # slots of a cache. It doubles when it is full, which compiles and reads the chat again.
+LEAST_ROOM = 1024  # slots of a cache. When full it doubles, which compiles and reads again.
 
 
 class _Kept(NamedTuple):
@@ -33,7 +33,7 @@ class _Kept(NamedTuple):
 
 
 class ChatMemory:
-    """The state before the last reply and after it. The first serves if the reply comes back as other tokens."""
+    """The states before and after the last reply, which may come back as other tokens."""
 
     def __init__(self) -> None:
         self._kept: list[_Kept] = []
@@ -43,9 +43,11 @@ class ChatMemory:
     def state_after(self, blueprint: Blueprint, params: Params, ids: np.ndarray, room: int) -> State:
         """It is the caller's, and may be donated."""
         is_same_model = all(self._params.get(name) is value for name, value in params.items())
-        usable = [x for x in self._kept if is_same_model and room == self._room and _starts(ids, x.ids)]
-        self._kept, self._room, self._params = [], room, params  # an interrupt must leave no donated state here
-        done, state = usable[-1] if usable else _Kept(ids[:0], loop.initial_state(blueprint, params, room))
+        kept = self._kept if is_same_model and room == self._room else []
+        usable = [x for x in kept if np.array_equal(ids[: len(x.ids)], x.ids)]
+        self._kept = []  # an interrupt must leave no donated state here
+        self._room, self._params = room, params
+        done, state = usable[-1] if usable else ((), loop.initial_state(blueprint, params, room))
         for start in range(len(done), len(ids), CHUNK):
             state = loop.read(blueprint, params, _chunk(ids[start : start + CHUNK], start), state)
         self._kept = [_Kept(ids, state)]
@@ -65,7 +67,8 @@ class ChatGenerator(Generator):
         super().__init__(dataclasses.replace(card, generation=generation), params, asked)
         require(self.options.num_return_sequences == 1, "A chat takes one reply at a time: num_return_sequences=1.")
         self._memory = memory
-        self._is_remembered = self.options.num_beams == 1 and self.options.use_cache and self._model.is_causal
+        options = self.options
+        self._is_remembered = options.num_beams == 1 and options.use_cache and self._model.is_causal
 
     def reply(self, chat: Chat, show: Callable[[str], None] | None = None) -> str:
         require(chat, "There are no messages to reply to.")
@@ -93,13 +96,15 @@ class ChatGenerator(Generator):
         if not (self._is_remembered and cached_steps):
             return super()._begin(request, stop_states, source, steps, cached_steps)
         search, _, _ = super()._begin(request, stop_states, source, steps, 0)
-        room = request.prompts.shape[1]
-        return search, self._memory.state_after(self._card.blueprint, self._params, _prompt(request)[:-1], room), None
+        ids, room = _prompt(request)[:-1], request.prompts.shape[1]
+        state = self._memory.state_after(self._card.blueprint, self._params, ids, room)
+        return search, state, None
 
     def _end(self, request: Request, search: Search, state: State) -> None:
         if self._is_remembered and state is not None:
             new = self._results(search, request.prompts.shape[1])[0][0]
-            self._memory.keep(np.concatenate([_prompt(request), new])[:-1], state)  # the last token is never read
+            ids = np.concatenate([_prompt(request), new])
+            self._memory.keep(ids[:-1], state)  # the last token is never read
 
 
 def ends_of_turn(card: Card) -> list[int]:
@@ -112,10 +117,6 @@ def ends_of_turn(card: Card) -> list[int]:
 def _prompt(request: Request) -> np.ndarray:
     (length,) = np.asarray(request.prompt_lengths)
     return np.asarray(request.prompts)[0, -length:]
-
-
-def _starts(ids: np.ndarray, start: np.ndarray) -> bool:
-    return np.array_equal(ids[: len(start)], start)
 
 
 def _chunk(ids: np.ndarray, first_position: int) -> Tokens:

@@ -29,11 +29,15 @@ from jaxlm.util.console import Progress, log
 from jaxlm.weights.card import Card
 
 LINE_BREAK = "<n>"  # how Pegasus writes one
-# The compiled loop cannot be interrupted, so it hands back about this often: for Ctrl-C, or to show its text.
+# The compiled loop cannot be interrupted, so it returns this often: for Ctrl-C, or to show text.
 TURN_SECONDS = 0.5
 SHOWN_TURN_SECONDS = 0.05
-LONG_TEXT = 2048  # slots. Beyond this, looking up n-grams in a table is quicker than reading the text for them.
+LONG_TEXT = 2048  # slots. Beyond this, a table of n-grams is quicker than reading the text.
 WIDE_ROOMS = (2**10, 2**14, 2**18, 2**21, MAX_TOKENS)
+Rows = list[np.ndarray]  # of token ids
+Decode = Callable[[np.ndarray], str]
+Show = Callable[[str], None] | None
+Report = Callable[[np.ndarray], None] | None
 
 
 class Generator:
@@ -46,21 +50,23 @@ class Generator:
         self._params = params
         self._model = self._card.blueprint.abstract
         self._vocab_size = card.blueprint.config.vocab_size
-        require(self._model.is_encoder_decoder or not asked.get("seq_len"), "seq_len needs an encoder-decoder.")
+        if asked.get("seq_len"):
+            require(self._model.is_encoder_decoder, "seq_len needs an encoder-decoder.")
         defaults = {"eos_token_id": card.tokenizer.eos_id, **generation_defaults(card)}
-        self.options = options = self._within_positions(GenerationOptions.resolve(defaults, asked), asked)
+        options = GenerationOptions.resolve(defaults, asked)
+        self.options = options = self._within_positions(options, asked)
         forced = np.array([*options.forced_eos_token_id, options.forced_bos_token_id or 0])
         check_ids(forced, self._vocab_size, "Generation options", "forced token id")
         self._has_asked_length = any(asked.get(name) is not None for name in ("max_new_tokens", "max_length"))
         self._settings = jax.device_put(Settings.of(options))
         self._stops = stop_table(options.stop_strings, card.tokenizer, self._vocab_size)
         self._key = jax.random.key(secrets.randbits(32) if options.seed is None else options.seed)
-        # Each sampled result is a search of its own. Beam search gives all of a prompt's results at once.
+        # Each sampled result is a search of its own. One beam search gives all of a prompt's.
         self._searches = options.num_return_sequences if options.num_beams == 1 else 1
 
-    def texts(self, prompts: Sequence[str], show: Callable[[str], None] | None = None) -> list[str]:
-        """The new text for each prompt. `show` gets a single result's text bit by bit, as it is produced."""
-        decoders = [functools.partial(self.text, goes_on=self._goes_on(prompt)) for prompt in prompts]
+    def texts(self, prompts: Sequence[str], show: Show = None) -> list[str]:
+        """The new text for each prompt. `show` gets a single result bit by bit."""
+        decoders = [functools.partial(self.text, goes_on=self._goes_on(x)) for x in prompts]
         return self._texts(self.encode(prompts), decoders, show)
 
     def encode(self, prompts: Sequence[str]) -> list[np.ndarray]:
@@ -89,25 +95,19 @@ class Generator:
         text = self._card.tokenizer.decode(ids, goes_on=goes_on)
         return text.replace(LINE_BREAK, "\n") if self._model.is_encoder_decoder else text
 
-    def ids(self, inputs: Sequence[np.ndarray], report: Callable[[np.ndarray], None] | None = None) -> list[np.ndarray]:
-        """The new ids, EOS included, for each prompt (or source): `num_return_sequences` results in a row for each.
-
-        `report` gets the first result's ids so far, after each new one.
-        """
-        results = self._search(inputs, report)
+    def ids(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The new ids, EOS included: `num_return_sequences` in a row for each prompt or source."""
+        results = self._search(inputs, None)
         self._note_cuts(inputs, results)
         return results
 
-    def _texts(
-        self,
-        inputs: list[np.ndarray],
-        decoders: Sequence[Callable[[np.ndarray], str]],
-        show: Callable[[str], None] | None,
-    ) -> list[str]:
+    def _texts(self, inputs: Rows, decoders: Sequence[Decode], show: Show) -> list[str]:
         is_single = len(inputs) == self.options.num_return_sequences == 1
         live = LiveText(decoders[0], show) if show is not None and is_single else None
-        results = self._search(inputs, live.update if live is not None and self.options.num_beams == 1 else None)
-        texts = [decoders[i // self.options.num_return_sequences](ids) for i, ids in enumerate(results)]
+        report = live.update if live is not None and self.options.num_beams == 1 else None
+        results = self._search(inputs, report)
+        count = self.options.num_return_sequences
+        texts = [decoders[i // count](ids) for i, ids in enumerate(results)]
         if live is not None:
             live.finish(texts[0])
         self._note_cuts(inputs, results)
@@ -127,11 +127,13 @@ class Generator:
             log.warning(f"{cut} of {len(sources)} sources were cut to {limit}.")
         return [ids for ids, _ in sources]
 
-    def _search(self, inputs: Sequence[np.ndarray], report: Callable[[np.ndarray], None] | None) -> list[np.ndarray]:
+    def _search(self, inputs: Sequence[np.ndarray], report: Report) -> list[np.ndarray]:
+        """`report` gets the first result's ids so far, after each new one."""
         for i, ids in enumerate(inputs, 1):
             check_ids(ids, self._vocab_size, f"Prompt {i}")
         self._note_sliding(inputs)
-        order = sorted(range(len(inputs)), key=lambda i: -len(inputs[i]))  # little padding, and the most memory first
+        # Longest first: there is little padding, and a lack of memory shows at once.
+        order = sorted(range(len(inputs)), key=lambda i: -len(inputs[i]))
         size = max(min(self.options.batch_size, len(inputs)), 1)
         results: dict[int, list[np.ndarray]] = {}
         with Progress("Generating", len(inputs), "prompts") as progress:
@@ -183,12 +185,11 @@ class Generator:
             return new[-1] in self.options.forced_eos_token_id
         if not self.options.stop_strings:
             return True
-        return not self._stops.completes[self._stops.state_after(np.append(prompt, new[:-1])), new[-1]]
+        state = self._stops.state_after(np.append(prompt, new[:-1]))
+        return not self._stops.completes[state, new[-1]]
 
-    def _batch(
-        self, inputs: list[np.ndarray], numbers: list[int], report: Callable[[np.ndarray], None] | None
-    ) -> list[list[np.ndarray]]:
-        blueprint = self._card.blueprint
+    def _batch(self, inputs: Rows, numbers: list[int], report: Report) -> list[Rows]:
+        weights = self._card.blueprint, self._params
         prompts, source = self._prompts_and_source(inputs)
         request, stop_states = self._request(prompts, numbers)
         steps, width = int(request.most.max()), request.prompts.shape[1]
@@ -201,7 +202,7 @@ class Generator:
                 state, turn = None, 1
             until = min(step + turn, steps if state is None else cached_steps)
             began = time.perf_counter()
-            search, state = loop.run(blueprint, self._params, self._settings, request, search, state, memory, until)
+            search, state = loop.run(*weights, self._settings, request, search, state, memory, until)
             if until < steps:
                 search.done.block_until_ready()
                 rate = (until - step) / (time.perf_counter() - began)
@@ -230,8 +231,9 @@ class Generator:
         room = _bucket(steps)
         cache_room = _bucket(cached_steps) if cached_steps else 0
         is_long = request.prompts.shape[1] + room > LONG_TEXT
-        has_table = is_long and options.num_beams == 1 and 0 < options.no_repeat_ngram_size <= ngrams.LONGEST
-        reads_text = options.num_beams > 1 or cached_steps < steps or (options.no_repeat_ngram_size and not has_table)
+        size, has_beams = options.no_repeat_ngram_size, options.num_beams > 1
+        has_table = is_long and not has_beams and 0 < size <= ngrams.LONGEST
+        reads_text = has_beams or cached_steps < steps or (size and not has_table)
         if self._model.is_recurrent and not reads_text:  # spare room then costs a step nothing
             room = cache_room = next(x for x in WIDE_ROOMS if x >= steps)
         loop.forget_programs_if_many()
@@ -251,7 +253,7 @@ class Generator:
     def _start_id(self) -> int:
         return self._card.generation.get("decoder_start_token_id", self._model.config.start_id)
 
-    def _prompts_and_source(self, inputs: list[np.ndarray]) -> tuple[list[np.ndarray], Tokens | None]:
+    def _prompts_and_source(self, inputs: Rows) -> tuple[Rows, Tokens | None]:
         """An encoder-decoder's inputs are its source, and its prompt is the start token."""
         if not self._model.is_encoder_decoder:
             return inputs, None
@@ -261,14 +263,14 @@ class Generator:
         return [start] * len(inputs), Tokens(*collate(rows, (len(rows),), shape).source)
 
     def _cached_steps(self, steps: int, longest_prompt: int) -> int:
-        """The cache serves until the longest text fills the model's positions. From there the window slides."""
+        """The cache serves until the longest text fills the positions. Then the window slides."""
         if not (self.options.use_cache and self._model.is_causal):
             return 0
         if self._model.max_positions is None:
             return steps
         return max(min(steps, self._model.max_positions + 1 - longest_prompt), 0)
 
-    def _request(self, prompts: list[np.ndarray], numbers: list[int]) -> tuple[Request, np.ndarray]:
+    def _request(self, prompts: Rows, numbers: list[int]) -> tuple[Request, np.ndarray]:
         copies = self._searches * self.options.num_beams
 
         def per_row(values: list[Any]) -> Any:
@@ -278,17 +280,17 @@ class Generator:
         padded = per_row([np.pad(ids, (width - len(ids), 0)) for ids in prompts])
         lengths = per_row([len(ids) for ids in prompts])
         fewest, most = per_row([self.options.new_token_range(len(ids)) for ids in prompts]).T
-        stop_states = per_row(
-            [self._stops.state_after(ids if self.stops_may_begin_in_prompt else ()) for ids in prompts]
-        )
-        # A row's key depends on its prompt's place in the whole list, so batching does not change what is sampled.
+        matched = prompts if self.stops_may_begin_in_prompt else [ids[:0] for ids in prompts]
+        stop_states = per_row([self._stops.state_after(ids) for ids in matched])
+        # A row's key depends on its prompt's place in the whole list, and not on the batching.
         rows = (np.array(numbers)[:, None] * copies + np.arange(copies)).ravel()
-        return Request(padded, lengths, fewest, most, _row_keys(self._key, rows), self._stops), stop_states
+        keys = _row_keys(self._key, rows)
+        return Request(padded, lengths, fewest, most, keys, self._stops), stop_states
 
     def _results(self, search: Search, width: int) -> list[list[np.ndarray]]:
         count = self.options.num_return_sequences
         ended = search.finished if self.options.num_beams > 1 else search
-        lengths = np.array(ended.lengths).reshape(-1, max(count, self.options.num_beams))  # [prompts, candidates]
+        lengths = np.array(ended.lengths).reshape(-1, max(count, self.options.num_beams))
         tokens = np.array(ended.tokens).reshape(*lengths.shape, -1)[..., width:]
         return [[tokens[i, j, : lengths[i, j]] for j in range(count)] for i in range(len(lengths))]
 

@@ -16,7 +16,7 @@ def trained_limits(card: Card) -> Limits | None:
 def generation_defaults(card: Card) -> dict[str, Any]:
     """The model's generation config, over its trained lengths.
 
-    Training writes `max_new_tokens`, which wins over any `max_length` that came with the pretrained model.
+    Training writes `max_new_tokens`, which wins over a pretrained model's `max_length`.
     """
     limits = trained_limits(card)
     if limits is None:

@@ -1,12 +1,12 @@
-"""Shows a text while its tokens arrive, at a cost for each token that does not grow with the text."""
+"""Shows a text while its tokens arrive, at a cost a token that does not grow with the text."""
 
 from collections.abc import Callable
 
 import numpy as np
 
 LONGEST_TAIL = 64  # tokens that are decoded again with each new one
-KEPT_TOKENS = 16  # when the tail is cut: enough for a new token to read as it does in the whole text
-_UNSETTLED = "\ufffd '\r"  # the next token may complete that character or line break, or tidy these away
+KEPT_TOKENS = 16  # of a cut tail: enough for a new token to read as it does in the whole text
+_UNSETTLED = "\ufffd '\r"  # the next token may complete these, or tidy them away
 _MOST_HELD = 4  # characters
 
 

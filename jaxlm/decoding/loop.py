@@ -44,7 +44,7 @@ def begin(
 ) -> tuple[Search, State, Any]:
     """Prefill: encodes the source, and caches each prompt but its last token, once for all beams.
 
-    `room` is for new tokens in the text, and `cache_room` for those in the cache. 0 means no cache.
+    `room` is for new tokens in the text, and `cache_room` for those in the cache (0 for none).
     """
     _programs.append("begin")
     model, width = blueprint.build(params), request.prompts.shape[1]
@@ -86,7 +86,7 @@ def run(
     memory: Any,
     until: int,
 ) -> tuple[Search, State]:
-    """Decodes until each row is done or has `until` new tokens. Without a state, it rereads all."""
+    """Decodes until each row is done or has `until` new tokens. With no state, it rereads all."""
     _programs.append("run")
     model = blueprint.build(params)
 

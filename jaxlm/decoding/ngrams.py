@@ -1,6 +1,7 @@
-"""A hash table of a text's n-grams, so that banning repeats in a long text does not mean reading it all each step.
+"""A hash table of a text's n-grams, so that banning repeats need not read a long text each step.
 
-A slot's context is the n - 1 tokens before it. Slots whose contexts hash alike form a chain, the latest first.
+A slot's context is the n - 1 tokens before it. Slots whose contexts hash alike form a chain,
+the latest first.
 """
 
 from typing import NamedTuple, Self
@@ -40,8 +41,9 @@ class NgramTable(NamedTuple):
     def added(self, tokens: Array, slot: Array) -> Self:
         """With `tokens` [rows] in the first empty slot."""
         rows = jnp.arange(len(tokens))
-        is_new = (slot >= self.first) & ~self.banned[rows, tokens]  # so that repeats make no chain longer
-        heads = self.heads.at[rows, jnp.where(is_new, self.bucket, self.heads.shape[1])].set(slot, mode="drop")
+        is_new = (slot >= self.first) & ~self.banned[rows, tokens]  # a repeat joins no chain
+        bucket = jnp.where(is_new, self.bucket, self.heads.shape[1])
+        heads = self.heads.at[rows, bucket].set(slot, mode="drop")
         entries = self.entries.at[:, slot, _TOKEN].set(tokens)
         return self._replace(heads=heads, entries=entries)._looked_up(slot + 1)
 
@@ -56,10 +58,11 @@ class NgramTable(NamedTuple):
 
         def step(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             at, entries, banned = carry
-            # Once would do. But XLA copies an array for a loop that only reads it, if it is later written.
+            # Once would do, but XLA copies an array for a loop that only reads it.
             entries = entries.at[:, slot, _LINK].set(latest)
             matches = (at != _END) & (self._context(entries, at) == context).all(1)
-            banned = banned.at[rows, jnp.where(matches, entries[rows, at, _TOKEN], vocab)].set(True, mode="drop")
+            followers = jnp.where(matches, entries[rows, at, _TOKEN], vocab)
+            banned = banned.at[rows, followers].set(True, mode="drop")
             return jnp.where(at == _END, _END, entries[rows, at, _LINK]), entries, banned
 
         start = latest, self.entries, jnp.zeros_like(self.banned)
@@ -69,5 +72,6 @@ class NgramTable(NamedTuple):
     def _context(self, entries: Array, slots: Array) -> Array:
         """[rows, LONGEST - 1]: the context of one slot in each row, backwards, and then zeros."""
         back = jnp.arange(1, LONGEST)
-        earlier = entries[jnp.arange(len(slots))[:, None], jnp.maximum(slots[:, None] - back, 0), _TOKEN]
+        rows = jnp.arange(len(slots))[:, None]
+        earlier = entries[rows, jnp.maximum(slots[:, None] - back, 0), _TOKEN]
         return jnp.where(back < self.size, earlier, 0)

@@ -39,12 +39,13 @@ def force(scores: Array, token_ids: Any, when: Array) -> Array:
 
 
 def keep_likeliest(scores: Array, top_k: ArrayLike, top_p: ArrayLike, at_least: int, ranked: int) -> Array:
-    """Top-k, then top-p among what is left. It sorts only the best `ranked`, which must be enough."""
+    """Top-k, then top-p among the rest. It sorts only the best `ranked`, which must be enough."""
     ranks = jnp.arange(min(ranked, scores.shape[-1]))
     in_top_k = jnp.equal(top_k, 0) | (ranks < jnp.maximum(top_k, at_least))
     best = jnp.where(in_top_k, lax.top_k(scores, len(ranks))[0], -jnp.inf)  # descending
     probabilities = jax.nn.softmax(best)
-    in_top_p = (jnp.cumsum(probabilities, -1) - probabilities < top_p) | jnp.greater_equal(top_p, 1)
+    likelier = jnp.cumsum(probabilities, -1) - probabilities
+    in_top_p = (likelier < top_p) | jnp.greater_equal(top_p, 1)
     is_kept = in_top_k & (in_top_p | (ranks < at_least))
     lowest_kept = jnp.where(is_kept, best, jnp.inf).min(-1, keepdims=True)
     return jnp.where(scores < lowest_kept, -jnp.inf, scores)

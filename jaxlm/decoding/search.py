@@ -1,4 +1,4 @@
-"""Choosing next tokens from logits: greedily, at random or by beam search. Nothing here calls a model."""
+"""Choosing next tokens from logits: greedily, at random or by beam search."""
 
 from typing import Any, NamedTuple
 
@@ -94,11 +94,11 @@ def adjust(scores: Array, request: Request, search: Search, settings: Settings) 
 
 
 def pick(logits: Array, request: Request, search: Search, settings: Settings) -> Search:
-    """Adds each row's likeliest token, or a random one. It writes in place, so a long text costs no more."""
+    """Adds each row's likeliest token, or a random one, in place: a long text costs no more."""
     scores = adjust(logits, request, search, settings)
-    chosen = (scores + _noise(request, search, scores) if settings.do_sample else scores).argmax(-1)
+    chosen = _ranking(scores, request, search, settings).argmax(-1).astype(jnp.int32)
     slot, rows = request.prompts.shape[1] + search.step, jnp.arange(len(chosen))
-    tokens = lax.dynamic_update_slice_in_dim(search.tokens, chosen[:, None].astype(jnp.int32), slot, 1)
+    tokens = lax.dynamic_update_slice_in_dim(search.tokens, chosen[:, None], slot, 1)
     stop_states, ended = _check_ends(request, search, rows, chosen, settings)
     return search._replace(
         step=search.step + 1,
@@ -115,11 +115,12 @@ def extend_beams(logits: Array, request: Request, search: Search, settings: Sett
     """One step of beam search. Also returns the row that each new beam came from."""
     beams, vocab, length = settings.num_beams, logits.shape[1], search.step + 1
     scores = adjust(jax.nn.log_softmax(logits), request, search, settings) + search.scores[:, None]
-    ranking = scores + _noise(request, search, scores) if settings.do_sample else scores
+    ranking = _ranking(scores, request, search, settings)
 
     count = beams * min(settings.at_least, vocab)
     choices = lax.top_k(ranking.reshape(-1, beams * vocab), count)[1]  # [prompts, count]
-    scores, choices = _best(jnp.take_along_axis(scores.reshape(-1, beams * vocab), choices, 1), choices, count)
+    scores = jnp.take_along_axis(scores.reshape(-1, beams * vocab), choices, 1)
+    scores, choices = _best(scores, choices, count)
     parents = choices // vocab + beams * jnp.arange(len(choices))[:, None]
     chosen = choices % vocab
     tokens = search.tokens[parents].at[..., request.prompts.shape[1] + search.step].set(chosen)
@@ -128,15 +129,15 @@ def extend_beams(logits: Array, request: Request, search: Search, settings: Sett
     # A candidate that ends becomes a result only if it is among the step's best `beams`.
     was_done = search.done[::beams, None]
     eligible = ended & (jnp.arange(count) < beams) & ~was_done
-    new = Finished(
-        tokens, jnp.full_like(parents, length), jnp.where(eligible, scores / length**settings.length_penalty, -jnp.inf)
-    )
+    final_scores = jnp.where(eligible, scores / length**settings.length_penalty, -jnp.inf)
+    new = Finished(tokens, jnp.full_like(parents, length), final_scores)
     pool = jax.tree.map(lambda *parts: jnp.concatenate(parts, 1), search.finished, new)
     finished = _best(pool.scores, pool, beams)[1]
-    scores, running = _best(jnp.where(ended, -jnp.inf, scores), (tokens, stop_states, parents, chosen), beams)
-    tokens, stop_states, parents, chosen = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), running)  # by row
+    candidates = tokens, stop_states, parents, chosen
+    scores, running = _best(jnp.where(ended, -jnp.inf, scores), candidates, beams)
+    tokens, stop_states, parents, chosen = (x.reshape(-1, *x.shape[2:]) for x in running)  # by row
 
-    # Stop when the best running beam, if it lost no more probability, would not beat the worst result.
+    # Stop when the best running beam, even at its present score, cannot beat the worst result.
     best_length = jnp.where(settings.hopes_for_length, request.most[::beams, None], length)
     best_case = scores[:, :1] / best_length**settings.length_penalty
     worst = finished.scores[:, -1:]
@@ -156,18 +157,22 @@ def extend_beams(logits: Array, request: Request, search: Search, settings: Sett
 def _check_ends(
     request: Request, search: Search, parents: Array, chosen: Array, settings: Settings
 ) -> tuple[Array, Array]:
-    """For the rows `parents` with a token added to each: their stop states, and whether they end there."""
+    """For the rows `parents`, each with a token added: their stop states, and which end there."""
     at = search.stop_states[parents], chosen
     is_last = search.step + 1 >= request.most[parents]
-    return request.stops.next_state[at], jnp.isin(chosen, settings.eos_ids) | request.stops.completes[at] | is_last
+    ends = jnp.isin(chosen, settings.eos_ids) | request.stops.completes[at] | is_last
+    return request.stops.next_state[at], ends
 
 
 def _best(scores: Array, items: Any, count: int) -> tuple[Array, Any]:
-    """The highest of scores [prompts, n], with the same entries of each [prompts, n, ...] array in `items`."""
+    """The highest of scores [prompts, n], and the same entries of `items` [prompts, n, ...]."""
     scores, order = lax.top_k(scores, count)
     return scores, jax.tree.map(lambda x: x[jnp.arange(len(x))[:, None], order], items)
 
 
-def _noise(request: Request, search: Search, scores: Array) -> Array:
-    """Gumbel noise: with it, the highest scores are a sample without replacement. Each row has its own key."""
-    return jax.vmap(lambda key: jax.random.gumbel(jax.random.fold_in(key, search.step), scores.shape[1:]))(request.keys)
+def _ranking(scores: Array, request: Request, search: Search, settings: Settings) -> Array:
+    """With Gumbel noise, the highest scores are a sample without replacement."""
+    if not settings.do_sample:
+        return scores
+    keys = jax.vmap(jax.random.fold_in, (0, None))(request.keys, search.step)
+    return scores + jax.vmap(lambda key: jax.random.gumbel(key, scores.shape[1:]))(keys)

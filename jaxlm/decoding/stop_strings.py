@@ -1,4 +1,4 @@
-"""Stop strings as an automaton over tokens, so that the compiled loop can match them across token boundaries."""
+"""Stop strings as an automaton over tokens, which the compiled loop matches across tokens."""
 
 import functools
 from collections.abc import Sequence
@@ -9,11 +9,11 @@ import numpy as np
 from jaxlm.data.text.tokenizer import Tokenizer
 from jaxlm.util.arithmetic import round_up
 
-STATES_STEP = 16  # a table has a multiple of this many states, so that other stop strings seldom make another shape
+STATES_STEP = 16  # a table has a multiple of this many states, so that new strings seldom compile
 
 
 class StopTable(NamedTuple):
-    """A state is the longest start of a stop string that the text ends with. Both arrays are [states, vocab]."""
+    """Arrays of [states, vocab]. A state is the longest start of a stop string ending the text."""
 
     next_state: Any
     completes: Any  # whether a stop string ends within the token
@@ -32,13 +32,16 @@ def stop_table(strings: tuple[str, ...], tokenizer: Tokenizer, vocab_size: int) 
     for start, state in index.items():
         for byte in set(b"".join(stops)):
             text = start + bytes([byte])
-            by_byte[state, byte] = next(index[text[i:]] for i in range(len(text) + 1) if text[i:] in index)
+            endings = (text[i:] for i in range(len(text) + 1))
+            by_byte[state, byte] = next(index[x] for x in endings if x in index)
             ends[state, byte] = text.endswith(stops)
 
     # Run every token from every state, a byte at a time.
-    table = StopTable(np.indices((states, vocab_size), np.int32)[0], np.zeros((states, vocab_size), bool))
+    shape = states, vocab_size
+    table = StopTable(np.indices(shape, np.int32)[0], np.zeros(shape, bool))
     pieces = tokenizer.token_bytes[:vocab_size] if stops else []
-    lengths, content = np.array([len(piece) for piece in pieces], int), np.frombuffer(b"".join(pieces), np.uint8)
+    lengths = np.array([len(piece) for piece in pieces], int)
+    content = np.frombuffer(b"".join(pieces), np.uint8)
     offsets = np.cumsum(lengths) - lengths
     for i in range(lengths.max(initial=0)):
         (tokens,) = np.nonzero(lengths > i)

@@ -22,7 +22,7 @@ FAMILIES: dict[str, type[Model]] = {
     "recursive": Recursive,
     "hybrid": Hybrid,
 }
-REPLACED: dict[type[Model], str] = {}  # families whose name was registered again, which older models still have
+REPLACED: dict[type[Model], str] = {}  # those whose name was registered again, for older models
 
 
 def family_name(family: type[Model]) -> str:

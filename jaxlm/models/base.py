@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxlm.ops.head import Head
-from jaxlm.util.markers import ADJUSTABLE, COUNT, FRACTION, KERNEL, MAY_CHANGE, Range, marked
+from jaxlm.util.markers import ADJUSTABLE, COUNT, FRACTION, KERNEL, MAY_CHANGE, Range
 
 MAX_LAYERS = 1000  # each has weights to trace, so a slip of the keyboard would take hours
 # Whatever a model carries between calls. Every array in it has the batch as its first axis.
@@ -28,20 +28,12 @@ Activation = Literal["gelu", "gelu_tanh", "relu", "relu_squared", "silu"]
 ScanKernel = Annotated[Literal["auto", "associative", "sequential", "pallas", "pallas_mosaic"], KERNEL]
 
 
-class _Marked:
-    def __init__(self, mark: Any) -> None:
-        self._mark = mark
-
-    def __get__(self, config: Any, cls: type) -> tuple[str, ...]:
-        return marked(cls, self._mark)
-
-
 class Fixed(nnx.Variable):
     """A weight that is saved with the model but never trained."""
 
 
 class Tokens(NamedTuple):
-    """Rows of token ids, each holding any number of documents. All three arrays are int [batch, time]."""
+    """Rows that each hold any number of documents. All three arrays are int [batch, time]."""
 
     ids: Array
     segments: Array  # 1, 2, ... for a row's documents; 0 for padding
@@ -51,7 +43,8 @@ class Tokens(NamedTuple):
     def whole(cls, ids: ArrayLike, start: int = 0) -> Self:
         """One document a row, with no padding, of which `start` tokens came earlier."""
         ids = jnp.asarray(ids)
-        return cls(ids, jnp.ones_like(ids), jnp.broadcast_to(start + jnp.arange(ids.shape[1]), ids.shape))
+        positions = jnp.broadcast_to(start + jnp.arange(ids.shape[1]), ids.shape)
+        return cls(ids, jnp.ones_like(ids), positions)
 
 
 class Output(NamedTuple):
@@ -79,9 +72,6 @@ class ModelConfig:
         ADJUSTABLE,
         MAY_CHANGE,
     ] = None
-
-    ADJUSTABLE = _Marked(ADJUSTABLE)
-    KERNELS = _Marked(KERNEL)
 
     def __post_init__(self) -> None:
         """For a family's checks across options. Raise a ValueError."""
@@ -137,7 +127,7 @@ class AttentionConfig(ModelConfig):
 class Model(nnx.Module):
     """A language model. A family implements `__init__`, `__call__` and `initial_state`.
 
-    Matrices may be cast to bfloat16. Products then run in that type; tables, norms and the residual stream do not.
+    Matrices may be cast to bfloat16, and products run so. Tables, norms and residuals are not.
     """
 
     Config: ClassVar[type[ModelConfig]]
@@ -154,7 +144,7 @@ class Model(nnx.Module):
         raise NotImplementedError
 
     def __call__(self, tokens: Tokens, state: State = None, *, memory: Any = None, key: Array | None = None) -> Output:
-        """Reads tokens that follow those in `state`. `memory` comes from `encode`. A key turns dropout on."""
+        """Reads tokens after those in `state`. `memory` is `encode`'s. A key turns dropout on."""
         raise NotImplementedError
 
     def initial_state(self, batch: int, length: int) -> State:
@@ -162,31 +152,34 @@ class Model(nnx.Module):
         raise NotImplementedError
 
     def encode(self, source: Tokens, *, key: Array | None = None) -> Any:
-        """An encoder-decoder's reading of the source. Several consecutive decoder rows may share one source row."""
+        """An encoder-decoder's reading of the source. Consecutive decoder rows may share one."""
         raise NotImplementedError
 
     def head(self) -> Head:
         if self.lm_head is None:
             return Head(self.embed.embedding[...].T)
-        return Head(self.lm_head.kernel[...], None if self.lm_head.bias is None else self.lm_head.bias[...])
+        bias = self.lm_head.bias
+        return Head(self.lm_head.kernel[...], None if bias is None else bias[...])
 
     def logits(self, ids: ArrayLike, decoder_ids: ArrayLike | None = None) -> Array:
-        """As `LanguageModel.logits`, but unchecked and not compiled, so that it works under `jit` and `grad`."""
+        """As `LanguageModel.logits`, but unchecked, so that it works under `jit` and `grad`."""
         if decoder_ids is None:
             return self.head()(self(Tokens.whole(ids)).hidden)
-        return self.head()(self(Tokens.whole(decoder_ids), memory=self.encode(Tokens.whole(ids))).hidden)
+        memory = self.encode(Tokens.whole(ids))
+        return self.head()(self(Tokens.whole(decoder_ids), memory=memory).hidden)
 
     def next_logits(self, hidden: Array) -> Array:
         """The head on a few rows, [rows, width] -> [rows, vocab], for decoding."""
         head = self.head()
         if self.lm_head is not None:
             return head(hidden)
-        # With the embedding on the right, a CPU reads it across its layout, which is up to four times slower.
-        logits = jnp.matmul(head.kernel.T, hidden.T.astype(head.kernel.dtype), preferred_element_type=jnp.float32).T
+        # The embedding goes on the left. On the right, a CPU reads it up to four times slower.
+        columns = hidden.T.astype(head.kernel.dtype)
+        logits = jnp.matmul(head.kernel.T, columns, preferred_element_type=jnp.float32).T
         return logits if head.bias is None else logits + head.bias
 
     def auxiliary_losses(self, output: Output, token_losses: Array, weights: Array) -> dict[str, Array]:
-        """Losses to add to the cross-entropy, each [batch]. The trainer averages them over rows."""
+        """Losses to add to the cross-entropy, each [batch]. They are averaged over rows."""
         return output.losses
 
     @property
@@ -202,5 +195,5 @@ class Model(nnx.Module):
 
     @property
     def is_causal(self) -> bool:
-        """False if later tokens can change earlier outputs. Such a model is neither packed nor cached."""
+        """False if later tokens can change earlier outputs, which rules out packing and caches."""
         return True

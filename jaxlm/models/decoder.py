@@ -1,6 +1,5 @@
 """The frame of every decoder-only family: embed, run the blocks, normalise."""
 
-import functools
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
@@ -50,5 +49,6 @@ def untied_head(config: ModelConfig, *, std: float = 0.02, bias: bool = False, r
 
 def _is_recurrent(block: Mixer) -> bool:
     """Whether its state has one size, however long the text. A window's is shorter at first."""
-    short, long = (jax.eval_shape(functools.partial(block.initial_state, 1, n)) for n in (0, 2**20))
+    short = jax.eval_shape(lambda: block.initial_state(1, 0))
+    long = jax.eval_shape(lambda: block.initial_state(1, 2**20))
     return jax.tree.leaves(short) == jax.tree.leaves(long)

@@ -1,4 +1,4 @@
-"""Expert-choice routing in training. Each pass computes only the tokens that it keeps, in an array of that size."""
+"""Expert-choice routing in training. Each pass computes an array of only the tokens it keeps."""
 
 import math
 from typing import Any
@@ -13,9 +13,9 @@ from jaxlm.models.routers import ExpertRouter
 def choose_and_recurse(
     block: Mixer, router: ExpertRouter, x: Array, context: Context, config: Any
 ) -> tuple[Array, Array, Array]:
-    """Pass r of N, counted from 0, keeps (N - r) / N of a row's tokens: the best scored of those that took the last.
+    """Pass r of N, counted from 0, keeps (N - r) / N of a row's tokens: the best of the last pass.
 
-    Returns x [batch, time, d_model], the passes that each token took [batch, time], and the threshold's loss [batch].
+    Returns x, each token's passes [batch, time], and the threshold's loss [batch].
     """
     batch, length, _ = x.shape
     deepest = config.depths[-1]
@@ -29,7 +29,8 @@ def choose_and_recurse(
     for level in range(deepest):
         score, margin = router(kept, level)
         if level:
-            wanted = jnp.ceil(real_count * (deepest - level) / deepest - 1e-3)  # which rounding must not raise
+            # Less a little, so that rounding cannot raise a whole number to the next.
+            wanted = jnp.ceil(real_count * (deepest - level) / deepest - 1e-3)
             size = math.ceil(length * (deepest - level) / deepest)
             chosen, picks = _best(jnp.where(context.real, score, -jnp.inf), wanted, size)
             loss += router.threshold_loss(margin, chosen, context.real) / (deepest - 1)
@@ -47,9 +48,10 @@ def choose_and_recurse(
 
 
 def _best(scores: Array, wanted: Array, size: int) -> tuple[Array, Array]:
-    """Whether each token is among its row's `wanted` best; and `size` places: theirs in order, then spare ones."""
+    """Which tokens are their row's `wanted` best, and `size` places: theirs, then spare ones."""
     batch, length = scores.shape
     _, places = lax.top_k(lax.stop_gradient(scores), size)
     is_wanted = jnp.arange(size) < wanted
-    chosen = jnp.zeros(scores.shape, bool).at[jnp.arange(batch)[:, None], places].set(is_wanted, unique_indices=True)
+    rows = jnp.arange(batch)[:, None]
+    chosen = jnp.zeros(scores.shape, bool).at[rows, places].set(is_wanted, unique_indices=True)
     return chosen, jnp.sort(jnp.where(is_wanted, places, places + length), stable=False) % length

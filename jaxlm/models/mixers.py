@@ -1,4 +1,4 @@
-"""The names in `model.mixers`, and what each builds. Every shipped mixer has about 4 x d_model^2 weights."""
+"""What each name in `model.mixers` builds. Ours all have about 4 x d_model^2 weights."""
 
 import functools
 import inspect
@@ -7,20 +7,20 @@ from typing import Any
 
 from flax import nnx
 
-from jaxlm.models.layers import Attention, GatedDelta, MinGRUCell, MinLSTMCell, Mixer, Recurrence, Rotary
+from jaxlm.models.layers import Attention, GatedDelta, Mixer, Recurrence, Rotary
+from jaxlm.models.layers.recurrent import MinGRUCell, MinLSTMCell
 from jaxlm.models.layers.roles import initial_std
 
 _TRUTHS = {"true": True, "false": False}
 
 
 def mingru(config: Any, *, rngs: nnx.Rngs) -> Mixer:
-    inner = config.d_inner or 8 * max(round(config.d_model / 6), 1)  # 4/3 of the width, for its three matrices
-    return Recurrence(config.d_model, inner, MinGRUCell, out_std=initial_std(inner), impl=config.scan, rngs=rngs)
+    inner = 8 * max(round(config.d_model / 6), 1)  # 4/3 of the width, for its three matrices
+    return _recurrence(config, MinGRUCell, config.d_inner or inner, rngs)
 
 
 def minlstm(config: Any, *, rngs: nnx.Rngs) -> Mixer:
-    inner = config.d_inner or config.d_model
-    return Recurrence(config.d_model, inner, MinLSTMCell, out_std=initial_std(inner), impl=config.scan, rngs=rngs)
+    return _recurrence(config, MinLSTMCell, config.d_inner or config.d_model, rngs)
 
 
 def attention(config: Any, *, rngs: nnx.Rngs) -> Mixer:
@@ -32,8 +32,14 @@ def window(config: Any, *, rngs: nnx.Rngs) -> Mixer:
 
 
 def delta(config: Any, *, rngs: nnx.Rngs) -> Mixer:
-    width, head_dim = config.d_model, config.head_dim
-    return GatedDelta(width, config.n_heads, max(head_dim // 2, 1), head_dim, std=initial_std(width), rngs=rngs)
+    width, key_dim = config.d_model, max(config.head_dim // 2, 1)
+    std = initial_std(width)
+    return GatedDelta(width, config.n_heads, key_dim, config.head_dim, std=std, rngs=rngs)
+
+
+def _recurrence(config: Any, cell: type[MinGRUCell], inner: int, rngs: nnx.Rngs) -> Mixer:
+    std = initial_std(inner)
+    return Recurrence(config.d_model, inner, cell, out_std=std, impl=config.scan, rngs=rngs)
 
 
 def _attention(config: Any, window: int | None, rngs: nnx.Rngs) -> Mixer:
@@ -50,15 +56,15 @@ def _attention(config: Any, window: int | None, rngs: nnx.Rngs) -> Mixer:
     )
 
 
-# `jaxlm.register` adds to it. Each takes the width (or the hybrid's options, if it calls them `config`), `rngs`, and
-# any options of its own as keywords.
+# `jaxlm.register` adds to it. Each takes the width (or the hybrid's options, if it calls them
+# `config`), `rngs`, and any options of its own as keywords.
 MIXERS: dict[str, Callable[..., Mixer]] = {x.__name__: x for x in (mingru, minlstm, attention, window, delta)}
 
 
 class MixerEntry(str):
-    """An entry of `model.mixers`, such as "average:taps=3", bound to the code that had that name when it was read.
+    """An entry of `model.mixers`, such as "average:taps=3", bound to the code then registered.
 
-    So a model outlives a notebook's registering the name again, and JAX's caches tell the old from the new.
+    So a model outlives a notebook's registering the name again, and JAX's caches tell them apart.
     """
 
     builder: Callable[..., Mixer]
@@ -97,10 +103,12 @@ class MixerEntry(str):
 
     def build(self, config: Any, rngs: nnx.Rngs) -> Mixer:
         first = parameters_of(self.builder)[0]
-        return self.builder(config if first.name == "config" else config.d_model, rngs=rngs, **self.options)
+        width_or_config = config if first.name == "config" else config.d_model
+        return self.builder(width_or_config, rngs=rngs, **self.options)
 
     def __eq__(self, other: object) -> bool:
-        return str.__eq__(self, other) is True and getattr(other, "builder", self.builder) is self.builder
+        has_same_code = getattr(other, "builder", self.builder) is self.builder
+        return str.__eq__(self, other) is True and has_same_code
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -115,4 +123,5 @@ def parameters_of(builder: Any) -> list[inspect.Parameter]:
 
 
 def option_defaults(builder: Any) -> dict[str, Any]:
-    return {x.name: x.default for x in parameters_of(builder)[1:] if isinstance(x.default, int | float | str)}
+    options = parameters_of(builder)[1:]
+    return {x.name: x.default for x in options if isinstance(x.default, int | float | str)}

@@ -85,24 +85,20 @@ class Blueprint:
         return len(self.trainable) < len(self._parameters)
 
     @property
-    def is_head_frozen(self) -> bool:
-        head = "embed." if self.abstract.lm_head is None else "lm_head."
-        return self.is_partly_frozen and not any(name.startswith(head) for name in self.trainable)
-
-    @property
     @_cached
     def stacks(self) -> Mapping[str, tuple[str, ...]]:
         """The frozen weights that training holds as one array [layers, ...], by that array's name.
 
-        For example, `blocks.0-29.mlp.up.kernel` holds that kernel of 30 blocks. The blocks can then
-        be compiled as one loop, which would otherwise stack a copy of them in every step.
+        For example, `blocks.0-29.mlp.up.kernel` holds that kernel of 30 blocks. They can then be
+        compiled as one loop, which would otherwise stack a copy of them in every step.
         """
         stacks: dict[str, tuple[str, ...]] = {}
         frozen = self.frozen
         for path in self.family.block_lists if self.is_partly_frozen else ():
             for numbers in self._looped_blocks(path):
                 first = f"{path}.{numbers[0]}."
-                for weight in (name.removeprefix(first) for name in frozen if name.startswith(first)):
+                weights = [name.removeprefix(first) for name in frozen if name.startswith(first)]
+                for weight in weights:
                     names = tuple(f"{path}.{number}.{weight}" for number in numbers)
                     if set(names) <= set(frozen):
                         stacks[f"{path}.{numbers[0]}-{numbers[-1]}.{weight}"] = names
@@ -110,10 +106,10 @@ class Blueprint:
 
     @property
     def hidden_kernels(self) -> set[str]:
-        """The names of the kernels of the `Linear` layers inside the model, and of their stacks."""
+        """The names of the kernels of the `Linear` layers inside the model, stacks included."""
         kernels = {f"{name}.kernel" for name in _linear_layers(self.abstract)}
         kernels |= {stack for stack, names in self.stacks.items() if names[0] in kernels}
-        return {name for name, kind in self.kinds.items() if name in kernels and kind.role is Role.MATRIX}
+        return kernels & {name for name, kind in self.kinds.items() if kind.role is Role.MATRIX}
 
     @property
     def adaptable_layers(self) -> list[str]:
@@ -126,14 +122,14 @@ class Blueprint:
         return [name for name in layers if self.kinds[f"{name}.kernel"].role.takes_adapter]
 
     def held_shapes(self, dtype: str) -> dict[str, jax.ShapeDtypeStruct]:
-        """The `shapes` of a model that is frozen but for any adapters: large weights are `dtype`."""
+        """The `shapes` of a frozen model, whose large weights are held in `dtype`."""
         return {
             name: x.update(dtype=dtype) if self.kinds[name].role.may_be_held_cast else x
             for name, x in self.shapes.items()
         }
 
     def frozen_shapes(self, dtype: str) -> dict[str, jax.ShapeDtypeStruct]:
-        """The frozen weights as training holds them: in `stacks`, and the large ones in `dtype`."""
+        """The frozen weights as training holds them: in `stacks`, the large ones in `dtype`."""
         held = self.held_shapes(dtype)
         shapes = {name: held[name] for name in self.frozen}
         for stack, names in self.stacks.items():
@@ -215,7 +211,7 @@ class Blueprint:
         return [name for name, x in self._variables.items() if isinstance(x, nnx.Param)]
 
     def _looped_blocks(self, path: str) -> list[range]:
-        """For each place in the pattern that a list of blocks repeats, the blocks in that place."""
+        """For each place in the pattern that a list of blocks repeats, its blocks' numbers."""
         blocks = list(operator.attrgetter(path)(self.abstract))
         scan = self.config.scan_layers
         if scan is None:

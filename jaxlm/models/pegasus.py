@@ -1,4 +1,4 @@
-"""Pegasus and BART: one encoder-decoder, apart from where the norms sit and how positions are encoded."""
+"""Pegasus and BART, which differ in where the norms sit and how positions are encoded."""
 
 import dataclasses
 from typing import Annotated, Any, Literal
@@ -54,7 +54,8 @@ class BartConfig(PegasusConfig):
 def sinusoids(length: int, width: int) -> np.ndarray:
     """Pegasus's position table, [length, width]: all the sines, then all the cosines."""
     angles = np.arange(length)[:, None] * 10_000.0 ** (-np.arange(0, width, 2) / width)
-    return np.concatenate([np.sin(angles), np.cos(angles[:, : width // 2])], axis=1).astype(np.float32)
+    sines, cosines = np.sin(angles), np.cos(angles[:, : width // 2])
+    return np.concatenate([sines, cosines], axis=1).astype(np.float32)
 
 
 class PegasusSide(Side):
@@ -82,7 +83,8 @@ class PegasusSide(Side):
                 name="attention",
             )
 
-        self.blocks = nnx.List(block() for _ in range(config.decoder_depth if decoder else config.n_layers))
+        depth = config.decoder_depth if decoder else config.n_layers
+        self.blocks = nnx.List(block() for _ in range(depth))
         self.norm = Norm(width)  # BART normalises its embeddings, Pegasus its output
         if bart:  # its table starts with two rows that are never read
             self.positions = Embed(config.max_positions + 2, width, std=STD, index="position", rngs=rngs)
@@ -119,7 +121,7 @@ class Pegasus(EncoderDecoder):
         x = super().lookup(ids, decoder=decoder)
         if self.config.scale_embedding:
             x *= self.config.d_model**0.5
-        # As in PyTorch, reading the pad id's row does not train it, even where Pegasus starts a target with it.
+        # As in PyTorch, reading the pad id's row never trains it, even as a target's start token.
         return jnp.where(ids[..., None] == self.config.pad_id, lax.stop_gradient(x), x)
 
     def head(self) -> Head:

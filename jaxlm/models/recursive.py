@@ -52,7 +52,7 @@ class RecursiveConfig(AttentionConfig):
     def __post_init__(self) -> None:
         self.require_even_heads()
         depths, example = self.depths, f"such as 1,3,5, not {self.depths}"
-        if self.routing == "sequence":  # as in the script, a class of text may have any depth, even 0
+        if self.routing == "sequence":  # a class of text may have any depth, even 0
             if len(depths) != 3 or min(depths) < 0 or not any(depths):
                 raise ValueError(f"Sequence routing needs three model.depths, {example}.")
         elif not depths or depths[0] < 1 or list(depths) != sorted(depths):
@@ -119,26 +119,29 @@ class Recursive(Model):
         return RecursiveState(base, jax.tree.map(lambda x: jnp.stack([x] * deepest, 1), shared))
 
     def __call__(self, tokens: Tokens, state: State = None, *, memory: Any = None, key: Array | None = None) -> Output:
-        """A key means training: no token then halts early, and experts choose among a whole row's tokens."""
+        """A key means training: no token halts early, and experts choose among a whole row."""
         if state is not None and not self.is_causal:
             raise ValueError("Sequence routing reads the whole text at once, so it has no cache.")
         config = self.config
         context = Context(tokens.segments, tokens.positions, key)
         caches = None if state is None else state.base
-        x, caches = run_stack(self.blocks, self.embed(tokens.ids), caches, context, **config.stack_options())
+        x = self.embed(tokens.ids)
+        x, caches = run_stack(self.blocks, x, caches, context, **config.stack_options())
 
-        keys = (nth_key(key, n) for n in itertools.count(config.n_layers))  # the blocks took the first ones
+        keys = (nth_key(key, n) for n in itertools.count(config.n_layers))  # after the blocks'
         if config.routing == "expert" and key is not None and state is None:
             block, router = shards.gathered((self.shared, self.router))
+            context = context.with_key(next(keys))
             with jax.named_scope("recursion"):
-                x, passes, loss = choose_and_recurse(block, router, x, context.with_key(next(keys)), config)
-            return Output(self.final_norm(x), None, self._depth_metrics(passes, context.real), {"threshold": loss})
+                x, passes, loss = choose_and_recurse(block, router, x, context, config)
+            metrics = self._depth_metrics(passes, context.real)
+            return Output(self.final_norm(x), None, metrics, {"threshold": loss})
 
         logits = None
         depth = jnp.where(context.real, max(config.depths), 0)  # [batch, time]
         if config.routing in ("token", "sequence"):
             with jax.named_scope("router"):
-                logits = self.router(x, context.real, next(keys))  # [batch, time or 1, len(depths)]
+                logits = self.router(x, context.real, next(keys))  # [batch, time or 1, depths]
             depth = jnp.where(context.real, jnp.array(config.depths)[logits.argmax(-1)], 0)
         with jax.named_scope("recursion"):
             end, trail = self._recurse(x, depth, state, context.with_key(next(keys)))
@@ -146,16 +149,18 @@ class Recursive(Model):
         hidden, losses = end.x, {}
         if config.routing == "token":
             assert logits is not None
-            # Scaling by the chosen depth's probability is how the language-model loss trains the router.
+            # The language-model loss trains the router through the chosen depth's probability.
             confidence = jax.nn.softmax(logits).max(-1, keepdims=True)
             hidden = x + confidence * (end.x - x)
             losses = self.router.losses(logits, context.real)
             if trail is not None:
-                losses["halting"] = self.router.halting_loss(trail, x + confidence * (trail - x), depth)
+                exits = x + confidence * (trail - x)
+                losses["halting"] = self.router.halting_loss(trail, exits, depth)
 
         if state is not None:
             state = RecursiveState(caches, end.caches)
-        return Output(self.final_norm(hidden), state, self._depth_metrics(end.passes, context.real), losses, logits)
+        metrics = self._depth_metrics(end.passes, context.real)
+        return Output(self.final_norm(hidden), state, metrics, losses, logits)
 
     def auxiliary_losses(self, output: Output, token_losses: Array, weights: Array) -> dict[str, Array]:
         if self.config.routing != "sequence":
@@ -165,7 +170,7 @@ class Recursive(Model):
     def _recurse(
         self, x: Array, depth: Array, state: RecursiveState | None, context: Context
     ) -> tuple[Recursion, Array | None]:
-        """Applies the shared block. Without a cache, also returns x after each pass, [depth, batch, time, d_model]."""
+        """Applies the shared block. Without a cache, also gives x after each pass, stacked."""
         config = self.config
         block, router = self.shared, self.router
         if not watch.is_watched():  # a watcher knows the block itself, not a copy
@@ -182,7 +187,7 @@ class Recursive(Model):
             caches = None
             if cache is not None:
                 written = DepthCaches(cache.seen, cache.segments)
-                caches = jax.tree.map(lambda stack, new: stack.at[:, level].set(new), loop.caches, written)
+                caches = jax.tree.map(lambda old, new: old.at[:, level].set(new), loop.caches, written)
 
             if config.routing == "expert":
                 y = router.gated(loop.x, y, router(loop.x, level)[0])
@@ -193,7 +198,8 @@ class Recursive(Model):
             if config.routing == "expert":
                 active &= router(x, jnp.minimum(level + 1, config.depths[-1] - 1))[1] > 0
             if may_halt:
-                active &= jax.nn.sigmoid(router.halting_logits(x, depth - passes)) <= config.halt_threshold
+                score = jax.nn.sigmoid(router.halting_logits(x, depth - passes))
+                active &= score <= config.halt_threshold
             return Recursion(x, active, passes, caches), x
 
         start = Recursion(x, depth > 0, jnp.zeros_like(depth), None if state is None else state.shared)
@@ -203,11 +209,15 @@ class Recursive(Model):
             return start, None
         if state is None:
             return lax.scan(one_pass, start, jnp.arange(max(config.depths)))
+
         # Decoding needs no gradient, so it can stop with the batch's deepest token.
-        end = lax.while_loop(lambda loop: loop.active.any(), lambda loop: one_pass(loop, loop.passes.max())[0], start)
-        return end, None
+        def next_pass(loop: Recursion) -> Recursion:
+            return one_pass(loop, loop.passes.max())[0]
+
+        return lax.while_loop(lambda loop: loop.active.any(), next_pass, start), None
 
     def _depth_metrics(self, passes: Array, real: Array) -> dict[str, Statistic]:
         count = real.sum(1).astype(jnp.float32)
-        histogram = jax.nn.one_hot(passes - 1, max(self.config.depths)).sum(1)  # [batch, depth]; padding took no pass
-        return {"mean_depth": (passes.sum(1).astype(jnp.float32), count), "depth_histogram": (histogram, count)}
+        total = passes.sum(1).astype(jnp.float32)
+        histogram = jax.nn.one_hot(passes - 1, max(self.config.depths)).sum(1)  # padding took none
+        return {"mean_depth": (total, count), "depth_histogram": (histogram, count)}

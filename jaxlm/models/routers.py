@@ -12,13 +12,13 @@ from jaxlm.models.layers import Linear, Norm
 
 STD = 0.02
 ROUTER_Z_LOSS = 1e-5  # keeps the token router's logits small
-# The sequence router's target: perplexity under the first bound is "simple", under the second "medium".
+# The sequence router's target: perplexity under these bounds is "simple", then "medium".
 PERPLEXITY_BOUNDS = (20.0, 50.0)
-THRESHOLD_LOSS = 1e-3  # weighs the loss that teaches the expert router to choose without looking ahead
+THRESHOLD_LOSS = 1e-3  # weighs the loss that teaches experts to choose without looking ahead
 
 
 class TokenRouter(nnx.Module):
-    """Picks each token's depth from its own hidden state, and says when going on would change little."""
+    """Picks each token's depth from its hidden state, and says when more would change little."""
 
     def __init__(self, config: Any, *, rngs: nnx.Rngs) -> None:
         self.config = config
@@ -51,21 +51,22 @@ class TokenRouter(nnx.Module):
         }
 
     def halting_loss(self, trail: Array, exits: Array, depth: Array) -> Array:
-        """Teaches the score how settled a token is: 1 less the distance from its output now to its final one.
+        """Teaches the score how settled a token is: 1 less the distance to its final output.
 
-        `trail` [depth, batch, time, d_model] is x after each pass, and `exits` the output of a token that left there.
+        `trail` [depth, batch, time, d_model] is x after each pass, and `exits` the outputs there.
         """
         exits = _direction(lax.stop_gradient(exits))
-        settled = jnp.maximum(1 - jnp.linalg.norm(exits - exits[-1], axis=-1), 0)  # [depth, batch, time]
+        settled = jnp.maximum(1 - jnp.linalg.norm(exits - exits[-1], axis=-1), 0)
         passes_left = depth - jnp.arange(1, len(trail) + 1)[:, None, None]
         logits = self.halting_logits(trail, passes_left)
         cross_entropy = jax.nn.softplus(logits) - settled * logits
         goes_on = passes_left > 0
-        return jnp.where(goes_on, cross_entropy, 0).sum((0, 2)) / jnp.maximum(goes_on.sum((0, 2)), 1)
+        total = jnp.where(goes_on, cross_entropy, 0).sum((0, 2))
+        return total / jnp.maximum(goes_on.sum((0, 2)), 1)
 
 
 class ExpertRouter(nnx.Module):
-    """Scores the tokens at each depth. Training keeps a row's best, and a threshold learns to tell which those are."""
+    """Scores tokens at each depth. Training keeps a row's best, and a threshold learns which."""
 
     def __init__(self, config: Any, *, rngs: nnx.Rngs) -> None:
         self.score = Linear(config.d_model, config.depths[-1], std=STD, bias=False, rngs=rngs)
@@ -74,13 +75,13 @@ class ExpertRouter(nnx.Module):
         self.scale = config.expert_scale
 
     def __call__(self, x: Array, level: Array | int) -> tuple[Array, Array]:
-        """[batch, time, d_model] -> each token's score for that pass, and by how much it clears the threshold."""
+        """[batch, time, d_model] -> each token's score, and its margin over the threshold."""
         normalised = _direction(x) * x.shape[-1] ** 0.5
         score = self.score(normalised)[..., level].astype(jnp.float32)
         return score, score - self.threshold(lax.stop_gradient(normalised))[..., level]
 
     def gated(self, x: Array, passed: Array, score: Array) -> Array:
-        """x with a part of the block's update. That the score sets the part is how the model's loss trains it."""
+        """x with a part of the block's update. The model's loss trains the score through it."""
         return x + self.scale * jax.nn.sigmoid(score)[..., None] * (passed - x)
 
     def threshold_loss(self, margin: Array, chosen: Array, candidates: Array) -> Array:
@@ -90,7 +91,7 @@ class ExpertRouter(nnx.Module):
 
 
 class SequenceRouter(nnx.Module):
-    """Picks one depth from the mean of a whole row, so later tokens choose the depth of earlier ones."""
+    """Picks one depth from a whole row's mean, so later tokens choose for earlier ones."""
 
     def __init__(self, config: Any, *, rngs: nnx.Rngs) -> None:
         width = config.d_model

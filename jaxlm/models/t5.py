@@ -1,4 +1,4 @@
-"""T5, Flan-T5 and mT5 (Raffel et al., 2020): RMS norms, no biases, unscaled attention, learnt relative positions."""
+"""T5 and its kin (Raffel et al., 2020): RMS norms, unscaled attention, relative positions."""
 
 import dataclasses
 from typing import Annotated, Any, Literal
@@ -31,13 +31,13 @@ class T5Config(Seq2SeqConfig):
 
 
 def distance_classes(buckets: int, max_distance: int) -> np.ndarray:
-    """The class of each distance 0..max_distance: its own for short ones, then logarithmically wider."""
+    """The class of each distance 0..max_distance: its own if short, then logarithmically wider."""
     distance, exact = np.arange(max_distance + 1), buckets // 2
-    # In float32 and on the host, so that distances on a boundary fall as they did when the model was trained.
-    ratio = np.log(np.maximum(distance, exact).astype(np.float32) / exact) / np.float32(np.log(max_distance / exact))
-    return np.where(
-        distance < exact, distance, np.minimum(exact + (ratio * (buckets - exact)).astype(int), buckets - 1)
-    )
+    # In float32 and on the host, so that distances on a boundary fall as they did in training.
+    logarithm = np.log(np.maximum(distance, exact).astype(np.float32) / exact)
+    ratio = logarithm / np.float32(np.log(max_distance / exact))
+    wide = np.minimum(exact + (ratio * (buckets - exact)).astype(int), buckets - 1)
+    return np.where(distance < exact, distance, wide)
 
 
 class T5Side(Side):
@@ -67,15 +67,15 @@ class T5Side(Side):
             cross = attention(causal=False) if decoder else None
             return Block(own, mlp, norm, cross=cross, dropout=config.dropout, name="attention")
 
-        self.blocks = nnx.List(block() for _ in range(config.decoder_depth if decoder else config.n_layers))
-        self.position_bias = Embed(
-            config.position_buckets, config.n_heads, std=std, index="position", role=Role.VECTOR, rngs=rngs
-        )
+        depth = config.decoder_depth if decoder else config.n_layers
+        self.blocks = nnx.List(block() for _ in range(depth))
+        shape = config.position_buckets, config.n_heads
+        self.position_bias = Embed(*shape, std=std, index="position", role=Role.VECTOR, rngs=rngs)
         self.norm = norm()
         self.config, self.is_decoder = config, decoder
 
     def relative_bias(self, mask: ops.Mask) -> Array:
-        """[batch or 1, heads, time, span]. A document's tokens fill consecutive slots, so slots measure distance."""
+        """[batch or 1, heads, time, span]. Distances are measured in the mask's slots."""
         config = self.config
         behind = mask.distances()  # [batch or 1, time, span]
         # The encoder also looks ahead, and spends half of its classes on that.

@@ -1,4 +1,4 @@
-"""How a foreign checkpoint names its options and tensors, and the checked translation in both directions."""
+"""How a foreign checkpoint names its options and tensors, and the translation both ways."""
 
 import dataclasses
 import re
@@ -33,12 +33,13 @@ class Layout:
     family: type[Model]
     architecture: str = ""  # the transformers class that opens an export
     options: Mapping[str, tuple[str, Any]]  # our option -> (their key, its value when absent)
-    required: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # keys whose other values we do not implement
-    aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)  # a key -> the key that it overrides
-    fixed: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # our options that it has no key for
-    allows: Callable[[Any], bool] = lambda ours: True  # any other limit on the configs that it can describe
+    # Keys whose other values we do not implement.
+    required: Json = dataclasses.field(default_factory=dict)
+    aliases: Json = dataclasses.field(default_factory=dict)  # a key -> the key that it overrides
+    fixed: Json = dataclasses.field(default_factory=dict)  # our options that it has no key for
+    allows: Callable[[Any], bool] = lambda ours: True  # any other limit on what it can describe
     replaced: tuple[str, ...] = ()  # keys of an imported config that an export spells another way
-    # Matches the keys beyond `options` that need no warning. transformers ignores any that it does not know.
+    # Matches the keys beyond `options` that need no warning. transformers ignores unknown ones.
     other_keys: str = ".*"
     # For options that do not map one to one: from their config, and from ours.
     read_options: Callable[[Json], Json] = lambda theirs: {}
@@ -48,16 +49,15 @@ class Layout:
     copies: tuple[str, ...] = ()  # other names of the embedding: the encoder's and the decoder's
     unties_copies: bool = False  # with an untied head, transformers needs those in the file too
     ignored: str = "(?!)"  # matches buffers that hold no weights
-    computed: Callable[[Any], Mapping[str, np.ndarray]] = lambda ours: {}  # our tensors that a file may leave out
-    stores_kernels_as_we_do: str = "(?!)"  # matches their matrices that are [in, out]; the rest are [out, in]
+    computed: Callable[[Any], Json] = lambda ours: {}  # our tensors that a file may leave out
+    stores_kernels_as_we_do: str = "(?!)"  # matches their matrices that are [in, out]
 
     def blueprint(self, theirs: Json, where: str, **known: Any) -> Blueprint:
         """The model that a foreign config describes."""
-        theirs = theirs | {key: theirs[alias] for alias, key in self.aliases.items() if alias in theirs}
+        theirs = theirs | {key: theirs[x] for x, key in self.aliases.items() if x in theirs}
         for key, value in {**_ALWAYS_REQUIRED, **self.required}.items():
-            require(
-                theirs.get(key, value) == value, f"{where}: {key}={theirs.get(key)!r} is not supported, only {value!r}."
-            )
+            found = theirs.get(key, value)
+            require(found == value, f"{where}: {key}={found!r} is not supported, only {value!r}.")
         options = {ours: theirs.get(key, default) for ours, (key, default) in self.options.items()}
         try:
             options |= {**self.fixed, **self.read_options(theirs), **known}
@@ -73,7 +73,8 @@ class Layout:
         config = blueprint.config
         if blueprint.family is not self.family:
             return False
-        return all(getattr(config, name) == value for name, value in self.fixed.items()) and self.allows(config)
+        is_fixed = all(getattr(config, name) == value for name, value in self.fixed.items())
+        return is_fixed and self.allows(config)
 
     def foreign_config(self, config: Any) -> Json:
         values = {ours: getattr(config, ours) for ours in self.options}
@@ -90,9 +91,11 @@ class Layout:
         for ours in blueprint.shapes:
             pattern, numbers = re.sub(r"\d+", "{}", ours), re.findall(r"\d+", ours)
             layer, _, leaf = pattern.rpartition(".")
-            theirs = names.get(ours) or names.get(pattern) or f"{names[layer]}.{'bias' if leaf == 'bias' else 'weight'}"
+            ending = "bias" if leaf == "bias" else "weight"
+            theirs = names.get(ours) or names.get(pattern) or f"{names[layer]}.{ending}"
             theirs = theirs.format(*numbers)
-            table[ours] = theirs, leaf == "kernel" and not re.match(self.stores_kernels_as_we_do, theirs)
+            is_as_ours = re.match(self.stores_kernels_as_we_do, theirs)
+            table[ours] = theirs, leaf == "kernel" and not is_as_ours
         return table
 
     def match(self, blueprint: Blueprint, tensors: Mapping[str, Tensor], where: str) -> dict[str, Tensor]:
@@ -101,8 +104,9 @@ class Layout:
         computed, shapes = self.computed(blueprint.config), blueprint.shapes
         matched, missing = {}, []
         for ours, (theirs, transposed) in self.table(blueprint).items():
-            spellings = [theirs, *(self.embedding_copies(blueprint) if ours == "embed.embedding" else ())]
-            found = [unused.pop(key) for x in spellings if (key := x.removeprefix(self.prefix)) in unused]
+            copies = self.embedding_copies(blueprint) if ours == "embed.embedding" else []
+            keys = [name.removeprefix(self.prefix) for name in (theirs, *copies)]
+            found = [unused.pop(key) for key in keys if key in unused]
             if found:
                 matched[ours] = _as_ours(tensors, found, shapes[ours].shape, transposed, where)
             elif ours in computed:
@@ -118,20 +122,28 @@ class Layout:
     def token_tables(self, config: Any) -> list[str]:
         """The names of the embedding, of its copies and of the head."""
         names = self.names(config)
-        return [f"{names['embed']}.weight", *(self.prefix + x for x in self.copies), f"{names['lm_head']}.weight"]
+        copies = [self.prefix + name for name in self.copies]
+        return [f"{names['embed']}.weight", *copies, f"{names['lm_head']}.weight"]
 
     def embedding_copies(self, blueprint: Blueprint) -> list[str]:
-        head = [f"{self.names(blueprint.config)['lm_head']}.weight"] if blueprint.config.tie_head else []
-        has_own_decoder_table = "decoder_embed.embedding" in blueprint.shapes
-        return [*(self.copies[:1] if has_own_decoder_table else self.copies), *head]
+        copies = self.copies[:1] if "decoder_embed.embedding" in blueprint.shapes else self.copies
+        head = f"{self.names(blueprint.config)['lm_head']}.weight"
+        return [*copies, head] if blueprint.config.tie_head else list(copies)
 
     def export(self, blueprint: Blueprint, params: Mapping[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
         for ours, (theirs, transposed) in self.table(blueprint).items():
             value = np.asarray(params[ours])
-            yield theirs, value.T if transposed else value[None] if ours == "logits_bias" else value
+            if ours == "logits_bias":
+                value = value[None]
+            yield theirs, value.T if transposed else value
         if self.unties_copies and not blueprint.config.tie_head:
             for name in self.embedding_copies(blueprint):
                 yield self.prefix + name, np.asarray(params["embed.embedding"])
+
+
+def within(ours: str, theirs: str, names: Mapping[str, str]) -> dict[str, str]:
+    """A name table for the inside of one layer, placed under that layer's two names."""
+    return {f"{ours}.{x}": f"{theirs}.{y}" for x, y in names.items()}
 
 
 def foreign_activation(ours: str) -> str:
@@ -147,13 +159,11 @@ def _as_ours(tensors: Mapping[str, Tensor], names: list[str], shape: tuple, tran
 
     def read() -> np.ndarray:
         value = copies[0].read()
-        require(
-            value.dtype.kind not in "iub", f"{where}: {names[0]} is {value.dtype}. Quantised weights are not supported."
-        )
+        is_float = value.dtype.kind not in "iub"
+        require(is_float, f"{where}: {names[0]} is {value.dtype}. Quantised weights are not supported.")
         for name, copy in zip(names[1:], copies[1:]):
-            require(
-                np.array_equal(value, copy.read()), f"{where}: {name} differs from {names[0]}, but they must be tied."
-            )
+            is_tied = np.array_equal(value, copy.read())
+            require(is_tied, f"{where}: {name} differs from {names[0]}, but they must be tied.")
         return value.T if transposed else value.reshape(shape)
 
     return Tensor(shape, read)
@@ -161,4 +171,5 @@ def _as_ours(tensors: Mapping[str, Tensor], names: list[str], shape: tuple, tran
 
 def _some(names: list[str]) -> str:
     more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-    return f"the tensor{'s' * (len(names) > 1)} {', '.join(names[:5])}{more}"
+    noun = "tensors" if len(names) > 1 else "tensor"
+    return f"the {noun} {', '.join(names[:5])}{more}"

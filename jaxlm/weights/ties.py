@@ -1,6 +1,6 @@
-"""Which of a checkpoint's token tables are one and the same: the encoder's, the decoder's and the head.
+"""Which of a checkpoint's token tables are the same: the encoder's, the decoder's and the head.
 
-A file may hold any of them, and its config may be wrong about their ties. As in transformers, the values decide.
+A file may hold any of them, and its config may be wrong. As in transformers, the values decide.
 """
 
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ def spread(layout: Layout, config: Any, tensors: Mapping[str, Tensor]) -> dict[s
     tensors = dict(tensors)
     first = next((tensors[name] for name in tied if name in tensors), None)
     if first is not None:
-        tensors |= {name: first for name in tied if name not in tensors or _equal(tensors[name], first)}
+        tensors |= {x: first for x in tied if x not in tensors or _equal(tensors[x], first)}
     return tensors
 
 
@@ -47,4 +47,6 @@ def gathered(layout: Layout, config: Any, tensors: Mapping[str, Tensor], where: 
 
 
 def _equal(first: Tensor, second: Tensor) -> bool:
-    return first is second or (first.shape == second.shape and np.array_equal(first.read(), second.read()))
+    if first is second:
+        return True
+    return first.shape == second.shape and np.array_equal(first.read(), second.read())

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from jaxlm.errors import require
 from jaxlm.weights.tensors import Tensor
 
-# DistributedDataParallel, torch.compile, FSDP and activation checkpointing. Each may also wrap a single block.
+# DistributedDataParallel, torch.compile, FSDP and activation checkpointing, at any depth.
 _WRAPPER = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
 
@@ -16,8 +16,9 @@ def without_wrappers(name: str) -> str:
 
 
 def unwrapped(tensors: Mapping[str, Tensor], expected: Collection[str], optional: str, where: str) -> dict[str, Tensor]:
-    """All the tensors, spelt as in `expected` where they are in it. A file may leave out the prefix `optional`."""
-    spellings = {name.removeprefix(optional): name for name in expected} | {name: name for name in expected}
+    """The tensors, spelt as in `expected` if they are in it. The prefix `optional` may be absent."""
+    spellings = {name.removeprefix(optional): name for name in expected}
+    spellings |= {name: name for name in expected}
     outer = _outer_prefix([without_wrappers(name) for name in tensors], spellings)
     in_file: dict[str, str] = {}
     for name in tensors:
@@ -29,7 +30,7 @@ def unwrapped(tensors: Mapping[str, Tensor], expected: Collection[str], optional
 
 
 def _outer_prefix(names: list[str], expected: Collection[str]) -> str:
-    """Where a user's own module, such as Lightning's, keeps the model: the prefix that explains the most names."""
+    """The prefix that explains the most names: where a module like Lightning's keeps the model."""
     explained = collections.Counter({"": 0})
     for name in names:
         starts = [0, *(dot.end() for dot in re.finditer(r"\.", name))]

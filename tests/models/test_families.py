@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from jaxlm.data.batch import Piece, Shape, collate
-from jaxlm.evaluation.measure import score
+from jaxlm.objectives.base import score
+from jaxlm.objectives.next_token import NextToken
 from jaxlm.testing import check_family
 from tests.helpers import DECODERS, ENCODER_DECODERS, random_weights, small_card
 
@@ -36,8 +37,8 @@ def test_rematerialisation_keeps_the_gradient_with_dropout_on(family):
     first, second, shape = pieces(plain)
     batch, texts, grads = collate([[first, second]], (1,), shape), [], []
     for blueprint in (plain, plain.with_options(remat=True)):
-        loss = functools.partial(score, blueprint, batch=batch, dtype="float32", key=jax.random.key(0))
-        traced = jax.jit(jax.grad(lambda params, loss=loss: loss(params).cross_entropy)).trace(random_weights(plain))
+        loss = functools.partial(score, NextToken(), blueprint, batch=batch, dtype="float32", key=jax.random.key(0))
+        traced = jax.jit(jax.grad(lambda params, loss=loss: loss(params).terms["targets"])).trace(random_weights(plain))
         texts.append(traced.lower().as_text())
         grads.append(traced.lower().compile()(random_weights(plain)))
     assert texts[1].count("dot_general") > texts[0].count("dot_general")

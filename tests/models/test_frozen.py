@@ -36,9 +36,9 @@ def gradient(blueprint):
 def test_only_lora_freezes_weights_that_could_be_trained():
     plain, adapted = small_card("pegasus").blueprint, with_lora("pegasus")
     assert plain.frozen == ["decoder.sinusoids", "encoder.sinusoids", "logits_bias"]
-    assert not (plain.is_partly_frozen or plain.is_head_frozen)
+    assert not plain.is_partly_frozen
     assert adapted.frozen == list(plain.shapes)
-    assert adapted.is_partly_frozen and adapted.is_head_frozen
+    assert adapted.is_partly_frozen
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ import pytest
 from flax import nnx
 
 from jaxlm.data.batch import Piece, Shape, collate
-from jaxlm.evaluation.measure import score
 from jaxlm.models import Tokens
 from jaxlm.models.layers import (
     MLP,
@@ -26,6 +25,8 @@ from jaxlm.models.layers import (
 )
 from jaxlm.models.params import Blueprint
 from jaxlm.models.routers import TokenRouter
+from jaxlm.objectives.base import score
+from jaxlm.objectives.next_token import NextToken
 from tests.helpers import DECODERS, ENCODER_DECODERS, random_weights, relative_error, small_card, small_lm
 from tests.release.own_family import Near, NearConfig
 
@@ -147,8 +148,8 @@ def batch_for(blueprint, ids):
 
 def gradient(blueprint, batch, dtype="float32", key=None):
     def loss(params, batch):
-        scored = score(blueprint, params, batch, dtype, key=key)
-        return scored.cross_entropy / batch.weights.sum() + scored.auxiliary / len(batch.inputs)
+        scored = score(NextToken(), blueprint, params, batch, dtype, key=key)
+        return scored.terms["targets"] / batch.weights.sum() + scored.terms["rows"] / len(batch.inputs)
 
     return functools.partial(jax.jit(jax.grad(loss)), batch=batch)
 

@@ -7,11 +7,13 @@ import pytest
 
 from jaxlm.config import freeze, load_config
 from jaxlm.data.batch import Piece, Shape, collate
-from jaxlm.evaluation.measure import Totals, score
+from jaxlm.evaluation.measure import Totals
 from jaxlm.models import Tokens
 from jaxlm.models.layers import Context
 from jaxlm.models.params import Blueprint
 from jaxlm.models.recursive import Recursive, RecursiveConfig
+from jaxlm.objectives.base import score
+from jaxlm.objectives.next_token import NextToken
 from jaxlm.testing import check_family
 from jaxlm.training.flops import step_flops
 from tests.helpers import random_weights, small_card, small_lm
@@ -61,9 +63,11 @@ def test_decoding_runs_only_as_deep_as_the_deepest_token(threshold):
 
 def test_the_language_model_loss_trains_the_router_and_the_halting_loss_only_its_score():
     blueprint = small_card("recursive").blueprint
-    scored = functools.partial(score, blueprint, batch=BATCH, dtype="float32", key=jax.random.key(0))
-    from_text = jax.jit(jax.grad(lambda params: scored(params).cross_entropy))(random_weights(blueprint))
-    from_halting = jax.jit(jax.grad(lambda params: scored(params).sums["halting_loss"][0]))(random_weights(blueprint))
+    scored = functools.partial(score, NextToken(), blueprint, batch=BATCH, dtype="float32", key=jax.random.key(0))
+    from_text = jax.jit(jax.grad(lambda params: scored(params).terms["targets"]))(random_weights(blueprint))
+    from_halting = jax.jit(jax.grad(lambda params: scored(params).metrics["halting_loss"][0]))(
+        random_weights(blueprint)
+    )
     assert from_text["router.choose.kernel"].any() and not from_text["router.halt.kernel"].any()
     assert {name for name, grad in from_halting.items() if grad.any()} == {"router.halt.kernel", "router.halt.bias"}
 
@@ -72,7 +76,11 @@ def test_metrics_count_real_tokens_and_perplexity_leaves_out_the_router():
     results = []
     for options in ({}, {"router_weight": 5.0, "depth_cost": 1.0}):
         blueprint, totals = small_card("recursive", **options).blueprint, Totals()
-        totals.add(jax.jit(score, static_argnums=(0, 3))(blueprint, random_weights(blueprint), BATCH, "float32").sums)
+        totals.add(
+            jax.jit(score, static_argnums=(0, 1, 4))(
+                NextToken(), blueprint, random_weights(blueprint), BATCH, "float32"
+            ).metrics
+        )
         results.append(totals.means())
     each = np.asarray(depths(small_lm("recursive").model, IDS))[:, :23].ravel()
     assert results[0]["mean_depth"] == pytest.approx(each.mean())
@@ -117,8 +125,8 @@ def test_experts_compute_fewer_tokens_and_their_threshold_learns_only_from_its_o
     assert step_flops(expert, BATCH) < 0.7 * step_flops(fixed, BATCH)
 
     def losses(params):
-        scored = score(expert.with_options(depths=(2,)), params, BATCH, "float32", key=jax.random.key(0))
-        return jnp.stack([scored.cross_entropy, scored.auxiliary])
+        scored = score(NextToken(), expert.with_options(depths=(2,)), params, BATCH, "float32", key=jax.random.key(0))
+        return jnp.stack([scored.terms["targets"], scored.terms["rows"]])
 
     grads = jax.jit(jax.jacrev(losses))(random_weights(expert.with_options(depths=(2,))))
     assert grads["router.score.kernel"].any((1, 2)).tolist() == [True, True]

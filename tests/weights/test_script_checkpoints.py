@@ -10,8 +10,9 @@ import transformers
 import jaxlm
 from jaxlm import convert
 from jaxlm.data.batch import Piece, Shape, collate
-from jaxlm.evaluation.measure import score
 from jaxlm.models.params import Blueprint, params_of
+from jaxlm.objectives.base import score
+from jaxlm.objectives.next_token import NextToken
 from tests import oracles
 from tests.helpers import char_tokenizer
 from tests.oracles import torch
@@ -124,10 +125,10 @@ def test_a_recursive_checkpoint_gives_the_reference_logits_and_loss(tmp_path):
     router = F.cross_entropy(torch.cat([choice for _, choice in outputs]), torch.tensor(targets), reduction="sum")
     batch = collate([[Piece(row[0, :-1].numpy(), row[0, 1:].numpy())] for row in rows], (9,), Shape(12))
     blueprint = Blueprint(type(lm.model), lm.model.config)
-    scored = jax.jit(score, static_argnums=(0, 3))(blueprint, params_of(lm.model), batch, "float32")
+    scored = jax.jit(score, static_argnums=(0, 1, 4))(NextToken(), blueprint, params_of(lm.model), batch, "float32")
     assert len(set(targets)) > 1
-    np.testing.assert_allclose(scored.cross_entropy, torch.cat(losses).sum(), rtol=1e-5)
-    np.testing.assert_allclose(scored.auxiliary, 0.1 * router, rtol=1e-5)
+    np.testing.assert_allclose(scored.terms["targets"], torch.cat(losses).sum(), rtol=1e-5)
+    np.testing.assert_allclose(scored.terms["rows"], 0.1 * router, rtol=1e-5)
 
 
 @pytest.mark.parametrize("depths", [(2, 6, 8), (4, 0, 2)])

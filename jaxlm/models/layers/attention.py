@@ -34,14 +34,15 @@ class Rotary:
         """x is [batch, heads, time, head_dim], and positions [batch, time]."""
         pairs = int(x.shape[-1] * self.fraction) // 2
         angles = positions[:, None, :, None] * self.frequencies(pairs)  # [batch, 1, time, pairs]
-        if kernels.platform() == "cpu" and x.shape[2] > FEW_ROWS and 2 * pairs == x.shape[-1] and not self.interleaved:
+        turns_halves = 2 * pairs == x.shape[-1] and not self.interleaved
+        if turns_halves and x.shape[2] > FEW_ROWS and kernels.platform() == "cpu":
             return _turned_by_product(x, angles)
         axis = -1 if self.interleaved else -2  # of a pair's two channels
         signed = jnp.stack([-jnp.sin(angles), jnp.sin(angles)], axis)
         # XLA would otherwise fuse these into each use, and compute them again for every head.
         cos, sin = lax.optimization_barrier((jnp.cos(angles), signed))
         turning, still = x[..., : 2 * pairs], x[..., 2 * pairs :]
-        # Each pair gets an axis of its own. On a CPU, splitting and joining the halves is several times slower.
+        # Each pair gets an axis. On a CPU, splitting and joining halves is several times slower.
         paired = turning.reshape(*x.shape[:-1], *((pairs, 2) if self.interleaved else (2, pairs)))
         turned = paired * jnp.expand_dims(cos, axis) + jnp.flip(paired, axis) * sin
         return jnp.concatenate([turned.reshape(turning.shape).astype(x.dtype), still], -1)
@@ -51,8 +52,8 @@ class Rotary:
 class ScaledRotary(Rotary):
     """Its frequencies are divided by `factor`, for a longer context than the `original_positions`.
 
-    Without those, all are. With them, as in Llama 3, only the slow ones are: fully up to `low_turns` in that context,
-    not at all from `high_turns` on, and by a blend in between.
+    Without those, all are. With them, as in Llama 3, only the slow ones are: fully up to
+    `low_turns` in that context, not at all from `high_turns` on, and by a blend in between.
     """
 
     factor: float = 1.0
@@ -61,7 +62,7 @@ class ScaledRotary(Rotary):
     high_turns: float = 4.0
 
     def frequencies(self, pairs: int) -> Array:
-        # Rounded as PyTorch rounds them, since a position in the thousands multiplies any difference.
+        # Rounded as in PyTorch, since a position in the thousands multiplies any difference.
         exponents = np.arange(pairs, dtype=np.float32) / np.float32(pairs)
         plain = 1 / (self.base ** exponents.astype(np.float64)).astype(np.float32)
         kept = np.zeros_like(plain)
@@ -72,11 +73,12 @@ class ScaledRotary(Rotary):
 
 
 def _turned_by_product(x: Array, angles: Array) -> Array:
-    """Swaps each head's halves with a matrix of ones and zeros. A CPU vectorises that, and no other way of swapping."""
+    """Swaps each head's halves with a matrix of ones and zeros: the one way a CPU vectorises."""
     width = x.shape[-1]
     cos, sin = jnp.cos(angles), jnp.sin(angles)
-    cos, sin = lax.optimization_barrier((jnp.concatenate([cos, cos], -1), jnp.concatenate([-sin, sin], -1)))
-    x, cos, sin = (array.swapaxes(1, 2) for array in (x, cos, sin))  # as a projection lies in memory
+    cos, sin = jnp.concatenate([cos, cos], -1), jnp.concatenate([-sin, sin], -1)
+    cos, sin = lax.optimization_barrier((cos, sin))
+    x, cos, sin = (array.swapaxes(1, 2) for array in (x, cos, sin))  # a projection's own layout
     swapped = x.reshape(-1, width) @ np.roll(np.eye(width, dtype=x.dtype), width // 2, 0)
     return (x * cos + swapped.reshape(x.shape) * sin).astype(x.dtype).swapaxes(1, 2)
 
@@ -92,7 +94,7 @@ def join_heads(x: Array) -> Array:
 
 
 class Attention(nnx.Module):
-    """Multi-head attention. As a mixer it attends to its own input; with `read`, to an encoder's output.
+    """Multi-head attention: as a mixer, to its own input; with `read`, to an encoder's output.
 
     Args:
         kv_heads: fewer heads for keys and values, each shared by a group of query heads.
@@ -138,7 +140,8 @@ class Attention(nnx.Module):
             self.query = Linear(width, query_width, std=query_std, bias=bias, rngs=rngs)
             self.key = Linear(width, key_width, std=std, bias=bias, rngs=rngs)
             self.value = Linear(width, key_width, std=std, bias=bias, rngs=rngs)
-        self.out = Linear(query_width, width, std=std, bias=bias if out_bias is None else out_bias, rngs=rngs)
+        out_bias = bias if out_bias is None else out_bias
+        self.out = Linear(query_width, width, std=std, bias=out_bias, rngs=rngs)
         self.query_norm = None if qk_norm_eps is None else Norm(head_dim, eps=qk_norm_eps, rms=True)
         self.key_norm = None if qk_norm_eps is None else Norm(head_dim, eps=qk_norm_eps, rms=True)
 
@@ -155,7 +158,8 @@ class Attention(nnx.Module):
             if self.rotary is not None:
                 queries = self.rotary(queries, context.positions)
                 keys = self.rotary(keys, context.positions)
-            seen, mask, state = self._in_view(KeysValues(keys, self._heads(values)), state, context)
+            new = KeysValues(keys, self._heads(values))
+            seen, mask, state = self._in_view(new, state, context)
             return self._attend(queries, seen, mask, context.bias, context.key), state
 
     def _in_view(
@@ -175,7 +179,7 @@ class Attention(nnx.Module):
         if not is_ring:
             return after.seen, mask(cache), after
         if time == 1:  # the ring now holds just this token's window, in some order
-            return after.seen, ops.Mask(context.attending_segments, after.segments, has_gaps=True), after
+            return after.seen, ops.Mask(context.attending_segments, after.segments), after
         # The later tokens overwrite keys that the earlier ones see, so they read a longer copy.
         ordered = cache.unrolled(time)
         return ordered.written(new, context.slots(ordered)), mask(ordered), after

@@ -20,7 +20,7 @@ _LEAST_BANDED = 2**18  # numbers. A smaller kernel does not repay waking a secon
 
 
 def _recomputed(function: Callable[..., Array]) -> Callable[..., Array]:
-    """On an accelerator, the backward pass computes it again. That costs less there than reading what it would keep."""
+    """An accelerator's backward pass computes it again, which is cheaper than keeping it."""
     again = jax.checkpoint(function)
     return lambda *args: function(*args) if kernels.platform() == "cpu" else again(*args)
 
@@ -46,7 +46,7 @@ class Adapter(nnx.Module):
     def __call__(self, x: Array) -> Array:
         down = self.down[...]
         if len(x) > FEW_ROWS and kernels.platform() == "cpu":
-            # The gradient is then [rank, in], which takes a half to a quarter of the time of [in, rank].
+            # The gradient is then [rank, in], which is two to four times faster than [in, rank].
             low = jnp.einsum("...i,ri->...r", x, lax.optimization_barrier(down.T))
         else:
             low = x @ down
@@ -71,7 +71,7 @@ class Linear(nnx.Module):
         if self.adapter is not None:
             y += self.adapter(rows)
         if self.bias is not None:
-            y = (y + self.bias[...]).astype(y.dtype)  # added in float32, so that its gradient is summed in float32
+            y = (y + self.bias[...]).astype(y.dtype)  # in float32, as its gradient's sum must be
         return checkpoint_name(y, PROJECTION).reshape(*x.shape[:-1], y.shape[1])
 
 
@@ -84,12 +84,12 @@ def _product(rows: Array, kernel: Array | shards.Shard) -> Array:
         return rows @ kernel
     if len(rows) == 1:
         return _one_row_product(rows, kernel)
-    # XLA's usual product first repacks the kernel, which so few rows do not repay. A transposed one does not.
+    # XLA's usual product repacks the kernel, which few rows do not repay. A transposed one doesn't.
     return jnp.einsum("ir,io->ro", lax.optimization_barrier(rows.T), kernel)
 
 
 def _one_row_product(row: Array, kernel: Array) -> Array:
-    """XLA gives a vector's product to one core, which cannot read at the memory's full rate. Bands go to all."""
+    """In bands, for all cores. XLA would use one, which cannot read memory at its full rate."""
     band = next((size for size in _BANDS if len(kernel) % size == 0), None)
     if band is None or kernel.size < _LEAST_BANDED or kernel.dtype != jnp.float32:
         return row @ kernel
@@ -130,7 +130,7 @@ class Norm(nnx.Module):
 
 
 class MLP(nnx.Module):
-    """Up, activation, dropout, down. If `gated`, the activation of a second projection multiplies the first."""
+    """Up, activation, dropout, down. If `gated`, a second projection's activation gates `up`."""
 
     def __init__(
         self,
@@ -147,7 +147,8 @@ class MLP(nnx.Module):
     ) -> None:
         self.up = Linear(width, inner, std=std, bias=bias, rngs=rngs)
         self.gate = Linear(width, inner, std=std, bias=bias, rngs=rngs) if gated else None
-        self.down = Linear(inner, width, std=std if down_std is None else down_std, bias=bias, rngs=rngs)
+        down_std = std if down_std is None else down_std
+        self.down = Linear(inner, width, std=down_std, bias=bias, rngs=rngs)
         self.activation = activation
         self.dropout = dropout
 
@@ -157,5 +158,6 @@ class MLP(nnx.Module):
             if self.gate is None:
                 inner = activate(self.up(x))
             else:  # the backward pass keeps only the two projections
-                inner = jax.checkpoint(lambda gate, up: activate(gate) * up)(self.gate(x), self.up(x))
+                gated = jax.checkpoint(lambda gate, up: activate(gate) * up)
+                inner = gated(self.gate(x), self.up(x))
             return self.down(ops.dropout(inner, self.dropout, key))

@@ -15,10 +15,10 @@ from jaxlm.models.layers.mixer import Context, Mixer, keys_from
 
 
 class Block(nnx.Module):
-    """A mixer, attention to the source (if `cross` is given) and an MLP, each added to the residual stream.
+    """A mixer, cross-attention (if given) and an MLP, each added to the residual stream.
 
     Args:
-        norm: makes each part's norm, which comes before the part or, unless `norm_first`, after the sum.
+        norm: makes each part's norm. With `norm_first` it precedes the part, else follows the sum.
         dropout: on each part's output. Without `drop_mixer`, the mixer's is left whole.
         layerdrop: the chance that training skips the whole block, for all of a micro-batch.
         name: what the mixer's weights are stored under. Its norm's are under NAME_norm.

@@ -13,19 +13,19 @@ from jaxlm.models.layers.state import KeysValues, LayerCache
 
 
 class Source(NamedTuple):
-    """What one decoder block reads of an encoder's output. Consecutive rows of the batch may share a source."""
+    """What one decoder block reads of an encoder's output. Consecutive rows may share a source."""
 
     seen: KeysValues
     segments: Array  # [sources, source time]
 
 
 class Context(NamedTuple):
-    """All that a layer knows of a call beside its input. Within a call, a document's tokens are consecutive."""
+    """All that a layer knows of a call beside its input. A document's tokens are consecutive."""
 
     segments: Array  # int [batch, time]: 1, 2, ... for a row's documents; 0 for padding
     positions: Array  # int [batch, time]: 0 at a document's first token
     key: Array | None = None  # for dropout, which is off without it
-    active: Array | None = None  # bool [batch, time]: if given, only these tokens attend and are attended to
+    active: Array | None = None  # bool [batch, time]: if given, attention is among only these
     bias: Array | None = None  # added to self-attention's scores
     source: Source | None = None
 
@@ -34,7 +34,7 @@ class Context(NamedTuple):
         return self.segments > 0
 
     def real_range(self) -> tuple[Array, Array]:
-        """Each row's first real token, and the place after its last. Both are [batch], and 0 for an empty row."""
+        """Each row's first real token, and the place after its last: [batch], 0 if it is empty."""
         after = jnp.arange(1, self.segments.shape[1] + 1)
         return self.real.argmax(1), jnp.where(self.real, after, 0).max(1)
 
@@ -81,13 +81,13 @@ class Mixer(Protocol):
     """Attention, a recurrence, or a whole block built around one."""
 
     def initial_state(self, batch: int, length: int) -> Any:
-        """The state before any token, with room for `length` of them. Every array in it has the batch first."""
+        """The state before any token, with room for `length`. Its arrays have the batch first."""
 
     def __call__(self, x: Array, state: Any, context: Context) -> tuple[Array, Any]:
         """[batch, time, width] -> the same shape, and the state after these tokens.
 
-        A state of None means that no tokens came before, and that the new state is not needed. No token may affect an
-        earlier one or another document. Padding leaves a row's state as it was.
+        A state of None means that no tokens came before, and that the new state is not needed. No
+        token may affect an earlier one or another document. Padding leaves the state as it was.
         """
 
 

@@ -1,4 +1,4 @@
-"""minGRU and minLSTM, from "Were RNNs All We Needed?" (Feng et al., 2024), and the convolution before them.
+"""minGRU and minLSTM ("Were RNNs All We Needed?", Feng et al., 2024), and their convolution.
 
 Their gates read only the input, never the previous state, so a whole sequence is one linear scan.
 """
@@ -17,7 +17,7 @@ SHUT = -1e4  # a gate logit at which the state passes a step exactly as it is
 
 
 class CausalConv(nnx.Module):
-    """A depthwise convolution that looks back, and never past the start of a document. Its state is its last inputs."""
+    """A depthwise convolution that looks back within a document. Its state is its last inputs."""
 
     def __init__(self, width: int, taps: int, *, rngs: nnx.Rngs) -> None:
         # Row j weighs the input j steps back.
@@ -36,7 +36,8 @@ class CausalConv(nnx.Module):
         with jax.named_scope("convolution"):
             inputs = jnp.pad(x, ((0, 0), (reach, 0), (0, 0)))  # [batch, reach + time, width]
             if history is not None:  # it goes right before the first real token
-                inputs = inputs.at[rows, first[:, None] + recent].set(history.astype(x.dtype), unique_indices=True)
+                at = rows, first[:, None] + recent
+                inputs = inputs.at[at].set(history.astype(x.dtype), unique_indices=True)
             y = self.bias[...]
             for back, tap in enumerate(self.taps[...]):
                 earlier = inputs[:, reach - back : reach - back + length]
@@ -62,7 +63,7 @@ class MinGRUCell(nnx.Module):
         scan: str = "auto",
         real: Array | None = None,
     ) -> Array:
-        """[batch, time, width] -> [batch, time, inner]. The state stands still where `real` [batch, time] is false."""
+        """[batch, time, width] -> [batch, time, inner]. Where `real` is false, h stands still."""
         gate_logits = self.gate_logits(x)
         if real is not None:
             gate_logits = jnp.where(real[..., None], gate_logits, SHUT)
@@ -70,7 +71,7 @@ class MinGRUCell(nnx.Module):
 
 
 class MinLSTMCell(MinGRUCell):
-    """Weighs the state by f / (f + i) and the candidate by i / (f + i), for sigmoid gates f and i."""
+    """Weighs the state by f / (f + i) and the candidate by i / (f + i), for gates f and i."""
 
     def __init__(self, width: int, inner: int, *, rngs: nnx.Rngs) -> None:
         super().__init__(width, inner, rngs=rngs)
@@ -82,7 +83,7 @@ class MinLSTMCell(MinGRUCell):
 
 
 class Recurrence(nnx.Module):
-    """A cell and a projection down, as a mixer. Its state is the cell's, float32 [batch, inner]."""
+    """A cell and a projection down, as a mixer. Its state is float32 [batch, inner]."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""A weight says what it is. Precision, decay, Muon, sharding, LoRA and resizing read that, and nothing else."""
+"""A weight says what it is. Precision, decay, Muon, sharding, LoRA and resizing read only that."""
 
 import enum
 import math
@@ -27,14 +27,14 @@ class Role(enum.StrEnum):
     def is_cast(self) -> bool:
         """Whether it takes the compute dtype.
 
-        A table's gradient is a sum over a token's every use, which bfloat16 cannot hold. A router's rounding changes
-        its choices.
+        A table's gradient is a sum over a token's every use, which bfloat16 cannot hold. A
+        router's rounding changes its choices.
         """
         return self in (Role.MATRIX, Role.HEAD, Role.ADAPTER)
 
     @property
     def may_be_held_cast(self) -> bool:
-        """Whether it may be stored in the compute dtype while it is frozen, and so has no gradient."""
+        """Whether it may be stored in the compute dtype while it is frozen."""
         return self in (Role.MATRIX, Role.HEAD, Role.EMBEDDING)
 
     @property
@@ -73,16 +73,17 @@ def normal(rngs: nnx.Rngs, std: float, *shape: int, role: Role | None = None, ax
 
 
 def _drawn(key: Array, std: float, shape: tuple[int, ...]) -> Array:
-    """Outside jit, all shapes share a few compilations: a longer draw begins with the same numbers as a shorter."""
+    """Outside jit, shapes share a few compilations, as a longer draw begins like a shorter."""
     count = math.prod(shape)
     if isinstance(key, jax.core.Tracer) or count > _SHARED_DRAWS[-1]:
         return std * jax.random.normal(key, shape)
-    numbers = np.asarray(jax.random.normal(key, (next(size for size in _SHARED_DRAWS if size >= count),)))
+    size = next(size for size in _SHARED_DRAWS if size >= count)
+    numbers = np.asarray(jax.random.normal(key, (size,)))
     return jax.device_put(numbers.dtype.type(std) * numbers[:count].reshape(shape))
 
 
 def kind_of(name: str, variable: Any) -> Kind:
-    """What a model's weight has declared. A layer that is its `lm_head` or in its `router` need not declare that."""
+    """What a weight has declared. Being in `lm_head` or `router` gives it that role unasked."""
     kind = variable.get_metadata().get("kind")
     if kind is None:
         return guessed_kind(name, variable.ndim)
@@ -90,7 +91,7 @@ def kind_of(name: str, variable: Any) -> Kind:
 
 
 def guessed_kind(name: str, ndim: int) -> Kind:
-    """For a weight that declares nothing, as those of stock `nnx` layers do, going by Flax's naming."""
+    """By Flax's naming, for a weight that declares nothing, as in a stock `nnx` layer."""
     if name.endswith(".kernel") and ndim >= 2:
         kind = Kind(Role.MATRIX, ("",) * (ndim - 2) + ("in", "out"))
     elif ndim < 2 or "bias" in name:
@@ -105,7 +106,8 @@ def guessed_kind(name: str, ndim: int) -> Kind:
 def _in_its_place(name: str, kind: Kind) -> Kind:
     owner = name.partition(".")[0]
     if owner == "lm_head" and kind.axes:
-        return Kind(Role.HEAD if kind.role is Role.MATRIX else kind.role, (*kind.axes[:-1], "vocab"))
+        role = Role.HEAD if kind.role is Role.MATRIX else kind.role
+        return Kind(role, (*kind.axes[:-1], "vocab"))
     if owner == "router" and kind.role is Role.MATRIX:
         return kind._replace(role=Role.ROUTER)
     return kind

@@ -63,7 +63,7 @@ def run_stack(
 
     Args:
         states, sources: one for each block, or None.
-        remat: activation checkpointing. The backward pass computes each block again from its input.
+        remat: activation checkpointing. The backward pass computes each block again.
         scan: loop over the repeats of the blocks' pattern. None does so in training, for a deep
             stack. Blocks with `Stacked` weights always loop.
         first_key: block i draws its dropout from key number `first_key + i` of the context's.
@@ -115,11 +115,9 @@ def run_stack(
 
 
 def period_of(layers: Sequence[Any]) -> int | None:
-    """The length of the shortest pattern of classes, options and shapes that comes at least twice."""
-    forms = [
-        (jax.tree.structure(layer), [(jnp.shape(x), jnp.result_type(x)) for x in jax.tree.leaves(layer)])
-        for layer in layers
-    ]
+    """The length of the shortest pattern of classes, options and shapes that repeats."""
+    arrays = [[(jnp.shape(x), jnp.result_type(x)) for x in jax.tree.leaves(y)] for y in layers]
+    forms = list(zip(map(jax.tree.structure, layers), arrays))
     periods = range(1, len(layers) // 2 + 1)
     return next((n for n in periods if forms[n:] == forms[:-n]), None)
 

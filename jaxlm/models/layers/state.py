@@ -13,7 +13,7 @@ class KeysValues(NamedTuple):
 
 
 class LayerCache(NamedTuple):
-    """Each row fills its own slots, from 0 on. A window's is a ring: token n is in slot n % span."""
+    """Each row fills its own slots from 0 on. A window's is a ring: token n has slot n % span."""
 
     seen: KeysValues
     segments: Array  # [batch, span]; 0 in slots that hold nothing to attend to
@@ -30,7 +30,7 @@ class LayerCache(NamedTuple):
         return self.segments.shape[1]
 
     def written(self, new: KeysValues, slots: Array) -> KeysValues:
-        """With new keys and values in `slots` [batch, time]. A slot past the end drops its token."""
+        """With new keys and values in `slots` [batch, time]. A slot past the end is dropped."""
         at = self._index(slots)
         return jax.tree.map(lambda old, x: old.at[at].set(x.astype(old.dtype), mode="drop"), self.seen, new)
 

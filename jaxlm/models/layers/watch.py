@@ -1,4 +1,4 @@
-"""Lets a caller see inside a pass. Layers tell whoever is watching what they compute, and usually nobody is."""
+"""Lets a caller see inside a pass. Layers show what they compute, if anyone is watching."""
 
 import contextlib
 import contextvars
@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from jax import Array
 
-Kind = Literal["input", "output", "attention"]  # of a stack's first block, of a block, of an attention layer
+Kind = Literal["input", "output", "attention"]  # of a stack, of a block, of an attention layer
 
 
 class Sight(NamedTuple):
@@ -21,7 +21,7 @@ _sights: contextvars.ContextVar[list[Sight] | None] = contextvars.ContextVar("si
 
 @contextlib.contextmanager
 def watching() -> Iterator[list[Sight]]:
-    """Yields a list that the layers add to. No value can leave a compiled loop, so they then run without any."""
+    """Yields a list that the layers add to. They run unrolled, as no value can leave a loop."""
     sights: list[Sight] = []
     token = _sights.set(sights)
     try:

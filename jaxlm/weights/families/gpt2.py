@@ -82,9 +82,10 @@ TINY = Layout(
 
 
 def tiny_tokenizer(saved: Any, where: str) -> Tokenizer:
-    """The tiny script's tokenizer. Its BPE merges characters across the whole text, with no splitting into words."""
+    """The tiny script's tokenizer. Its BPE merges across the whole text, not within words."""
     try:
-        kind, vocabulary = saved.get("type", "char"), {token: int(i) for token, i in saved["stoi"].items()}
+        kind = saved.get("type", "char")
+        vocabulary = {token: int(i) for token, i in saved["stoi"].items()}
         merges = [(first, second) for first, second in saved["merges"]] if kind == "bpe" else []
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"{where}: its tokenizer should have `stoi` and, for BPE, `merges` as pairs.") from error
@@ -103,13 +104,14 @@ def has_head_bias(blueprint: Blueprint) -> bool:
 def without_head_bias(blueprint: Blueprint, params: Params) -> tuple[Blueprint, Params]:
     """The same function with no bias in its head.
 
-    A normalised vector n sums to zero. So if the final norm gives n + 1, a kernel's column means meet only the 1 and
-    act as a bias, while the rest of the kernel meets only n.
+    A normalised vector n sums to zero. So if the final norm gives n + 1, a kernel's column means
+    meet only the 1 and act as a bias, while the rest of the kernel meets only n.
     """
     params = dict(params)
     names = "lm_head.kernel", "lm_head.bias", "final_norm.scale", "final_norm.bias"
     kernel, bias, scale, shift = (np.asarray(params.pop(name), np.float64) for name in names)
     scaled = scale[:, None] * kernel
-    params["lm_head.kernel"] = (scaled - scaled.mean(0) + (shift @ kernel + bias) / len(scale)).astype(np.float32)
+    means = (shift @ kernel + bias) / len(scale)
+    params["lm_head.kernel"] = (scaled - scaled.mean(0) + means).astype(np.float32)
     params["final_norm.scale"], params["final_norm.bias"] = np.ones((2, len(scale)), np.float32)
     return blueprint.with_options(head_bias=False), params

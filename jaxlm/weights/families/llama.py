@@ -6,7 +6,7 @@ from typing import Any
 from jaxlm.errors import UserError, require
 from jaxlm.models.llama import Llama, LlamaConfig
 from jaxlm.util import schema
-from jaxlm.weights.layout import Json, Layout
+from jaxlm.weights.layout import Json, Layout, within
 
 _BLOCK = {
     "attention_norm": "input_layernorm",
@@ -23,7 +23,7 @@ _BLOCK = {
 }
 _NAMES = {
     "embed": "model.embed_tokens",
-    **{f"blocks.{{}}.{ours}": f"model.layers.{{}}.{theirs}" for ours, theirs in _BLOCK.items()},
+    **within("blocks.{}", "model.layers.{}", _BLOCK),
     "final_norm": "model.norm",
     "lm_head": "lm_head",
 }
@@ -59,7 +59,8 @@ def _options(**defaults: Any) -> dict[str, tuple[str, Any]]:
 
 
 def _holding(*free: str, **fixed: Any) -> dict[str, Any]:
-    return {option: value for option, value in (_PLAIN | _PLAIN_BLOCKS | fixed).items() if option not in free}
+    plain = _PLAIN | _PLAIN_BLOCKS | fixed
+    return {option: value for option, value in plain.items() if option not in free}
 
 
 def _read_rope(theirs: Json, theta: float = 10_000.0) -> Json:
@@ -79,10 +80,11 @@ def _read_rope(theirs: Json, theta: float = 10_000.0) -> Json:
 
 
 def _write_shared(ours: LlamaConfig) -> Json:
-    """Rotary options go under their older keys, which every version of transformers reads, and other programs too."""
+    """Rotary options go under their older keys, which every reader knows."""
     scaling = None
     if ours.rope_original_positions is not None:
-        scaling = {"rope_type": "llama3"} | {name: getattr(ours, option) for option, name in _LLAMA3_ROPE.items()}
+        scaling = {name: getattr(ours, option) for option, name in _LLAMA3_ROPE.items()}
+        scaling = {"rope_type": "llama3"} | scaling
     elif ours.rope_factor != 1:
         scaling = {"rope_type": "linear", "factor": ours.rope_factor}
     sizes = {"num_key_value_heads": ours.kv_heads, "head_dim": ours.head_dim}
@@ -111,18 +113,22 @@ def _read_qwen_window(theirs: Json) -> Json:
     require(len(kinds) == depth and set(kinds) <= known, f"layer_types={kinds!r} is not supported.")
     if _SLIDING not in kinds:
         return {}
-    return {"window": window, "unwindowed_blocks": [i for i, kind in enumerate(kinds) if kind == _FULL]}
+    unwindowed = [i for i, kind in enumerate(kinds) if kind == _FULL]
+    return {"window": window, "unwindowed_blocks": unwindowed}
 
 
 def _write_qwen_window(ours: LlamaConfig) -> Json:
-    kinds = [_FULL if ours.window is None or i in ours.unwindowed_blocks else _SLIDING for i in range(ours.n_layers)]
-    return {"use_sliding_window": ours.window is not None, "sliding_window": ours.window, "layer_types": kinds}
+    slides = ours.window is not None
+    full = ours.unwindowed_blocks if slides else range(ours.n_layers)
+    kinds = [_FULL if i in full else _SLIDING for i in range(ours.n_layers)]
+    return {"use_sliding_window": slides, "sliding_window": ours.window, "layer_types": kinds}
 
 
 def _read_smollm3(theirs: Json) -> Json:
     require(set(theirs.get("layer_types") or ()) <= {_FULL}, "layer_types with a sliding window is not supported.")
     depth, every = _depth(theirs, 36), theirs.get("no_rope_layer_interval", 4)
-    rotates = theirs.get("no_rope_layers") or [(i + 1) % every for i in range(depth)]  # despite its name
+    # Despite its name, the list has 1 for a block that does rotate.
+    rotates = theirs.get("no_rope_layers") or [(i + 1) % every for i in range(depth)]
     unrotated = [i for i, flag in enumerate(rotates[:depth]) if not flag]
     return _read_rope(theirs, 2e6) | _read_biases(theirs) | {"unrotated_blocks": unrotated}
 

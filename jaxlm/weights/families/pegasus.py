@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from jaxlm.models.pegasus import Bart, BartConfig, Pegasus, sinusoids
-from jaxlm.weights.layout import Layout
+from jaxlm.weights.layout import Layout, within
 
 _PROJECTIONS = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "out": "out_proj"}
 _BLOCK = {
-    **{f"attention.{ours}": f"self_attn.{theirs}" for ours, theirs in _PROJECTIONS.items()},
-    **{f"cross.{ours}": f"encoder_attn.{theirs}" for ours, theirs in _PROJECTIONS.items()},
+    **within("attention", "self_attn", _PROJECTIONS),
+    **within("cross", "encoder_attn", _PROJECTIONS),
     "attention_norm": "self_attn_layer_norm",
     "cross_norm": "encoder_attn_layer_norm",
     "mlp.up": "fc1",
@@ -23,11 +23,10 @@ _BLOCK = {
 def _names(config: Any) -> dict[str, str]:
     names = {"embed": "model.shared", "lm_head": "lm_head", "logits_bias": "final_logits_bias"}
     names["decoder_embed"] = "model.decoder.embed_tokens"
+    norm = "layernorm_embedding" if isinstance(config, BartConfig) else "layer_norm"
     for side in ("encoder", "decoder"):
-        names |= {f"{side}.blocks.{{}}.{ours}": f"model.{side}.layers.{{}}.{theirs}" for ours, theirs in _BLOCK.items()}
-        names[f"{side}.norm"] = (
-            f"model.{side}.{'layernorm_embedding' if isinstance(config, BartConfig) else 'layer_norm'}"
-        )
+        names |= within(f"{side}.blocks.{{}}", f"model.{side}.layers.{{}}", _BLOCK)
+        names[f"{side}.norm"] = f"model.{side}.{norm}"
         names[f"{side}.positions"] = f"model.{side}.embed_positions"
         names[f"{side}.sinusoids"] = f"model.{side}.embed_positions.weight"
     return names

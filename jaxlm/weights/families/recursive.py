@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxlm.models.recursive import Recursive
-from jaxlm.weights.layout import Json, Layout
+from jaxlm.weights.layout import Json, Layout, within
 
 _BLOCK = {
     "attention.query": "attention.q_proj",
@@ -18,7 +18,7 @@ _BLOCK = {
 _DEPTHS = {"simple": 1, "medium": 3, "complex": 5}
 _OTHER_KEYS = (
     r"(simple|medium|complex)_recursion_steps"
-    r"|max_recursion_steps|use_adaptive_stopping|confidence_threshold"  # the script stores these, and never reads them
+    r"|max_recursion_steps|use_adaptive_stopping|confidence_threshold"  # stored, and never read
     r"|initializer_range|\w+_token_id|use_cache|return_dict|output_\w+|gradient_checkpointing"
     r"|_\w+|model_type|architectures|auto_map|(torch_)?dtype|transformers_version"
 )
@@ -46,8 +46,8 @@ RECURSIVE = Layout(
     other_keys=_OTHER_KEYS,
     read_options=_read_options,
     names=lambda config: {
-        **{f"blocks.{{}}.{ours}": f"base_transformer.{{}}.{theirs}" for ours, theirs in _BLOCK.items()},
-        **{f"shared.{ours}": f"recursion_layer.transformer_block.{theirs}" for ours, theirs in _BLOCK.items()},
+        **within("blocks.{}", "base_transformer.{}", _BLOCK),
+        **within("shared", "recursion_layer.transformer_block", _BLOCK),
         "embed": "embedding_layer",
         "router.pool": "router.pooler",
         "router.hidden": "router.classifier.0",

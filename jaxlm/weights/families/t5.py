@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from jaxlm.models import t5
-from jaxlm.weights.layout import Json, Layout, foreign_activation
+from jaxlm.weights.layout import Json, Layout, foreign_activation, within
 
 _PROJECTIONS = {"query": "q", "key": "k", "value": "v", "out": "o"}
 
@@ -13,8 +13,8 @@ def _names(config: Any) -> dict[str, str]:
     names = {"embed": "shared", "decoder_embed": "decoder.embed_tokens", "lm_head": "lm_head"}
     for side, last in (("encoder", 1), ("decoder", 2)):
         block = {
-            **{f"attention.{ours}": f"0.SelfAttention.{theirs}" for ours, theirs in _PROJECTIONS.items()},
-            **{f"cross.{ours}": f"1.EncDecAttention.{theirs}" for ours, theirs in _PROJECTIONS.items()},
+            **within("attention", "0.SelfAttention", _PROJECTIONS),
+            **within("cross", "1.EncDecAttention", _PROJECTIONS),
             "attention_norm": "0.layer_norm",
             "cross_norm": "1.layer_norm",
             "mlp.gate": f"{last}.DenseReluDense.wi_0",
@@ -22,7 +22,7 @@ def _names(config: Any) -> dict[str, str]:
             "mlp.down": f"{last}.DenseReluDense.wo",
             "mlp_norm": f"{last}.layer_norm",
         }
-        names |= {f"{side}.blocks.{{}}.{ours}": f"{side}.block.{{}}.layer.{theirs}" for ours, theirs in block.items()}
+        names |= within(f"{side}.blocks.{{}}", f"{side}.block.{{}}.layer", block)
         names[f"{side}.position_bias"] = f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias"
         names[f"{side}.norm"] = f"{side}.final_layer_norm"
     return names
@@ -34,7 +34,7 @@ def _read_options(theirs: Json) -> Json:
     return {
         "gated": theirs.get("is_gated_act", mlp.startswith("gated-")),
         "activation": theirs.get("dense_act_fn", implied),
-        # Older configs say with one key both that the head is untied and that the output is not scaled.
+        # Older configs say with one key that the head is untied and the output is not scaled.
         "scale_output": theirs.get("scale_decoder_outputs", theirs.get("tie_word_embeddings") is not False),
     }
 
