@@ -42,6 +42,25 @@ def test_a_run_in_three_parts_equals_an_unbroken_one(documents_file, tmp_path):
     assert losses[30] < 0.7 * losses[0]
 
 
+@pytest.mark.parametrize("has_base", [True, False])
+def test_lora_on_stacked_frozen_weights_samples_resumes_and_exports_as_on_single_ones(has_base, text_file, tmp_path):
+    """Without a base, the checkpoints hold the frozen weights, by layer."""
+    changes = {"model__n_layers": 2, "train__steps": 4, "train__sample_every": 4, "train__sample_tokens": 8}
+    if has_base:
+        train("tiny", tmp_path / "base", text_file, stop_after=0, model__n_layers=2)
+        changes["model__pretrained"] = str(tmp_path / "base")
+    changes |= {"model__lora_rank": 2, "train__export": "last"}
+    train("tiny", tmp_path / "single", text_file, **changes)
+    for stop in (2, None):
+        outcome = train("tiny", tmp_path / "stacked", text_file, stop, model__scan_layers=True, **changes)
+    assert outcome.plan.card.blueprint.stacks
+    for key in ("train/loss", "eval/loss", "sample"):
+        assert curve(tmp_path / "stacked", key) == pytest.approx(curve(tmp_path / "single", key), abs=1e-5)
+    expected = jaxlm.load(tmp_path / "single").logits([[1, 2, 3]])
+    for model in ("stacked", "stacked/checkpoints/4"):
+        np.testing.assert_allclose(jaxlm.load(tmp_path / model).logits([[1, 2, 3]]), expected, atol=1e-5)
+
+
 def test_state_is_carried_until_it_is_reset(text_file, tmp_path):
     curves = []
     for every in (0, 2):
