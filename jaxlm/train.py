@@ -62,11 +62,10 @@ def train(argv: Sequence[str]) -> None:
             process.cache_compilations()
         hosts.join(args.coordinator, args.num_processes, args.process_id)
         from jaxlm.api import new_workdir
-        from jaxlm.parallel.mesh import Mesh
         from jaxlm.reports.html import write_run_report
         from jaxlm.store.record import Recipe
         from jaxlm.store.workdir import Workdir
-        from jaxlm.training import plan, run
+        from jaxlm.training import run
         from jaxlm.training.compilation import dry_run
 
     cli.run_plugins(args)  # only now, since one may start JAX
@@ -82,9 +81,7 @@ def train(argv: Sequence[str]) -> None:
             folder.require_plugins()
         raise
     if args.dry_run:
-        devices = Mesh(config.parallel.fsdp, None if target is None else target.devices())
-        planned = plan.make_plan(config, folder, mesh=devices, new_data=args.new_data)
-        forecast = dry_run.Forecast(planned, devices, planned.record.kernels, target)
+        forecast = dry_run.Forecast(config, folder, target, new_data=args.new_data)
         if args.json:
             cli.print_json(forecast.to_json())
         else:

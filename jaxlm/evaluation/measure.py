@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -133,21 +133,3 @@ def _sums(
     with kernels.inference(dtype):
         loss = base.score(objective, blueprint, params, batch, dtype, state)
     return loss.metrics, loss.state
-
-
-class _Scored(NamedTuple):  # SHIM, to the end of the file
-    cross_entropy: Any
-    auxiliary: Any
-    sums: Sums
-    state: State
-
-
-full_precision = base.full_precision
-
-
-def score(blueprint: Any, params: Any, batch: Any, dtype: str, state: Any = None, key: Any = None) -> _Scored:
-    from jaxlm.objectives.next_token import NextToken
-
-    with full_precision(dtype):
-        loss = base.score(NextToken(), blueprint, params, batch, dtype, state, key)
-    return _Scored(loss.terms["targets"], loss.terms["rows"], loss.metrics, loss.state)

@@ -24,7 +24,6 @@ class Mesh:
     """All devices share each batch by rows. Groups of `fsdp` devices also share the weights."""
 
     def __init__(self, fsdp: int | bool = 1, devices: Sequence[Any] | None = None) -> None:
-        fsdp = getattr(fsdp, "fsdp", fsdp)  # SHIM
         ordered = sorted(devices or jax.devices(), key=_nearness)
         self.size = len(ordered)
         self._shards = self.size if fsdp is True else max(int(fsdp), 1)
@@ -64,7 +63,7 @@ class Mesh:
             return self.replicated
         return NamedSharding(self.grid, PartitionSpec(*[None] * axis, ROWS))
 
-    def place_weight(self, name: str, value: np.ndarray, kinds: Mapping[str, Kind] = {}) -> jax.Array:  # SHIM default
+    def place_weight(self, name: str, value: np.ndarray, kinds: Mapping[str, Kind]) -> jax.Array:
         return _from_host(value, self.shardings({name: value}, kinds)[name])
 
     def place_batch(self, batch: Any) -> Any:
@@ -115,14 +114,3 @@ def _nearness(device: Any) -> tuple[int, int, int]:
 def _from_host(value: np.ndarray, sharding: NamedSharding) -> jax.Array:
     """Every host has the whole value, and gives its own devices their parts."""
     return jax.make_array_from_callback(value.shape, sharding, lambda index: value[index])
-
-
-def __getattr__(name: str) -> Any:  # SHIM
-    import importlib
-
-    if name == "warn_of_idle_gpu":
-        return importlib.import_module("jaxlm.parallel.idle_gpu").warn_of_idle_gpu
-    moved = {"highest": "max_over_hosts", "lowest": "min_over_hosts", "is_primary": "is_primary", "barrier": "barrier"}
-    if name not in moved:
-        raise AttributeError(name)
-    return getattr(importlib.import_module("jaxlm.parallel.hosts"), moved[name])

@@ -47,7 +47,7 @@ class Trainer:
         with Trackers() as trackers:
             with contextlib.closing(start.checkpoints), clock.without_compilation() as now:
                 self._state = start.restore(self._program.stepper)
-                start.rewind(self._program.notes().get("kernels"), trackers)
+                start.rewind(self._program.kernel_record, trackers)
                 self._journal = Journal(plan, self._workdir, trackers, history, self._program.dtype, now)
                 self._saver = Saver(plan, self._workdir, start)
                 if start.step is not None:

@@ -40,9 +40,6 @@ class TrainState(NamedTuple):
     def params(self) -> Params:
         return self.frozen | self.trainable
 
-    def without(self, names: Any) -> "TrainState":  # SHIM
-        return self._replace(frozen={}) if names else self
-
 
 class StepResult(NamedTuple):
     sums: Sums

@@ -47,9 +47,6 @@ class Usage:
         values = {key: value for key, value in dataclasses.asdict(self).items() if value}
         return values | {"bos": self.bos}
 
-    def __contains__(self, key: str) -> bool:  # SHIM
-        return bool(getattr(self, key))
-
     def section(self) -> dict[str, Any]:
         """For an export's config.json."""
         return {NATIVE: {"format_version": EXPORT_FORMAT, "usage": self.to_json()}}

@@ -221,9 +221,3 @@ def download_model(name: str) -> Path:
             _layout_for(config, name)  # refuse an architecture before its gigabytes arrive
 
     return download(name, check)
-
-
-def open_model(name: Any, tokenizer: Any = None) -> Stored:  # SHIM
-    from jaxlm.store import open_model
-
-    return open_model.open_model(name, tokenizer)

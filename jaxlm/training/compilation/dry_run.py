@@ -23,22 +23,18 @@ from jaxlm.training.run import summary
 ROWS_SHOWN = 4
 
 
-def forecast(
-    config: RunConfig, workdir: Workdir | None, target: Target | None, *, new_data: bool = False
-) -> "Forecast":
-    """Compiles a config's run, for this machine or for a `target`."""
-    mesh = Mesh(config.parallel.fsdp, None if target is None else target.devices())
-    with contextlib.nullcontext() if target is None else target.standing_in():
-        return Forecast(make_plan(config, workdir, mesh=mesh, new_data=new_data), mesh, target=target)
-
-
 class Forecast:
-    def __init__(self, plan: Plan, mesh: Mesh, kept: Any = None, target: Target | None = None) -> None:  # SHIM
-        self._plan, self._mesh = plan, mesh
-        with contextlib.nullcontext() if target is None else target.standing_in():  # SHIM
-            self._program = Program(plan, mesh, plan.record.kernels, target)
+    """Compiles a config's run, for this machine or for a `target`."""
+
+    def __init__(
+        self, config: RunConfig, workdir: Workdir | None, target: Target | None, *, new_data: bool = False
+    ) -> None:
+        self._mesh = mesh = Mesh(config.parallel.fsdp, None if target is None else target.devices())
+        with contextlib.nullcontext() if target is None else target.standing_in():
+            self._plan = make_plan(config, workdir, mesh=mesh, new_data=new_data)
+            self._program = Program(self._plan, mesh, self._plan.record.kernels, target)
             self._program.prepare()
-            self._duration = Duration(plan, mesh, self._program, target)
+            self._duration = Duration(self._plan, mesh, self._program, target)
 
     def to_json(self) -> dict[str, Any]:
         plan, program, duration = self._plan, self._program, self._duration

@@ -75,9 +75,6 @@ class Program:
         """For config.json, so that a run resumed on the same hardware computes in the same way."""
         return {"hardware": self._hardware, "choices": self.choices} if self.choices else None
 
-    def notes(self) -> dict[str, Any]:  # SHIM
-        return {"kernels": self.kernel_record} if self.choices else {}
-
     def prepare(self) -> None:
         """Picks the kernels and compiles."""
         self._warn_of_idle_devices()
