@@ -1,6 +1,7 @@
 """What the commands share: parsing flags, and ending with a short message and the right status."""
 
 import argparse
+import ast
 import contextlib
 import functools
 import io
@@ -56,6 +57,16 @@ class Parser(argparse.ArgumentParser):
             help="To hold the weights in. auto keeps a bfloat16 checkpoint so on an accelerator.",
         )
 
+    def add_template_option(self) -> None:
+        self.add_argument(
+            "--template_option",
+            action="append",
+            default=[],
+            type=_template_option,
+            metavar="KEY=VALUE",
+            help="A variable of the chat template, as in enable_thinking=false. It can be repeated.",
+        )
+
     def add_generation_options(self, without: Collection[str] = ()) -> None:
         group = self.add_argument_group("generation options (by default, the model's own)")
         for name, option in schema.options_of(GenerationOptions).items():
@@ -107,6 +118,18 @@ def _truth(text: str) -> bool:
     return _flag_value(schema.convert, text, bool, "it")
 
 
+def _template_option(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not (equals and name.isidentifier()):
+        raise argparse.ArgumentTypeError(f"give KEY=VALUE, as in enable_thinking=false, not {text!r}")
+    if value in ("True", "False", "None"):  # as a string, "False" would be true to the template
+        return name, ast.literal_eval(value)
+    try:
+        return name, json.loads(value)
+    except json.JSONDecodeError:
+        return name, value
+
+
 def _flag_value(parse: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return parse(*arguments)
@@ -122,6 +145,11 @@ def generation_options(args: argparse.Namespace) -> dict[str, Any]:
     if len(stops) == 1 and stops[0].startswith(('["', "['")):
         given["stop_strings"] = stops[0]  # a whole list in one flag
     return {name: schema.convert(x, known[name].kind, f"--{name}") for name, x in given.items()}
+
+
+def template_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Each value is JSON where it parses, and otherwise a string."""
+    return dict(args.template_option)
 
 
 def print_json(values: Mapping[str, Any]) -> None:
