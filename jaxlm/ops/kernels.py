@@ -64,8 +64,8 @@ TABLE: dict[str, dict[str, Kernel]] = {
         "auto": Kernel("delta", "chunked_or_sequential"),
         "chunked": Kernel("delta", "chunked"),
         "sequential": Kernel("delta", "sequential"),
-        "pallas_gpu": Kernel("delta_triton", "fused", (False,), tried_on="gpu"),
-        "pallas_gpu_interpreted": Kernel("delta_triton", "fused", (True,)),
+        "pallas_gpu": Kernel("delta.triton", "fused", (False,), tried_on="gpu"),
+        "pallas_gpu_interpreted": Kernel("delta.triton", "fused", (True,)),
     },
 }
 FEW_TOKENS = 16  # in a row, as in decoding, where no fused kernel pays

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlm.ops import kernels
-from jaxlm.ops.delta_chunks import CHUNK, decays, overlaps, product
+from jaxlm.ops.delta.chunks import CHUNK, decays, overlaps, product
 
 SMALLEST_PRODUCT = 16  # rows. Smaller blocks of a triangle are multiplied element by element.
 

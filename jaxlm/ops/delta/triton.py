@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jaxlm.ops import kernels
-from jaxlm.ops.delta_chunks import CHUNK, decays, grid, overlaps, plain_product, product
+from jaxlm.ops.delta.chunks import CHUNK, decays, grid, overlaps, plain_product, product
 
 NARROWEST, WIDEST = 16, 128  # channels of a head: Triton's least product, and what registers hold
 Product = Callable[[Array, Array], Array]
