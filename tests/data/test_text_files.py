@@ -4,8 +4,10 @@ import lzma
 import re
 import shutil
 import sys
+import zipfile
 
 import benchmarking
+import numpy as np
 import pytest
 import xopen
 
@@ -60,6 +62,34 @@ def test_zero_bytes_are_binary_unless_a_mark_or_the_user_names_the_encoding(enco
     assert read(path, encoding=encoding) == [text]
     path.write_bytes(f"\ufeff{text}".encode(encoding))
     assert read(path) == [text]
+
+
+@pytest.mark.parametrize("encoding", ["", "utf-8", "utf-16", "latin-1"])
+@pytest.mark.parametrize("name", ["train_0.bin", "train_0.npy", "train_0.bin.gz"])
+def test_token_shards_are_never_text(name, encoding, tmp_path):
+    ids = np.array([0xFEFF, *[0x4E2D, 0x6587] * 500], np.uint16)  # valid UTF-16, with its mark
+    with xopen.xopen(tmp_path / name, "wb", threads=0) as file:
+        np.save(file, ids) if name.endswith("npy") else file.write(ids.tobytes())
+    for source in (tmp_path / "train_*", tmp_path):
+        with pytest.raises(UserError, match=r"binary data.*input_ids"):
+            read(source, encoding=encoding)
+
+
+@pytest.mark.parametrize("encoding", ["", "utf-8"])
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32"])
+def test_ids_are_told_by_their_content_under_any_name(dtype, encoding, tmp_path):
+    np.random.default_rng(0).integers(1, 66, 3000).astype(dtype).tofile(tmp_path / "shard")
+    with pytest.raises(UserError, match="binary data"):
+        read(tmp_path / "shard", encoding=encoding)
+
+
+@pytest.mark.parametrize("name", ["rows.xlsx", "ROWS.XLS", "rows.ods"])
+def test_a_spreadsheet_is_to_be_saved_as_csv(name, tmp_path):
+    with zipfile.ZipFile(tmp_path / name, "w") as archive:
+        archive.writestr("xl/workbook.xml", "<workbook/>")
+    for source in (tmp_path / name, tmp_path):
+        with pytest.raises(UserError, match="Save it as CSV"):
+            read(source)
 
 
 def test_a_named_encoding_settles_the_doubt(tmp_path, capsys):

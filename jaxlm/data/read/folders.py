@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from jaxlm.data.read import readers
+from jaxlm.data.read.text_files import format_of, refuse_binary_format
 from jaxlm.errors import UserError, require
 from jaxlm.util import cache, notices
 from jaxlm.util.files import cache_dir, describes_run, read_json
@@ -42,7 +43,7 @@ def find_files(spec: str) -> list[Path]:
         _remark("jaxlm's own files", spec, sorted(set(matches) - set(paths)), Path())
         require(paths, f"No file matches {spec}.")
         return paths
-    is_hub_id = _HUB_ID.fullmatch(spec) and readers.format_of(path) not in readers.READERS
+    is_hub_id = _HUB_ID.fullmatch(spec) and format_of(path) not in readers.READERS
     require(is_hub_id, f"There is no file or folder {spec}.")
     return []
 
@@ -123,7 +124,9 @@ def _named_splits(names: dict[Path, str]) -> dict[str, list[Path]]:
 
 def _data_files(root: Path, spec: str) -> list[Path]:
     files = _walk(root, spec)
-    paths = [x for x in files if x.is_file() and readers.format_of(x) in readers.READERS]
+    paths = [x for x in files if x.is_file() and format_of(x) in readers.READERS]
+    for path in () if paths else files:
+        refuse_binary_format(path)
     kinds = ", ".join(readers.READERS)
     cure = f"To read others as text, give '{spec}/*'."
     require(paths, f"The folder {spec} holds no data files ({kinds}). {cure}")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from jaxlm.data.read.chats import is_chat
 from jaxlm.data.read.tables import column_key, table_rows
-from jaxlm.data.read.text_files import BLOCK, COMPRESSIONS, numbered_lines, open_bytes, open_text
+from jaxlm.data.read.text_files import BLOCK, format_of, numbered_lines, open_bytes, open_text
 from jaxlm.errors import UserError, first_line
 from jaxlm.util import notices
 
@@ -41,12 +41,6 @@ class Row(NamedTuple):
     where: str  # for messages: "a.csv, line 3"
     cells: dict[str, Any] | str  # a text file's document has no columns
     opening: Opening | None = None  # what comes before that text
-
-
-def format_of(path: Path) -> str:
-    """The file's extension, in lower case and without that of a compression."""
-    name = Path(path.name.lower())
-    return (name.with_suffix("") if name.suffix in COMPRESSIONS else name).suffix
 
 
 def is_text(path: Path) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -20,6 +21,24 @@ _SAMPLE = 200_000  # bytes shown to chardet
 _SURE = 0.1  # a few accented letters give chardet less confidence than this, whatever it guesses
 _MARKED = ("UTF-8", "UTF-32-LE", "UTF-32-BE", "UTF-16-LE", "UTF-16-BE")  # longer marks first
 _CURE = "set data.encoding (--encoding)"
+_START = 4096  # bytes or characters by which a file is told to be binary
+_CONTROL = re.compile("[\0-\7\x0e-\x1a]")  # without white space, escape codes and separators
+_NOT_TEXT = {
+    (".xlsx", ".xlsm", ".xls", ".ods"): "is a spreadsheet. Save it as CSV",
+    (".bin", ".npy", ".npz"): "holds binary data. Give token ids as a table with an input_ids column",
+}
+
+
+def format_of(path: Path) -> str:
+    """The file's extension, in lower case and without that of a compression."""
+    name = Path(path.name.lower())
+    return (name.with_suffix("") if name.suffix in COMPRESSIONS else name).suffix
+
+
+def refuse_binary_format(path: Path) -> None:
+    """By its name, since token ids can be valid text in any encoding."""
+    for formats, problem in _NOT_TEXT.items():
+        require(format_of(path) not in formats, f"{path} {problem}.")
 
 
 @contextlib.contextmanager
@@ -41,11 +60,15 @@ def open_bytes(path: Path) -> Iterator[Any]:
 @contextlib.contextmanager
 def open_text(path: Path, encoding: str = "") -> Iterator[IO[str]]:
     """The file's text, with no byte order mark, and a line feed for every kind of line end."""
-    if not encoding:
-        encoding = _detect(path, path.stat().st_ctime_ns, path.stat().st_size)
-        if encoding not in _MARKED:
-            notices.warn(f"{path} is not UTF-8, and is read as {encoding}. If wrong, {_CURE}.")
+    refuse_binary_format(path)
+    named = encoding
+    encoding = named or _detect(path, path.stat().st_ctime_ns, path.stat().st_size)
     with open_bytes(path) as file:
+        start = file.peek(_START)[:_START].decode(encoding, "replace")
+        is_binary = len(_CONTROL.findall(start)) > max(len(start) / 20, 8)
+        require(not is_binary, f"{path} holds binary data: read as {encoding}, it is not text.")
+        if encoding not in (named, *_MARKED):
+            notices.warn(f"{path} is not UTF-8, and is read as {encoding}. If wrong, {_CURE}.")
         try:
             text = io.TextIOWrapper(file, encoding=encoding)
             if text.read(1) != "\ufeff":
@@ -69,7 +92,7 @@ def numbered_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
 @functools.lru_cache(maxsize=4096)
 def _detect(path: Path, *version: int) -> str:
     with open_bytes(path) as file:
-        start = file.peek(4096)[:4096]
+        start = file.peek(_START)[:_START]
         for encoding in _MARKED:
             if start.startswith("\ufeff".encode(encoding)):
                 return encoding
