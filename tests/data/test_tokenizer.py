@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import tokenizers
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -10,7 +11,7 @@ from jaxlm.data.read.documents import Columns, Documents
 from jaxlm.data.text import encoding
 from jaxlm.data.text.tokenizer import Tokenizer
 from jaxlm.data.text.vocabulary import make_tokenizer
-from tests.helpers import plan, sentences
+from tests.helpers import plan, sentences, write_jsonl
 
 
 def trained_on(text, name, **options):
@@ -19,7 +20,7 @@ def trained_on(text, name, **options):
 
 
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
-@given(st.text(st.characters(codec="utf-8"), min_size=1), st.sampled_from(["char", "bpe"]))
+@given(st.text(st.characters(codec="utf-8"), min_size=1), st.sampled_from(["char", "bpe", "byte_bpe"]))
 def test_any_text_survives_a_round_trip_and_its_bytes_are_counted(text, name):
     tokenizer = trained_on(text, name)
     ids = tokenizer.encode([text])[0]
@@ -41,6 +42,38 @@ def test_bpe_reaches_its_size_and_transformers_gives_the_same_ids():
     assert len(theirs) == tokenizer.size == 40
     assert theirs(f"<x>{text}").input_ids == tokenizer.encode([f"<x>{text}"])[0].tolist()
     assert theirs.decode(theirs(text).input_ids) == text
+
+
+def test_byte_bpe_merges_and_takes_characters_that_it_never_saw(tmp_path):
+    trained_on(" ".join(sentences(50)), "byte_bpe", vocab_size=280, special_tokens=("<x>",)).save(tmp_path)
+    ours, theirs = Tokenizer.read(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    text = "the Ωμέγα\t語 🙂<x> cat"
+    ids = ours.encode([text])[0].tolist()
+    assert ours.size == 280 and len(ours.encode([" the"])[0]) == 1
+    assert ids == theirs(text).input_ids
+    assert ours.decode(ids, keep_special=True) == theirs.decode(ids) == text
+
+
+@pytest.mark.parametrize("name", ["char", "bpe"])
+@pytest.mark.parametrize("recipe", ["tiny", "pegasus"])
+def test_new_characters_get_new_ids_and_old_ids_stay(recipe, name, pairs_file, tmp_path):
+    keys = {"tokenizer__name": name, "tokenizer__vocab_size": 40, "tokenizer__special_tokens": "<x>"}
+    first = plan(recipe, pairs_file, **keys)
+    old = first.card.tokenizer
+    assert first.data.splits.grown(old) is old
+    rows = [{"prompt": f"<x>the ñ{i}", "completion": "語"} for i in range(2)]
+    splits = plan(recipe, write_jsonl(tmp_path / "new.jsonl", rows), **keys).data.splits
+    splits.grown(old).with_special_tokens(["<y>"]).save(tmp_path / "grown")
+
+    ours = Tokenizer.read(tmp_path / "grown")
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "grown")
+    added = {token: i for i, token in enumerate([*"01ñ語", "<y>"], old.size)}
+    assert theirs.get_vocab() == old.to_transformers().get_vocab() | added
+    assert (ours.eos_id, ours.pad_id) == (old.eos_id, old.pad_id)
+    text = "the cat<x>ñ 語<|endoftext|><y>"
+    ids = ours.encode([text])[0].tolist()
+    assert ids == theirs(text, add_special_tokens=False).input_ids
+    assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True) == "the catñ 語"
 
 
 def test_a_byte_level_tokenizer_knows_its_bytes_and_is_not_changed_by_chunking(monkeypatch):

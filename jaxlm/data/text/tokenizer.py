@@ -7,7 +7,7 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -121,10 +121,8 @@ class Tokenizer:
 
         roles = {key: x for key, x in self._settings.items() if key.endswith("_token") and isinstance(x, str | dict)}
         tokens = {key: x["content"] if isinstance(x, dict) else x for key, x in roles.items()}
-        own = self._files.get(_TEMPLATE_FILE)
-        template = self._settings.get("chat_template") if own is None else own.decode()
         empty = tokenizers.Tokenizer(tokenizers.models.BPE())
-        return transformers.PreTrainedTokenizerFast(tokenizer_object=empty, chat_template=template, **tokens)
+        return transformers.PreTrainedTokenizerFast(tokenizer_object=empty, chat_template=self.chat_template, **tokens)
 
     def with_special_tokens(self, tokens: Sequence[str]) -> Self:
         """A copy in which the tokens are special. New ones get the next ids, in order."""
@@ -138,9 +136,31 @@ class Tokenizer:
                 setattr(tokenizer, role, token)
         return type(self)(self._files | self.from_transformers(tokenizer)._files)
 
+    def with_characters_of(self, texts: Iterable[str]) -> Self:
+        """A copy that can encode the texts. Old ids stay, and new characters get the next ones.
+
+        Only a tokenizer with an alphabet of characters grows, and only it reads `texts`.
+        """
+        if not self._outside_alphabet:
+            return self
+        new = sorted({character for text in texts for character in self.unknown_in(text)})
+        if not new:
+            return self
+        # Special tokens join the model's own table, or opening the file would number them anew.
+        ids = self._vocabulary | {character: i for i, character in enumerate(new, self.size)}
+        table = dict(sorted(ids.items(), key=lambda item: item[1]))
+        spec = self._spec | {"model": self._spec["model"] | {"vocab": table}}
+        return type(self)(self._files | {_BACKEND_FILE: json.dumps(spec).encode()})
+
+    @property
+    def chat_template(self) -> Any:
+        """Its Jinja text, or several by name, or None."""
+        own = self._files.get(_TEMPLATE_FILE)
+        return self._settings.get("chat_template") if own is None else own.decode()
+
     @property
     def has_chat_template(self) -> bool:
-        return _TEMPLATE_FILE in self._files or bool(self._settings.get("chat_template"))
+        return bool(self.chat_template)
 
     def with_chat_template(self, template: str) -> Self:
         settings = {key: value for key, value in self._settings.items() if key != "chat_template"}
