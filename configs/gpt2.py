@@ -19,7 +19,7 @@ def get_config(variant: str = "quick") -> ConfigDict:
     if variant == "full":  # needs data.train
         config.model.pretrained = "gpt2"
         config.tokenizer.special_tokens = ("<|startoftext|>", "<pad>")
-        config.data.seq_len = 64
+        config.data.update(seq_len=64, validate_on_test=True)  # as the original script does
         config.optim.update(learning_rate=2e-3, warmup_steps=100)
         config.train.update(epochs=1, batch_size=256, eval_every=10, save_every=100, keep=3)
     else:

@@ -21,7 +21,7 @@ def check_encoding(name: str) -> None:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TokenizerConfig:
-    name: Annotated[str, '"char", "bpe" (both trained on the data), a Hub id or a folder.'] = "char"
+    name: Annotated[str, '"char", "bpe" or "byte_bpe", which are trained on the data; a Hub id; or a folder.'] = "char"
     vocab_size: Annotated[int, "Size of a trained BPE vocabulary, its alphabet included.", COUNT] = 256
     special_tokens: Annotated[tuple[str, ...], "Tokens to add. They are never split, and never shown in output."] = ()
     chat_template: Annotated[str, "A Jinja file to render chats with, in place of the tokenizer's own."] = ""
@@ -71,7 +71,8 @@ class DataConfig:
     subset: Annotated[str, "The configuration of a Hub data set."] = ""
     split: Annotated[str, "The split to train on. By default train, or the only one."] = ""
     validation_subset: Annotated[str, "That of data.validation. By default data.subset, if it has that one."] = ""
-    validation_split: Annotated[str, "The split to validate on. By default validation, or else test."] = ""
+    validation_split: Annotated[str, "The split to validate on. By default validation."] = ""
+    validate_on_test: Annotated[bool, "Let a test split stand in for a validation split."] = False
     encoding: Annotated[str, "Of text files, such as cp1251. By default it is detected.", MAY_CHANGE] = ""
     text_column: Annotated[str, "The column of plain text."] = "text"
     input_column: Annotated[str, "The column of prompts, or of an encoder-decoder's sources."] = ""
@@ -93,6 +94,9 @@ class DataConfig:
     ] = 0
     shuffle: Annotated[bool, "Shuffle the documents anew for each epoch."] = True
     shuffle_window: Annotated[int, "Documents of a stream that are shuffled together.", COUNT] = 1000
+    shuffle_shards: Annotated[
+        int, "Shards of a stream that are read at once. 0 reads them in their order.", NOT_NEGATIVE
+    ] = 4
     retries: Annotated[int, "Times in a row that a dropped stream is reopened.", NOT_NEGATIVE, MAY_CHANGE] = 5
 
     def __post_init__(self) -> None:

@@ -10,15 +10,15 @@ import numpy as np
 from jaxlm.data.options import DataConfig, Ingredient, TokenizerConfig
 from jaxlm.data.read import folders, sources, streams, tasks
 from jaxlm.data.read.documents import Columns, Document, Documents
+from jaxlm.data.text import vocabulary
 from jaxlm.data.text.tokenizer import EOS, Tokenizer, number_tokenizer
-from jaxlm.data.text.vocabulary import TRAINED, make_tokenizer
 from jaxlm.errors import require
 from jaxlm.util import notices
 from jaxlm.util.console import log
 
 STREAM_VALIDATION_ROWS = 1000
 STREAM_SAMPLE_ROWS = 10_000  # a trained tokenizer learns from this many rows of each stream
-_VALIDATION_CAP = "data.max_validation_rows"
+_CAP = "data.max_validation_rows"
 
 
 @dataclasses.dataclass
@@ -32,6 +32,7 @@ class Part:
     train: Documents | None  # None if it is streamed
     validation: Documents | None
     others: dict[str, Documents]  # its other splits, which a trained tokenizer must also encode
+    validation_split: str = ""  # its name, or "" if `validation` is held out of `train`
     start: streams.Position = streams.Position()  # if it is streamed  # noqa: RUF009
 
     def source_hash(self) -> str:
@@ -88,8 +89,10 @@ class DataSplits:
                 label += f"-{number}"
             self.parts.append(self._ingredient(ingredient, label, ingredient.weight / total))
         self.validation = {part.label: part.validation for part in self.parts if part.validation}
+        self.validation_split = ""  # that of data.validation, if it has splits
+        self._withheld = list(self.validation.values())  # what no source may train on
         if config.validation:
-            self.validation = {"": self._other_source()}
+            self._open_validation()
         if config.mixture:  # one source's validation document may also stand in another source
             for part in self.parts:
                 part.train = part.train and self._without_held(part.train)
@@ -100,14 +103,21 @@ class DataSplits:
     def make_tokenizer(self, config: TokenizerConfig) -> Tokenizer:
         if self.task_tokenizer is not None:
             return self.task_tokenizer
-        others = list(self.validation.values())
-        others += [documents for part in self.parts for documents in part.others.values()]
-        train = []
+        is_trained = config.name in vocabulary.TRAINED
         with self.notices:
-            if config.name in TRAINED:
-                train = [part.train or self._stream_sample(part) for part in self.parts]
-            tokenizer = make_tokenizer(config, train, others, self.config.prefix, self._pairs_only)
-            return self.with_eos(tokenizer)
+            train = list(self._training_texts()) if is_trained else []
+            tokenizer = vocabulary.make_tokenizer(
+                config, train, self._other_texts(), self.config.prefix, self._pairs_only
+            )
+        tokenizer = self.with_eos(tokenizer)
+        return tokenizer if is_trained else self.grown(tokenizer)
+
+    def grown(self, tokenizer: Tokenizer) -> Tokenizer:
+        """With ids for any characters of the data that a `char` or `bpe` tokenizer lacks."""
+        every = itertools.chain(self._training_texts(), self._other_texts())
+        texts = (x for x in every if not (x.vocabulary or x.generated))
+        with self.notices:
+            return vocabulary.grown(tokenizer, texts, self.config.prefix)
 
     def with_eos(self, tokenizer: Tokenizer) -> Tokenizer:
         """Documents need an EOS, which a tokenizer made for a continuous text lacks."""
@@ -123,7 +133,7 @@ class DataSplits:
 
     @functools.cached_property
     def _held(self) -> frozenset[int]:
-        documents = (document for source in self.validation.values() for document in source.read())
+        documents = (document for source in self._withheld for document in source.read())
         return frozenset(document.fingerprint(self._split_seed) for document in documents)
 
     def _without_held(self, documents: Documents) -> Documents:
@@ -132,12 +142,22 @@ class DataSplits:
                 return documents.read()
             return itertools.filterfalse(self.is_held, documents.read())
 
-        signatures = [held.signature for held in self.validation.values()]
+        signatures = [held.signature for held in self._withheld]
         return documents.part(documents.name, [signatures, self._split_seed], read)
 
-    def _stream_sample(self, part: Part) -> Documents:
-        sample = streams.first_documents(part.config, part.columns, STREAM_SAMPLE_ROWS, part.start)
-        return self._without_held(sample)
+    def _training_texts(self) -> Iterator[Documents]:
+        """Of a stream it is a sample, which is fetched only when its turn comes."""
+        for part in self.parts:
+            yield part.train or self._without_held(self._sample(part, STREAM_SAMPLE_ROWS))
+
+    def _other_texts(self) -> list[Documents]:
+        others = (documents for part in self.parts for documents in part.others.values())
+        return [*self.validation.values(), *others]
+
+    def _sample(self, part: Part, count: int) -> Documents:
+        """A stream's first rows, in an order that does not vary with `seed` alone."""
+        start = part.start.shuffled(part.config, self._split_seed)
+        return streams.first_documents(part.config, part.columns, count, start)
 
     def _ingredient(self, ingredient: Ingredient, label: str, share: float) -> Part:
         config = self.config.for_ingredient(ingredient)
@@ -157,29 +177,47 @@ class DataSplits:
         start = streams.start_of(config, self.revisions.get(spec))
         if start.revision is not None:
             self.revisions[spec] = start.revision
-        columns = Columns.of(config, self._pairs_only)
-        validation = None
-        if self._held_out:  # drawn from the stream's start, by the same rule as from a file
+        start = start.shuffled(config, self.seed)
+        part = Part(label, share, config, self._columns(config), None, None, {}, start=start)
+        if config.validation_split and not config.validation:
+            part.validation_split = config.validation_split
+            own = dataclasses.replace(config, split=config.validation_split, max_rows=0)
+            rows = config.max_validation_rows
+            part.validation = self._sample(dataclasses.replace(part, config=own), rows)
+        elif self._held_out:  # drawn from the stream's start, by the same rule as from a file
             needed = round(config.max_validation_rows / config.validation_fraction)
-            count = max(min(needed, STREAM_SAMPLE_ROWS), 2)
-            first = streams.first_documents(config, columns, count, start)
-            validation = _HoldOut(first, config, self._split_seed).validation
-        return Part(label, share, config, columns, None, validation, {}, start)
+            first = self._sample(part, max(min(needed, STREAM_SAMPLE_ROWS), 2))
+            part.validation = _HoldOut(first, config, self._split_seed).validation
+        return part
 
-    def _other_source(self) -> Documents:
-        config = self.config
-        source = sources.scoring_split(
-            config.validation,
+    def _open_validation(self) -> None:
+        config, spec = self.config, self.config.validation
+        splits = sources.open_splits(
+            spec,
             config.validation_subset or config.subset,
-            config.validation_split,
-            key="data.validation_split",
             encoding=config.encoding,
             subset_key="data.validation_subset",
             subset_is_optional=not config.validation_subset,
             split_seed=config.split_seed,
         )
-        columns = Columns.of(config, self._pairs_only)
-        return Documents.of(source, columns, config.max_validation_rows, _VALIDATION_CAP)
+        key, named = "data.validation_split", config.validation_split
+        source = sources.choose_for_scoring(splits, spec, named, key)
+        name = next(name for name in splits if splits[name] is source)
+        is_asked = named or config.validate_on_test or len(splits) == 1
+        cure = f"Set {key} to one of: {', '.join(splits)}."
+        require(name != "test" or is_asked, f"{spec} has no validation split. {cure}")
+        if list(splits) != ["train"]:
+            self.validation_split = name
+
+        columns = self._columns(config)
+        self.validation = {"": Documents.of(source, columns, config.max_validation_rows, _CAP)}
+        self._withheld = list(self.validation.values())
+        streamed = (streams.local_files(part.config) for part in self.parts if not part.train)
+        if {x.resolve() for x in source.files} & {x.resolve() for x in itertools.chain(*streamed)}:
+            self._withheld = [Documents.of(source, columns)]  # also the rows beyond the cap
+
+    def _columns(self, config: DataConfig) -> Columns:
+        return Columns.of(config, self._pairs_only)
 
     def _part(
         self,
@@ -190,22 +228,21 @@ class DataSplits:
     ) -> Part:
         spec = config.train
         splits = self._splits(config) if given is None else given
-        columns = Columns.of(config, self._pairs_only)
+        columns = self._columns(config)
         trained = sources.training_split(splits, spec, config.split, "data.split")
         cap_key = "max_rows" if label else "data.max_rows"
         train = Documents.of(splits[trained], columns, config.max_rows, cap_key)
         others = {name: source for name, source in splits.items() if name != trained}
 
-        own = validation = None
+        own, validation = "", None
         if config.validation_split and not config.validation:
             own = sources.split_named(splits, spec, config.validation_split)
             problem = f"data.validation_split names the split that is trained on, {train.name}."
             require(own != trained, problem)
         elif self._held_out:
-            own = sources.validation_split(others, spec)
-        if own is not None:
-            cap = config.max_validation_rows
-            validation = Documents.of(splits[own], columns, cap, _VALIDATION_CAP)
+            own = sources.validation_split(others, spec, config.validate_on_test)
+        if own:
+            validation = Documents.of(splits[own], columns, config.max_validation_rows, _CAP)
         elif self._held_out:
             problem = f"{spec} has fresh validation rows of its own. Unset data.split."
             require(train.generated is None, problem)
@@ -220,7 +257,7 @@ class DataSplits:
             name: Documents.of(source, columns, config.max_rows if source.first else 0, "")
             for name, source in others.items()
         }
-        return Part(label, share, config, columns, train, validation, documents)
+        return Part(label, share, config, columns, train, validation, documents, own)
 
     def _splits(self, config: DataConfig) -> dict[str, sources.Source]:
         held = []

@@ -1,3 +1,5 @@
+import json
+
 import datasets
 import pytest
 
@@ -53,6 +55,42 @@ def test_names_that_only_partly_give_splits_lose_nothing_unsaid(tmp_path, capsys
 def test_a_split_answers_to_any_of_its_names(tmp_path):
     fill(tmp_path, "train.csv valid.csv test.csv")
     assert read(tmp_path, split="valid") == read(tmp_path, split="validation") == ["valid.csv"]
+
+
+def test_a_test_split_validates_only_if_it_is_asked_to(tmp_path):
+    def validated(source=tmp_path, **keys):
+        splits = plan("tiny", source, **keys).data.splits
+        (documents,) = splits.validation.values()
+        name = splits.validation_split or splits.parts[0].validation_split
+        return name, {document.text for document in documents.read()}
+
+    train_file = write_jsonl(tmp_path / "train.jsonl", sentences(30))
+    write_jsonl(tmp_path / "test.jsonl", ["a test"])
+    name, texts = validated()
+    assert name == "" and len(texts) == 3 and texts < set(sentences(30))
+    with pytest.raises(UserError, match=r"Set data\.validation_split to one of: train, test"):
+        validated(train_file, data__validation=str(tmp_path))
+    for keys in ({"data__validation_split": "test"}, {"data__validate_on_test": True}):
+        assert validated(**keys) == ("test", {"a test"})
+        assert validated(train_file, data__validation=str(tmp_path), **keys) == ("test", {"a test"})
+    write_jsonl(tmp_path / "dev.jsonl", ["a trial"])
+    assert validated(data__validate_on_test=True) == ("validation", {"a trial"})
+
+
+def test_a_stored_run_keeps_its_test_split_and_its_order_of_shards(tmp_path):
+    for name in ("split/train", "split/test", "shards/0", "shards/1", "shards/2"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        write_jsonl(tmp_path / f"{name}.jsonl", sentences(20, seed=name))
+    mixture = [{"source": str(tmp_path / "split")}, {"source": str(tmp_path / "shards"), "streaming": True}]
+    keys = {"data__mixture": mixture, "data__shuffle_window": 4}
+    then = {"data__validate_on_test": True, "data__shuffle_shards": 0}
+    train("tiny", tmp_path / "whole", None, **keys, **then)
+    train("tiny", tmp_path / "paused", None, stop_after=2, **keys, **then)
+    config = json.loads((tmp_path / "paused/config.json").read_text())
+    del config["data"]["validate_on_test"], config["data"]["shuffle_shards"]  # as a release wrote it
+    (tmp_path / "paused/config.json").write_text(json.dumps(config))
+    train("tiny", tmp_path / "paused", None, **keys)
+    assert_same_run(tmp_path / "whole", tmp_path / "paused")
 
 
 def test_linked_folders_are_read_once_and_other_files_are_named(tmp_path, capsys):

@@ -110,6 +110,58 @@ def test_closing_does_not_wait_for_the_retries_of_rows_read_ahead(tmp_path, monk
     assert len(drops) == 1
 
 
+def topics(folder, sizes):
+    """A shard for each size, whose rows begin with its letter."""
+    shards = [[f"{letter} {i}" for i in range(size)] for letter, size in zip("abcdefghi", sizes)]
+    for number, texts in enumerate(shards):
+        write_jsonl(folder / f"{number}.jsonl", texts)
+    return list(itertools.chain(*shards))
+
+
+def test_shards_are_shuffled_and_interleaved_by_the_seed(tmp_path):
+    texts = topics(tmp_path, [12] * 8)
+    firsts = []
+    for seed in (0, 1):
+        drawn, _ = take(streaming(tmp_path, window=4, seed=seed), 2 * len(texts))
+        assert sorted(drawn[: len(texts)]) == sorted(drawn[len(texts) :]) == sorted(texts)
+        firsts += [frozenset(text[0] for text in drawn[at : at + 4]) for at in (0, len(texts))]
+    assert set(map(len, firsts)) == {4}
+    assert firsts[0] != firsts[2] and firsts[0] != firsts[1]
+    for keys in ({"data__shuffle_shards": 0}, {"data__shuffle": False}):
+        assert take(streaming(tmp_path, window=1, **keys), 20)[0] == texts[:20]
+
+
+def test_interleaved_shards_of_any_sizes_resume_exactly(tmp_path):
+    texts = topics(tmp_path, [5, 1, 9, 2, 3])
+    data = streaming(tmp_path, window=1, data__shuffle_shards=3)
+    unbroken, resumed, state = take(data, 2 * len(texts))[0], [], None
+    while len(resumed) < len(unbroken):
+        drawn, state = take(data, 1, state)
+        resumed += drawn
+    assert resumed == unbroken and sorted(unbroken) == sorted(texts * 2)
+
+
+def test_a_stream_is_validated_on_several_shards_whatever_the_seed_or_on_a_named_split(tmp_path):
+    def held(**keys):
+        mixture = [{"source": str(tmp_path), "streaming": True}]
+        splits = plan("tiny", None, data__mixture=mixture, data__max_validation_rows=8, **keys).data.splits
+        return [document.text for document in splits.parts[0].validation.read()]
+
+    topics(tmp_path, [100] * 4)
+    first = held(seed=0, data__split_seed=0)
+    assert first == held(seed=1, data__split_seed=0) and len({text[0] for text in first}) > 1
+    write_jsonl(tmp_path / "test.jsonl", ["t 1", "t 2"])
+    assert held(data__validation_split="test") == ["t 1", "t 2"]
+
+
+def test_no_row_of_a_validation_file_in_a_streamed_folder_is_trained_on(tmp_path):
+    texts = topics(tmp_path, [10, 10])
+    keys = {"data__validation": str(tmp_path / "0.jsonl"), "data__max_validation_rows": 2}
+    data = streaming(tmp_path, window=2, **keys)
+    assert len(data.validation[""]) == 2
+    assert set(take(data, 30)[0]) == set(texts[10:])
+
+
 def shards_of(texts, write=jsonl):
     return {f"data/train-0000{i}-of-00002.{write.__name__}": write(texts[i * 6 : i * 6 + 6]) for i in range(2)}
 

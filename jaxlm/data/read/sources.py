@@ -97,13 +97,14 @@ def training_split(splits: Collection[str], spec: str, name: str, key: str) -> s
     return "train"
 
 
-def validation_split(others: Collection[str], spec: str) -> str | None:
-    """The split to validate on, among those that are not trained on."""
-    name = next((name for name in _SCORED_SPLITS if name in others and name != "train"), None)
-    if name == "test":
-        advice = "Do not report it as unseen data."
-        notices.warn(f"{spec} has no validation split, so its test split is used. {advice}")
-    return name
+def validation_split(splits: Collection[str], spec: str, may_be_test: bool) -> str:
+    """The split to validate on, or "" if there is none."""
+    name = next((name for name in folders.SPLIT_WORDS["validation"] if name in splits), "")
+    if name or not may_be_test or "test" not in splits:
+        return name
+    advice = "Do not report it as unseen data."
+    notices.warn(f"{spec} has no validation split, so its test split is used. {advice}")
+    return "test"
 
 
 def scoring_split(

@@ -1,18 +1,22 @@
-"""The rows of a source that is read as training goes. Resuming reads one shard again, at most."""
+"""The rows of a source that is read as training goes. Resuming rereads only the open shards."""
 
 import contextlib
 import glob
+import heapq
 import itertools
+import random
 import threading
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxlm.data.options import DataConfig
 from jaxlm.data.read import folders, hub_datasets, readers, sources
 from jaxlm.data.read.documents import Columns, Documents
+from jaxlm.data.read.text_files import format_of
 from jaxlm.errors import TrainingError, UserError, require
 from jaxlm.util import hub, notices
+from jaxlm.util.arithmetic import ceil_div
 from jaxlm.util.console import log
 from jaxlm.util.files import digest
 
@@ -36,21 +40,32 @@ class Position(NamedTuple):
     revision: str | None = None  # a Hub data set's commit
     file_sizes: str | None = None  # a digest, since local files have no commit to go back to
     row: int = 0  # how many have been read
-    shard: int = 0  # the file to start from
-    shard_start: int = 0  # rows in the files before that one
+    shard: int = 0  # the file to start from, or the group of files that are read at once
+    shard_start: int = 0  # rows in the files before that
     shards: int | None = None  # how many files there were
+    taken: Sequence[int] = ()  # rows read from each file of the group
+    seed: int | None = None  # of this pass's order of files. None is their own order.
+
+    def shuffled(self, config: DataConfig, seed: int) -> "Position":
+        """A cap names a stream's first rows, whatever the seed, so then the files keep their order."""
+        is_shuffled = config.shuffle and config.shuffle_shards and not config.max_rows
+        return self._replace(seed=seed if is_shuffled else None)
+
+    def next_pass(self) -> "Position":
+        seed = None if self.seed is None else self.seed + 1
+        return Position(self.revision, self.file_sizes, shards=self.shards, seed=seed)
 
 
 def start_of(config: DataConfig, revision: str | None = None) -> Position:
     """Before the first row. A Hub data set is pinned to `revision`, or to its latest commit."""
-    if paths := _local_files(config):
+    if paths := local_files(config):
         return Position(file_sizes=digest([path.stat().st_size for path in paths]))
     with hub.explained(config.train):
         return Position(revision or _open_builder(config, None).hash)
 
 
 def source_hash(config: DataConfig, start: Position) -> str:
-    return start.revision or folders.sampled_hash(_local_files(config))
+    return start.revision or folders.sampled_hash(local_files(config))
 
 
 def first_documents(config: DataConfig, columns: Columns, count: int, start: Position) -> Documents:
@@ -82,7 +97,7 @@ def read_rows(
             with _OPENING:
                 dataset = _open(config, position.revision)
             left = max(config.max_rows - position.row, 0) if config.max_rows else None
-            with contextlib.closing(_rows_from(dataset, position)) as rows:
+            with contextlib.closing(_rows_from(dataset, position, config.shuffle_shards)) as rows:
                 for cells, position in itertools.islice(rows, left):
                     failures = 0
                     yield readers.Row(f"{config.train}, row {position.row}", cells), position
@@ -111,23 +126,41 @@ def _may_pass(error: Exception, was_open: bool) -> bool:
     return was_open and isinstance(error, OSError)
 
 
-def _rows_from(dataset: Any, at: Position) -> Generator[tuple[Any, Position], None, None]:
+def _rows_from(dataset: Any, at: Position, at_once: int) -> Generator[tuple[Any, Position], None, None]:
     count = dataset.num_shards
-    if at.shards not in (None, count):  # as when the cache stands in for the Hub
-        at = at._replace(shard=0, shard_start=0)
+    if at.shards not in (None, count):  # local files have changed, or the cache stands in for the Hub
+        if at.seed is not None and at.revision:
+            cure = "Resume online if the run began so, or else offline."
+            raise ConnectionError(f"it had {at.shards} shards, and now has {count}. {cure}")
+        at = at._replace(row=at.row if at.seed is None else 0, shard=0, shard_start=0, taken=())
     at = at._replace(shards=count)
-    while at.shard < count:
-        shard = dataset.shard(count, at.shard)
-        skipped = at.row - at.shard_start
-        # An open parquet reader can keep the process from exiting.
-        with contextlib.closing(iter(shard.skip(skipped) if skipped else shard)) as rows:
-            for cells in rows:
-                at = at._replace(row=at.row + 1)
+    for group in _groups(count, at.seed, at_once)[at.shard :]:
+        shards = [dataset.shard(count, number) for number in group]
+        taken = list(at.taken) or [at.row - at.shard_start] * len(shards)
+        with contextlib.ExitStack() as stack:
+            numbered = []
+            for i, shard in enumerate(shards):
+                rows = iter(shard.skip(taken[i]) if taken[i] else shard)
+                stack.callback(rows.close)  # an open parquet reader can keep the process from exiting
+                numbered.append(zip(itertools.count(taken[i]), itertools.repeat(i), rows))
+            for _, i, cells in heapq.merge(*numbered):  # a row of each in turn
+                taken[i] += 1
+                at = at._replace(row=at.row + 1, taken=tuple(taken))
                 yield cells, at
-        size = at.row - at.shard_start
-        if skipped and size == skipped:  # the position may lie beyond this shard's end
-            size = sum(1 for _ in shard)
-        at = at._replace(shard=at.shard + 1, shard_start=at.shard_start + size)
+        size = sum(taken)
+        if size and not at.taken:  # a bare count of rows may lie beyond this shard's end
+            size = sum(1 for _ in shards[0])
+        at = at._replace(shard=at.shard + 1, shard_start=at.shard_start + size, taken=())
+
+
+def _groups(count: int, seed: int | None, at_once: int) -> list[list[int]]:
+    """The shards' numbers, in the order of reading. Those in one group are read at once."""
+    if seed is None:
+        return [[number] for number in range(count)]
+    draw = random.Random(seed).random  # the one method whose numbers every Python keeps
+    order = sorted(range(count), key=lambda _: draw())
+    groups = ceil_div(count, at_once)
+    return [order[i::groups] for i in range(groups)]
 
 
 def _open(config: DataConfig, revision: str | None) -> Any:
@@ -135,13 +168,13 @@ def _open(config: DataConfig, revision: str | None) -> Any:
     import datasets
 
     spec = config.train
-    paths = _local_files(config)
+    paths = local_files(config)
     if not paths:
         builder = _open_builder(config, revision)
         splits = hub_datasets.split_sizes(builder)
         split = sources.training_split(splits, spec, config.split, _SPLIT_KEY)
         return builder.as_streaming_dataset(split)
-    loader, *others = {_LOADERS.get(readers.format_of(path)) for path in paths}
+    loader, *others = {_LOADERS.get(format_of(path)) for path in paths}
     require(loader and not others, f"{spec}: streaming takes JSON, parquet or Arrow files.")
     # datasets fails on an empty file, with an error that says nothing.
     patterns = [glob.escape(str(path)) for path in paths if path.stat().st_size]
@@ -153,7 +186,7 @@ def _open_builder(config: DataConfig, revision: str | None) -> Any:
     return hub_datasets.open_builder(config.train, config.subset, revision, _SUBSET_KEY)
 
 
-def _local_files(config: DataConfig) -> list[Path]:
+def local_files(config: DataConfig) -> list[Path]:
     """Those of the split. Empty for a Hub data set."""
     with notices.Notices(quiet=True):  # each pass opens the stream again
         splits = folders.file_splits(config.train)

@@ -16,10 +16,15 @@ from jaxlm.weights.card import NATIVE, Usage
 T = TypeVar("T")
 Json = dict[str, Any]
 
-# Keys that the first release lacked, with the value that it behaved as.
-_ADDED_KEYS = {"train.eval_carry_state": False, "model.lora_targets": []}
+# Keys that a release lacked, with the value that it behaved as.
+_ADDED_KEYS = {
+    "train.eval_carry_state": False,
+    "model.lora_targets": [],
+    "data.validate_on_test": True,
+    "data.shuffle_shards": 0,
+}
 # Keys whose default has changed, here or in a recipe. A run keeps the value that it began with.
-KEPT_AS_BEGUN = ("train.eval_carry_state",)
+KEPT_AS_BEGUN = ("train.eval_carry_state", "data.validate_on_test", "data.shuffle_shards")
 _NOT_CONFIG = ("format_version", "run_id", "recipe", "kernels", "base", "resolved", "versions")
 
 
