@@ -3,7 +3,6 @@
 import itertools
 import re
 import shlex
-import subprocess
 import sys
 import typing
 from collections.abc import Mapping, Sequence
@@ -16,6 +15,7 @@ from jaxlm.train import CONFIG_HELP
 from jaxlm.util import signals
 from jaxlm.util.console import AS_IT_IS, WIDTH, log, table
 from jaxlm.util.files import digest
+from jaxlm.util.process import start_child
 
 LONGEST_NAME = 100
 Settings = dict[str, str]  # by config key, as typed
@@ -147,8 +147,7 @@ def _planned(spec: str, shared: Settings, axes: Mapping[str, Sequence[str]]) -> 
 def _train(flags: Sequence[str]) -> int:
     """In a process of its own, so that a crash spares the sweep. A signal stops both."""
     received: list[int] = []
-    command = [sys.executable, "-m", "jaxlm.train", *flags]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+    with start_child([sys.executable, "-m", "jaxlm.train", *flags]) as process:
 
         def pass_on(number: int, frame: object) -> None:
             received.append(number)

@@ -51,6 +51,21 @@ def test_a_mistake_in_every_run_is_refused_before_any(varied, message, text_file
     assert message in capsys.readouterr().err and not any(tmp_path.iterdir())
 
 
+def test_killing_a_sweep_ends_its_trainer(text_file, tmp_path):
+    """The plugin holds the trainer still, at a known place, for longer than the test waits."""
+    plugin = tmp_path / "waits.py"
+    plugin.write_text(
+        "import sys, time\n"
+        "if sys.argv[0].endswith('train.py'):\n"
+        "    print('waiting', file=sys.stderr, flush=True)\n"
+        "    time.sleep(40)\n"
+    )
+    process = start("sweep", [*flags(tmp_path / "sweep", text_file, "seed=0"), f"--plugin={plugin}"])
+    assert "waiting\n" in process.stderr
+    process.kill()
+    finish(process, -signal.SIGKILL, timeout=20)  # the trainer holds the pipe open while it lives
+
+
 @pytest.mark.slow
 def test_a_signal_saves_the_run_and_the_same_command_finishes_the_sweep(text_file, tmp_path, unoptimised_subprocesses):
     command = flags(tmp_path / "sweep", text_file, "seed=0,1", "train.steps=300")

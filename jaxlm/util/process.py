@@ -6,9 +6,11 @@ import gc
 import importlib.util
 import os
 import platform
+import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jaxlm.errors import first_line
@@ -20,6 +22,7 @@ _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 # In bytes. Keeping larger blocks can treble the peak memory: aligning a block leaves a sliver
 # behind it, and while glibc's thread cache holds that, the freed block is too small to be reused.
 _LARGEST_KEPT = 2**27
+_IS_CHILD = "JAXLM_ENDS_WITH_STDIN"
 
 
 def set_library_defaults() -> None:
@@ -75,6 +78,23 @@ def importing() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def start_child(command: Sequence[str]) -> subprocess.Popen[bytes]:
+    """A process that calls `end_with_parent`. Its standard output is dropped."""
+    env = os.environ | {_IS_CHILD: "1"}
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env=env)
+
+
+def end_with_parent() -> None:
+    """However the parent ends, even by SIGKILL, the system closes its pipe to this process."""
+
+    def watch() -> None:
+        os.read(0, 1)
+        os._exit(1)  # as safe as a kill, and it frees the workdir's lock at once
+
+    if os.environ.pop(_IS_CHILD, None):
+        threading.Thread(target=watch, daemon=True).start()
 
 
 def use_huge_pages() -> None:
