@@ -176,8 +176,6 @@ def _farewell(outcome: "Outcome", path: Path, again: str, plugins: Sequence[Path
     if history.best_step is not None:
         best = f"{history.best_loss:.4f}, at step {history.best_step}"
         lines.append(f"The best validation loss was {best}.")
-    if history.best_step == 0 and plan.config.train.export == "best":
-        log.warning("Training never improved on step 0, so model/ holds the initial weights. See train.export.")
     last = next((row for row in reversed(read_metrics(path)) if "sample" in row), None)
     if last:
         lines += ["", "Sample (the prompt is in brackets):", set_apart(sample_text(last))]
@@ -210,4 +208,5 @@ main = cli.command(train)
 
 if __name__ == "__main__":
     process.use_huge_pages()
+    process.end_with_parent()
     sys.exit(main())

@@ -131,6 +131,12 @@ def _means(seeds: list[list[Point]]) -> list[Point]:
 
 
 def _thinned(points: list[Point]) -> list[Point]:
+    """The first, the last, and the lowest and highest of each stretch, so that a spike shows."""
     if len(points) <= MOST_POINTS:
         return points
-    return [*points[: -1 : ceil_div(len(points), MOST_POINTS - 1)], points[-1]]
+    size = ceil_div(len(points), MOST_POINTS // 2 - 1)
+    kept = {0, len(points) - 1}
+    for start in range(0, len(points), size):
+        stretch = sorted(range(len(points))[start : start + size], key=lambda i: points[i]["y"])
+        kept |= {stretch[0], stretch[-1]}
+    return [points[i] for i in sorted(kept)]

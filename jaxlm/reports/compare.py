@@ -12,10 +12,12 @@ from jaxlm.errors import UserError
 from jaxlm.store.metrics import is_number, read_metrics
 from jaxlm.store.record import RunRecord, by_dotted_key
 from jaxlm.store.workdir import Workdir
+from jaxlm.util.files import digest
 
 MOST_LEADING_KEYS = 5  # beyond this many, a key is shown only if it tells more groups apart
 # Sections and keys of config.json that say nothing of what was trained.
 _INCIDENTAL = ("seed", "versions.", "kernels.", "recipe.", "base.", "tracking.")
+_TEXTS = ("data.prefix", "tokenizer.special_tokens")  # these may begin with / and be no path
 
 
 @dataclasses.dataclass
@@ -67,7 +69,7 @@ class Run:
             values["optim.name"] = f"the user's own ({optimizer['update']!s:.6})"
         for name, plugin in self.record.model.usage.plugins.items():
             values[f"plugin.{name}"] = f"{plugin['file']} ({plugin['sha256']!s:.6})"
-        return values
+        return {key: x if key in _TEXTS else _without_folders(x) for key, x in values.items()}
 
     @property
     def scoring(self) -> dict[str, Any]:
@@ -183,6 +185,17 @@ def shown(value: Any) -> Cell:
     if isinstance(value, str):
         return Cell(value)
     return Cell(json.dumps(value, ensure_ascii=False), value if is_number(value) else None)
+
+
+def _without_folders(value: Any) -> Any:
+    """A report may be published. A digest still tells apart two files of one name."""
+    if isinstance(value, list):
+        return list(map(_without_folders, value))
+    if isinstance(value, dict):
+        return {key: _without_folders(item) for key, item in value.items()}
+    if isinstance(value, str) and (value.startswith("~") or Path(value).is_absolute()):
+        return f"{Path(value).name} ({digest(value):.6})"
+    return value
 
 
 def _essentials(run: Run) -> dict[str, Any]:

@@ -4,9 +4,10 @@ import base64
 import functools
 import hashlib
 import importlib.resources
+import itertools
 import json
 import math
-import os
+import re
 import string
 from collections.abc import Iterable, Sequence
 from html import escape
@@ -16,7 +17,7 @@ from jaxlm.reports import charts, compare
 from jaxlm.reports.compare import Cell, Group, Run
 from jaxlm.util.arithmetic import ceil_div
 from jaxlm.util.console import log, printable
-from jaxlm.util.files import finite, write_text
+from jaxlm.util.files import digest, finite, write_text
 from jaxlm.util.full_disk import lack_of_room
 
 MOST_SAMPLES = 40
@@ -56,7 +57,7 @@ def write_report(workdirs: Sequence[Path], output: Path, warnings: Sequence[str]
         '<meta name="viewport" content="width=device-width">',
         f'<meta http-equiv="Content-Security-Policy" content="{policy}; script-src {hashes}">',
         f"<title>{title} - jaxlm</title><style>{_STYLE}</style><h1>{title}</h1>",
-        *(f'<p class="warning">{escape(x)}</p>' for x in warnings),
+        *(f'<p class="warning">{escape(_public(x))}</p>' for x in warnings),
         _results(runs, groups),
         _curves(charts.of_run(runs[0]) if len(runs) == 1 else charts.of_groups(groups)),
         *(_samples(run, alone=len(runs) == 1) for run in runs),
@@ -77,10 +78,16 @@ def write_run_report(workdir: Path) -> None:
 
 
 def _read_runs(workdirs: Sequence[Path]) -> list[Run]:
-    """Each is named by as much of its path as tells them apart."""
+    """Each is named by as little of its path's end as tells them apart."""
     paths = {path.resolve(): path for path in workdirs}
-    shared = os.path.commonpath([path.parent for path in paths])
-    return [Run.read(given, str(path.relative_to(shared))) for path, given in paths.items()]
+    depth = next(n for n in itertools.count(1) if len({x.parts[-n:] for x in paths}) == len(paths))
+    names = ("/".join(path.parts[1:][-depth:]) for path in paths)
+    return [Run.read(path, _public(name)) for path, name in zip(paths.values(), names)]
+
+
+def _public(text: str) -> str:
+    """A sweep over absolute paths has them in its runs' names, as in train=_home_me_a.txt-0f3c9a."""
+    return re.sub(r"=_[^,; ]*", lambda found: f"={digest(found[0]):.6}", text)
 
 
 @functools.cache

@@ -71,6 +71,9 @@ def run(
             raise
         if hosts.is_primary():
             write_report(path)
+            if history.best_step == 0 < history.step and config.train.export == "best":
+                result = "so model/ holds the initial weights. See train.export."
+                log.warning(f"Training never improved on step 0, {result}")
         return Outcome(plan, history)
 
 

@@ -1,11 +1,13 @@
 import html.parser
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
-from jaxlm import report
-from tests.helpers import curve, train
+import jaxlm
+from jaxlm import report, sweep
+from tests.helpers import curve, small_config, train
 
 
 class Page(html.parser.HTMLParser):
@@ -98,6 +100,42 @@ def test_users_text_stays_text(trained, tmp_path):
     assert odd in page.text and "</pre><img>" in page.text
     assert page.tags.count("script") == 2 and not {"b", "img"} & set(page.tags)
     assert page.charts[0][1]["name"] == '"&gt;&lt;script&gt;alert(1)&lt;$x^$ &amp; &lt;b&gt;'
+
+
+def test_one_spike_or_dip_among_many_lines_shows(trained, tmp_path):
+    losses = [2.0 + i % 7 / 10 for i in range(10_000)]
+    losses[4321], losses[7777] = 900.0, 0.01
+    run = variant(trained, tmp_path / "long", losses=losses)
+    assert report.main([run, f"--output={tmp_path / 'long.html'}"]) == 0
+    (line,) = Page(tmp_path / "long.html").charts[0]
+    points = dict(zip(line["xs"]["step"], line["y"]))
+    assert (points[4321], points[7777]) == (900.0, 0.01)
+    assert list(points) == sorted(points) and {0, 9999} < set(points) and len(points) <= 1000
+
+
+def test_a_report_names_no_local_folder_and_still_tells_files_apart(trained, tmp_path):
+    runs = []
+    for place in ("east", "west"):
+        source = f"/home/secret/{place}/rows.jsonl"
+        (name,) = sweep.combinations({"data.train": [source]})
+        (tmp_path / "secret" / place).mkdir(parents=True)
+        runs.append(variant(trained, tmp_path / "secret" / place / name))
+        config = json.loads(Path(runs[-1], "config.json").read_text())
+        config["data"] |= {"train": source, "mixture": [{"source": "~secret/*.txt"}], "prefix": "/ask "}
+        config["model"]["pretrained"] = config["tokenizer"]["chat_template"] = "/home/secret/base"
+        Path(runs[-1], "config.json").write_text(json.dumps(config))
+    assert report.main([*runs, f"--output={tmp_path / 'all.html'}"]) == 0
+    page = Page(tmp_path / "all.html")
+    assert "secret" not in page.text + json.dumps(page.charts) and "/ask " in page.text
+    first, second = (row[0] for row in page.rows[1:3])
+    assert first != second and first.startswith("rows.jsonl")
+    assert str(trained.parent.parent) not in (trained / "report.html").read_text()
+
+
+def test_fit_warns_when_it_returns_the_initial_weights(text_file, tmp_path, capsys):
+    for rate in (50.0, 0.01):
+        jaxlm.fit(small_config("tiny", text_file, optim__learning_rate=rate).to_json(), tmp_path / str(rate))
+        assert ("never improved on step 0" in capsys.readouterr().err) == (rate == 50.0)
 
 
 def test_a_folder_that_is_no_run_is_named_and_nothing_is_written(trained, tmp_path, capsys):
