@@ -26,7 +26,7 @@ from jaxlm.evaluation.dataset import evaluate_source, stretched, usual_length
 from jaxlm.evaluation.held_out import RunData
 from jaxlm.evaluation.inside import logits_of, look_inside
 from jaxlm.evaluation.scoring import encode_pairs, score_ids
-from jaxlm.evaluation.tasks import run_tasks
+from jaxlm.evaluation.tasks import require_installed, run_tasks
 from jaxlm.models import Model, family_name
 from jaxlm.models.hybrid import HybridConfig
 from jaxlm.models.params import Params, params_of
@@ -216,26 +216,42 @@ class LanguageModel:
         num_fewshot: int | None = None,
         max_rows: int = 0,
         seq_len: int | None = None,
-        chat: bool = False,
+        chat: bool | None = None,
+        template_options: Mapping[str, Any] | None = None,
+        think_end_token: str | None = None,
         **options: Any,
     ) -> dict[str, dict[str, Any]]:
-        """Each of lm-eval's tasks, and its metrics. `include_path` is a folder of your own tasks.
+        """Each of lm-eval's tasks, and its metrics. The generation `options` override a task's.
 
-        `seq_len` is the window of tasks that score whole documents. `chat` puts each prompt in
-        the chat template. The generation `options` override a task's.
+        Args:
+            include_path: a folder of your own tasks.
+            seq_len: the most tokens that are read at once. By default, the model's positions.
+            chat: put each prompt in the chat template. `template_options` imply it.
+            think_end_token: only what is written after it is scored. By default "</think>".
         """
         names = [name.strip() for name in schema.convert(tasks, tuple[str, ...], "tasks")]
+        require(not self.model.is_encoder_decoder, "Tasks are for decoders, and this is an encoder-decoder.")
         require(seq_len is None or seq_len > 0, "seq_len must be at least 1.")
-        return run_tasks(
+        chat = _uses_template(chat, template_options, False)
+        require_installed()
+        from jaxlm.evaluation.lm_eval import Harness
+
+        model = Harness(
             self._card,
             self._params,
+            seq_len=seq_len,
+            chat=chat,
+            template_options=template_options or {},
+            think_end_token=think_end_token,
+            options=options,
+        )
+        return run_tasks(
+            model,
             [name for name in names if name],
-            window=self._card.limits(seq_len or usual_length(self._card)).length,
             include_path=None if include_path is None else Path(include_path).expanduser(),
             num_fewshot=num_fewshot,
             max_rows=max_rows,
             chat=chat,
-            options=options,
         )
 
     def save(self, folder: PathLike, *, for_transformers: bool = False, dtype: str = "float32") -> None:
@@ -287,6 +303,11 @@ class LanguageModel:
         fits = any_length or most is None or length <= most
         require(fits, f"There are {length} tokens, but the model has {most} positions.")
         return array.astype(np.int32)
+
+
+def _uses_template(chat: bool | None, template_options: Mapping[str, Any] | None, default: bool) -> bool:
+    require(chat is not False or not template_options, "The template's options have no use with chat=false.")
+    return bool(template_options) or (default if chat is None else chat)
 
 
 def _strings(texts: Sequence[str] | str, what: str) -> list[str]:

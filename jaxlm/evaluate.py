@@ -32,7 +32,7 @@ _DATA_FLAGS = {
     "encoding": (str, "Of the files, such as cp1251. By default it is detected."),
     "max_rows": (int, "Score only the first rows."),
 }
-_TASK_FLAGS = ("include_path", "num_fewshot")
+_TASK_FLAGS = ("include_path", "num_fewshot", "think_end_token")
 _SHARED_FLAGS = ("seq_len", "max_rows", "batch_size")
 
 
@@ -49,6 +49,8 @@ def _parser() -> cli.Parser:
     add("--tasks", metavar="A,B", help="Tasks of lm-eval, in place of --data. Needs the `eval` extra.")
     add("--include_path", metavar="DIR", help="A folder of task files of your own.")
     add("--num_fewshot", type=int, metavar="N", help="Solved examples before each prompt of a task.")
+    add("--think_end_token", metavar="X", help="A task scores what is written after it. By default </think>.")
+    parser.add_template_option()
     parser.add_switch("--chat", "Put pairs, or a task's prompts, in the chat template.")
     parser.set_defaults(chat=None)
     parser.add_switch("--json", "Print one JSON object.")
@@ -67,6 +69,7 @@ def main(argv: Sequence[str]) -> None:
     else:
         _check_task_flags(args, given)
     given |= cli.generation_options(args)
+    given["template_options"] = cli.template_options(args)
     process.cache_compilations()
     lm = _load(args, model_options)
     result: dict[str, Any]

@@ -2,18 +2,22 @@
 
 import contextlib
 import importlib.util
+import os
 import random
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxlm.errors import UserError, first_line, require, suggest
-from jaxlm.models.params import Params
 from jaxlm.util import hub, notices
-from jaxlm.weights.card import Card
+
+if TYPE_CHECKING:
+    from jaxlm.evaluation.lm_eval import Harness
+
+_NO_FORK = "DISABLE_MULTIPROC"
 
 
 def require_installed() -> None:
@@ -21,41 +25,37 @@ def require_installed() -> None:
 
 
 def run_tasks(
-    card: Card,
-    params: Params,
+    model: "Harness",
     names: Sequence[str],
     *,
-    window: int,
     include_path: Path | None,
     num_fewshot: int | None,
     max_rows: int,
     chat: bool,
-    options: Mapping[str, Any],
 ) -> dict[str, dict[str, Any]]:
     """Each task's metrics. A filter is part of a metric's name: `exact_match,strict-match`."""
-    if card.blueprint.family.is_encoder_decoder:
-        raise UserError("Tasks are for decoders, and this is an encoder-decoder.")
+    # Not `simple_evaluate`, which runs git and lists the installed packages for its report.
+    from lm_eval import defaults, evaluate
+
     require(names, "No task is named.")
     require(min(max_rows, num_fewshot or 0) >= 0, "max_rows and num_fewshot must not be negative.")
-    require_installed()
-    from lm_eval import simple_evaluate
-
-    from jaxlm.evaluation.lm_eval import Harness
-
     manager = _manager(names, include_path)
-    model = Harness(card, params, window, chat=chat, options=options)
     try:
-        with contextlib.redirect_stdout(sys.stderr), notices.Notices(), _restoring_generators():
-            outcome = simple_evaluate(
-                model,
-                tasks=list(names),
-                task_manager=manager,
-                num_fewshot=num_fewshot,
+        with contextlib.redirect_stdout(sys.stderr), notices.Notices(), _process_for_lm_eval():
+            loaded = manager.load(list(names))
+            for task in loaded["tasks"].values():
+                own = task.get_config("num_fewshot")
+                keeps_own = num_fewshot is None or own == 0  # a task may forbid examples
+                task.set_config("num_fewshot", (own or 0) if keeps_own else num_fewshot)
+                task.set_fewshot_seed(defaults.DEFAULT_OTHER_SEED)
+            outcome = evaluate(
+                lm=model,
+                task_dict=loaded,
                 limit=max_rows or None,
                 apply_chat_template=chat,
+                fewshot_as_multiturn=True,
                 log_samples=False,
                 bootstrap_iters=1000,
-                torch_random_seed=None,
             )
     except UserError:
         raise
@@ -69,14 +69,25 @@ def run_tasks(
 
 
 @contextlib.contextmanager
-def _restoring_generators() -> Iterator[None]:
-    """lm-eval seeds the process's own, since some tasks shuffle their choices with them."""
+def _process_for_lm_eval() -> Iterator[None]:
+    """Seeds the global generators as lm-eval does, since some tasks shuffle their choices.
+
+    It also keeps the bootstrap from forking, which is unsafe beside JAX's threads.
+    """
+    from lm_eval import defaults
+
     plain, of_numpy = random.getstate(), np.random.get_state()
+    random.seed(defaults.DEFAULT_RANDOM_SEED)
+    np.random.seed(defaults.DEFAULT_OTHER_SEED)
+    before = os.environ.get(_NO_FORK)
+    os.environ[_NO_FORK] = before or "1"
     try:
         yield
     finally:
         random.setstate(plain)
         np.random.set_state(of_numpy)
+        if not before:
+            del os.environ[_NO_FORK]
 
 
 def _manager(names: Sequence[str], include_path: Path | None) -> Any:
