@@ -23,7 +23,7 @@ def check_encoding(name: str) -> None:
 class TokenizerConfig:
     name: Annotated[str, '"char", "bpe" or "byte_bpe", which are trained on the data; a Hub id; or a folder.'] = "char"
     vocab_size: Annotated[int, "Size of a trained BPE vocabulary, its alphabet included.", COUNT] = 256
-    special_tokens: Annotated[tuple[str, ...], "Tokens to add. They are never split, and never shown in output."] = ()
+    special_tokens: Annotated[tuple[str, ...], "Tokens to add. They are never split. Only a chat shows them."] = ()
     chat_template: Annotated[str, "A Jinja file to render chats with, in place of the tokenizer's own."] = ""
 
     def __post_init__(self) -> None:

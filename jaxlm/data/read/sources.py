@@ -8,7 +8,6 @@ from typing import Any
 
 from jaxlm.data.read import builtin, folders, hub_datasets, readers, tasks
 from jaxlm.data.read.readers import Row
-from jaxlm.data.read.tables import column_key
 from jaxlm.errors import UserError, first_line, require, suggest
 from jaxlm.util import hub, notices
 from jaxlm.util.files import digest, read_json
@@ -219,8 +218,8 @@ def _saved_splits(folder: Path) -> dict[str, Source]:
 def _from_saved(dataset: Any, name: str, vocabulary: str | None) -> Source:
     files = [Path(entry["filename"]) for entry in dataset.cache_files]
     signature = [name, _file_signature(files)]
-    rows = functools.partial(_dataset_rows, dataset, name)
-    return Source(name, signature, rows, vocabulary=vocabulary, size=len(dataset), files=files)
+    source = Source(name, signature, lambda _: _dataset_rows(dataset, name), files=files)
+    return dataclasses.replace(source, vocabulary=vocabulary, size=len(dataset))
 
 
 def _from_hub(builder: Any, split: str, size: int | None, max_rows: int = 0) -> Source:
@@ -229,16 +228,16 @@ def _from_hub(builder: Any, split: str, size: int | None, max_rows: int = 0) -> 
     return Source(
         name,
         [name, builder.config.name, builder.hash, max_rows],
-        lambda wanted: _dataset_rows(load(), name, wanted),
+        lambda _: _dataset_rows(load(), name),
         size=size,
         first=functools.partial(_from_hub, builder, split, size),
     )
 
 
-def _dataset_rows(dataset: Any, name: str, wanted: Collection[str]) -> Iterator[Row]:
-    # Other columns may hold images or sound. They are not read, but keep their names for messages.
+def _dataset_rows(dataset: Any, name: str) -> Iterator[Row]:
+    # Columns of images or sound are not read, but keep their names for messages.
     names = dataset.column_names
-    columns = [x for x in names if column_key(x) in wanted] or names[:1]
+    columns = [x.name for x in dataset.data.schema if "binary" not in str(x.type)] or names[:1]
     unread = dict.fromkeys(names, ...)
     batches = dataset.select_columns(columns).with_format("arrow").iter(256)
     cells = (unread | row for batch in batches for row in batch.to_pylist())

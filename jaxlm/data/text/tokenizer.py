@@ -7,7 +7,7 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,8 +24,9 @@ from jaxlm.util.files import digest
 EOS, PAD = SEPARATOR, "<pad>"
 _BACKEND_FILE, _SETTINGS_FILE = "tokenizer.json", "tokenizer_config.json"
 _TEMPLATE_FILE = "chat_template.jinja"
+_MORE_TEMPLATES = "additional_chat_templates/"  # such as tool_use.jinja
 # All that transformers may save for a tokenizer. A model's folder holds other files beside them.
-_FILES = ("tokenizer*", "*.jinja", "additional_chat_templates/*", "chat_template.json", "special_tokens_map.json")
+_FILES = ("tokenizer*", "*.jinja", f"{_MORE_TEMPLATES}*", "chat_template.json", "special_tokens_map.json")
 _FILES_OF_VOCABULARY = ("added_tokens.json", "vocab.*", "merges.txt", "*.model", "*.spm", "*.tiktoken", "*.codes")
 _ANCHOR = "\ue000"  # a character for private use, which no vocabulary joins to another
 _LOOSE_SPACE = re.compile(r" (?=[.?!,]|n't|'(?:m|s|ve|re))")  # T5's tokenizer, for one, drops it
@@ -149,14 +150,16 @@ class Tokenizer:
         # Special tokens join the model's own table, or opening the file would number them anew.
         ids = self._vocabulary | {character: i for i, character in enumerate(new, self.size)}
         table = dict(sorted(ids.items(), key=lambda item: item[1]))
-        spec = self._spec | {"model": self._spec["model"] | {"vocab": table}}
-        return type(self)(self._files | {_BACKEND_FILE: json.dumps(spec).encode()})
+        return self._with_spec(model=self._spec["model"] | {"vocab": table})
 
     @property
     def chat_template(self) -> Any:
         """Its Jinja text, or several by name, or None."""
         own = self._files.get(_TEMPLATE_FILE)
-        return self._settings.get("chat_template") if own is None else own.decode()
+        default = self._settings.get("chat_template") if own is None else own.decode()
+        if not self._named_templates:
+            return default
+        return self._named_templates | ({"default": default} if default else {})
 
     @property
     def has_chat_template(self) -> bool:
@@ -165,7 +168,19 @@ class Tokenizer:
     def with_chat_template(self, template: str) -> Self:
         settings = {key: value for key, value in self._settings.items() if key != "chat_template"}
         changed = {_TEMPLATE_FILE: template.encode(), _SETTINGS_FILE: json.dumps(settings, indent=2).encode()}
-        return type(self)(self._files | changed)
+        kept = {name: x for name, x in self._files.items() if not name.startswith(_MORE_TEMPLATES)}
+        return type(self)(kept | changed)
+
+    def with_escape(self, escape: str, tokens: Collection[str]) -> Self:
+        """A copy that deletes `escape`, so that one of `tokens` with it inside is ordinary text."""
+        deletion = {"type": "Replace", "pattern": {"String": escape}, "content": ""}
+        steps = [deletion, *filter(None, [self._spec["normalizer"]])]
+        added = [  # they must be looked for before the deletion
+            token | {"normalized": False} if token["content"] in tokens else token
+            for token in self._spec["added_tokens"]
+        ]
+        normalizer = {"type": "Sequence", "normalizers": steps}
+        return self._with_spec(normalizer=normalizer, added_tokens=added)
 
     def encode(
         self, texts: Sequence[str], places: Sequence[str] | None = None, after: Sequence[str] | None = None
@@ -196,6 +211,9 @@ class Tokenizer:
 
     def first_added_token(self, text: str) -> re.Match[str] | None:
         return self._added.search(text)
+
+    def added_tokens_in(self, text: str) -> list[str]:
+        return self._added.findall(text)
 
     def id_of(self, token: str) -> int:
         return self._vocabulary[token]
@@ -261,8 +279,7 @@ class Tokenizer:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Identifies how text is encoded, and chats are."""
-        template = self._files.get(_TEMPLATE_FILE, b"").hex()
-        return digest(self._spec, self.eos_id, self.bos_id, template, self._settings.get("chat_template"))
+        return digest(self._spec, self.eos_id, self.bos_id, self.chat_template)
 
     @functools.cached_property
     def vocabulary_fingerprint(self) -> str:
@@ -297,6 +314,14 @@ class Tokenizer:
     def unknown_id(self) -> int | None:
         model = self._spec["model"]
         return model["unk_id"] if "unk_id" in model else self._vocabulary.get(model.get("unk_token"))
+
+    def _with_spec(self, **changes: Any) -> Self:
+        return type(self)(self._files | {_BACKEND_FILE: json.dumps(self._spec | changes).encode()})
+
+    @functools.cached_property
+    def _named_templates(self) -> dict[str, str]:
+        files = self._files.items()
+        return {Path(x).stem: text.decode() for x, text in files if x.startswith(_MORE_TEMPLATES)}
 
     def _ids(self, texts: Sequence[str]) -> list[np.ndarray]:
         encoded = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
