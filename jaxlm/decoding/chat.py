@@ -71,17 +71,17 @@ class ChatGenerator(Generator):
         self._is_remembered = options.num_beams == 1 and options.use_cache and self._model.is_causal
 
     def reply(self, chat: Chat, show: Callable[[str], None] | None = None) -> str:
-        require(chat, "There are no messages to reply to.")
-        require(chat[-1].role != "assistant", "The last message is already the assistant's. Add one from the user.")
-        prompt = self._format.prompt(chat)
+        form, where = self._format, "The chat"
+        require(chat.turns, "There are no messages to reply to.")
+        is_answered = chat.turns[-1].role == "assistant"
+        require(not is_answered, "The last message is already the assistant's. Add one from the user.")
         encoder = Encoder(self._card.tokenizer, Limits(self._vocab_size, MAX_TOKENS))
-        inputs = encoder.encode_texts([prompt], ["The chat"])
+        ids, _ = encoder.encode_chat(form, [form.prompt(form.escaped(chat), where)], where)
         encoder.report_lost_characters("the chat")
-        return self._texts(inputs, [self._reply_text], show)[0]
+        return self._texts([ids], [self._reply_text], show)[0]
 
     def _reply_text(self, ids: np.ndarray) -> str:
-        ids = ids[:-1] if len(ids) and ids[-1] == self._format.end_id else ids
-        return self.text(ids, goes_on=bool(self._format.gap)).removeprefix(self._format.gap)
+        return self._format.reply_text(ids[~np.isin(ids, self.options.eos_token_id)])
 
     def _width(self, longest: int) -> int:
         if not self._is_remembered:

@@ -161,7 +161,7 @@ def test_rows_without_a_reply_or_cut_before_one_are_counted(corpus_of):
     [
         ({"role": "narrator", "content": "a"}, CHATML, "line 2, turn 1 has the unknown role 'narrator'"),
         ({"role": "user", "text": "a"}, CHATML, "line 2, turn 1 has no 'content'"),
-        ({"role": "assistant", "content": None, "tool_calls": [{}]}, CHATML, "line 2, turn 1 has tool_calls"),
+        ({"role": "assistant", "content": None, "tool_calls": [{}]}, CHATML, "line 2, turn 1: a call has no name"),
         ({"role": "user", "content": [{"type": "image"}]}, CHATML, "line 2, turn 1: its content should be text"),
         (
             {"role": "tool", "content": "the cat"},

@@ -1,68 +1,125 @@
-"""Chats in the shapes that people store them, as lists of turns."""
+"""Chats in the shapes that people store them, as the turns and tools that a template takes."""
 
+import ast
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jaxlm.errors import UserError, require
-from jaxlm.util import notices
 
-ROLES = {
-    **{role: role for role in ("system", "user", "assistant", "tool")},
+ROLES = {  # other names for system, user, assistant and tool
     "human": "user",
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
 }
+THOUGHTS = "reasoning_content"  # transformers gives it to templates under its other names too
+WEIGHTS = ("weight", "loss_weight", "loss", "loss_mask", "train", "training")
+_THOUGHT_KEYS = (THOUGHTS, "thinking", "reasoning")
+_CALL_ROLES = ("function_call", "tool_call")  # whose content is the call, as JSON
 _SPELLINGS = (("role", "content"), ("from", "value"))
-_WEIGHTS = ("weight", "loss", "train")  # as other trainers spell it
-_CALLS = ("tool_calls", "function_call")
+_SHAPE = 'a chat should be a list of turns such as {"role": "user", "content": "Hello"}'
+_TURN_IN_TEXT = re.compile(r"""["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)["']""", re.I)
 
 
 class Turn(NamedTuple):
     role: str
     content: str
     weight: int = 1  # 0 keeps a reply out of the loss
+    more: Mapping[str, Any] = {}  # its other keys, such as tool_calls
+
+    @property
+    def calls(self) -> list[dict[str, Any]]:
+        return self.more.get("tool_calls", [])
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.content.strip() or self.calls or THOUGHTS in self.more)
 
     @property
     def is_target(self) -> bool:
-        return self.role == "assistant" and bool(self.weight and self.content.strip())
+        return self.role == "assistant" and bool(self.weight) and not self.is_empty
 
 
-Chat = tuple[Turn, ...]
+class Chat(NamedTuple):
+    turns: tuple[Turn, ...]
+    tools: list[dict[str, Any]] | None = None
+    options: Mapping[str, Any] = {}  # the template's own, such as enable_thinking
+
+    def with_turns(self, *turns: Turn) -> "Chat":
+        return self._replace(turns=turns)
 
 
 def is_chat(value: Any) -> bool:
-    """Whether a cell looks like a list of turns."""
-    first = value[0] if isinstance(value, list | tuple) and value else None
-    return isinstance(first, Mapping) and any(role in first and content in first for role, content in _SPELLINGS)
-
-
-def read_chat(value: Any, where: str) -> Chat:
-    """From a list of turns or, as in a table's cell, its JSON."""
-    shape = 'a chat should be a list of turns such as {"role": "user", "content": "Hello"}'
+    """Whether a cell looks like a list of turns or, as in a CSV file, holds one as text."""
     if isinstance(value, str):
-        try:
-            value = json.loads(value, strict=False) if value.strip() else None
-        except (ValueError, RecursionError) as error:
-            raise UserError(f"{where}: {shape}, and this is not valid JSON.") from error
-    require(value is None or isinstance(value, list | tuple), f"{where}: {shape}.")
-    for number, turn in enumerate(value or (), 1):
-        require(isinstance(turn, Mapping), f"{where}, turn {number}: {shape}.")
-    return tuple(_turn(turn, f"{where}, turn {number}") for number, turn in enumerate(value or (), 1))
+        is_list = re.match(r"\s*\[\s*\{", value) and value.rstrip().endswith("]")
+        return bool(is_list and _TURN_IN_TEXT.search(value))
+    first = value[0] if isinstance(value, list | tuple) and value else None
+    return isinstance(first, Mapping) and any(first.keys() >= set(keys) for keys in _SPELLINGS)
 
 
-def exchange(prompt: str, reply: str) -> Chat:
+def read_chat(turns: Any, where: str, *, tools: Any = None, template_options: Any = None) -> Chat:
+    """Each part may be an object or, as in a table's cell, its JSON."""
+    turns = parsed(turns, f"{where}: {_SHAPE}") or ()
+    require(isinstance(turns, list | tuple), f"{where}: {_SHAPE}.")
+    # Arrow gives every object the keys of all the others, as nulls, which a user's turn shows.
+    is_filled = any(_has_null_calls(turn) for turn in turns)
+    given = _without_nulls(turns) if is_filled else turns
+    read = tuple(_turn(turn, f"{where}, turn {number}") for number, turn in enumerate(given, 1))
+
+    shape = f'{where}: the template\'s options should be an object such as {{"enable_thinking": false}}'
+    options = parsed(template_options, shape) or {}
+    require(isinstance(options, Mapping), f"{shape}.")
+    chat = Chat(read, _tools(tools, where), _without_nulls(options))
+    checked_text(json.dumps(chat, ensure_ascii=False, default=str), where)
+    return chat
+
+
+def read_reply(value: Any, where: str) -> tuple[Turn, ...]:
+    """The turns that answer a prompt, from a list of them, a single one, or a reply's text."""
+    if isinstance(value, str) and value.lstrip().startswith("{") and _TURN_IN_TEXT.search(value):
+        value = parsed(value, f"{where}: {_SHAPE}")
+    if isinstance(value, str) and not is_chat(value):
+        value = {"role": "assistant", "content": value}
+    return read_chat([value] if isinstance(value, Mapping) else value, where).turns
+
+
+def read_history(value: Any, where: str) -> tuple[Turn, ...]:
+    """Earlier turns, from a list of them or, as in Alpaca's rows, of [question, reply]."""
+    shape = f"{where}: 'history' should be a list of turns, or of [question, reply]"
+    history = parsed(value, shape)
+    if not is_chat(history):
+        is_paired = isinstance(history, list) and all(isinstance(x, list | tuple) and len(x) == 2 for x in history)
+        require(is_paired, f"{shape}.")
+        history = [{"role": role, "content": x} for pair in history for role, x in zip(("user", "gpt"), pair)]
+    return read_chat(history, where).turns
+
+
+def exchange(prompt: str, reply: str) -> tuple[Turn, ...]:
     """A pair as a chat, without the white space that joined it. A reply's indentation stays."""
     if not reply.startswith("  "):
         reply = reply.removeprefix(" ")
     return Turn("user", prompt.rstrip()), Turn("assistant", reply)
 
 
-def with_system(chat: Chat, system: str, where: str) -> Chat:
-    """For a row that has its system turn in a column of its own."""
-    if not system.strip() or chat[:1] == (Turn("system", system),):
-        return chat
-    require(not chat or chat[0].role != "system", f"{where} has both a system column and another system turn.")
-    return Turn("system", system), *chat
+def weight_of(value: Any, what: str) -> int:
+    weight = parsed(value.lower(), f"{what} should be 0 or 1") if isinstance(value, str) else value
+    require(weight in (0, 1), f"{what} should be 0 or 1, not {value!r}. If it is no loss weight, rename it.")
+    return int(weight)
+
+
+def parsed(value: Any, expected: str) -> Any:
+    """What a text spells in JSON or, as pandas saves a list, in Python. Other values stay."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value, strict=False) if value.strip() else None
+    except (ValueError, RecursionError):
+        try:
+            return ast.literal_eval(value.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            raise UserError(f"{expected}, and this is not valid JSON: {value[:60]!r}") from None
 
 
 def checked_text(value: str, where: str) -> str:
@@ -73,29 +130,96 @@ def checked_text(value: str, where: str) -> str:
     return value
 
 
-def _turn(given: Mapping[str, Any], where: str) -> Turn:
-    values = {key: x for key, x in given.items() if x is not None}  # Arrow fills in absent keys
-    role_key, content_key = next((keys for keys in _SPELLINGS if keys[0] in values), _SPELLINGS[0])
-    role = values.pop(role_key, None)
+def _turn(given: Any, where: str) -> Turn:
+    require(isinstance(given, Mapping), f"{where}: {_SHAPE}.")
+    more = {key: value for key, value in given.items() if value not in (None, "", [], {})}
+    role_key, content_key = next((keys for keys in _SPELLINGS if keys[0] in more), _SPELLINGS[0])
     keys = ", ".join(map(repr, given))
-    require(role is not None, f"{where} has no role. Its keys are {keys}.")
-    known = ROLES.get(str(role).strip().lower())
-    require(known, f"{where} has the unknown role {role!r}. Use system, user, assistant or tool.")
-    for key in _CALLS:
-        require(not values.get(key), f"{where} has {key}, which is not supported. Write the call in its content.")
-    require(content_key in given, f"{where} has no {content_key!r}. Its keys are {keys}.")
-    content = _content(values.pop(content_key, ""), where)
-    weights = {key: values.pop(key) for key in _WEIGHTS if key in values}
-    for key, weight in weights.items():
-        require(weight in (0, 1), f"{where}: {key} should be 0 or 1, not {weight!r}.")
-    for key in (key for key, value in values.items() if value not in ("", [], {})):
-        notices.warn(f"The key {key!r} of chats' turns is not used.")
-    return Turn(str(known), checked_text(content, where), int(all(weights.values())))
+    require(role_key in more, f"{where} has no role. Its keys are {keys}.")
+    role = str(more.pop(role_key)).strip().lower()
+    role = ROLES.get(role, role)
+    content = more.pop(content_key, "")
+    weights = [weight_of(more.pop(key), f"{where}: {key}") for key in WEIGHTS if key in more]
+    if "masked" in more:  # as torchtune has it
+        weights.append(1 - weight_of(more.pop("masked"), f"{where}: masked"))
+
+    calls = [more.pop(key) for key in ("tool_calls", "function_call") if key in more]
+    thoughts = [more.pop(key) for key in _THOUGHT_KEYS if key in more]
+    has_content = content_key in given or calls or thoughts or not more
+    require(has_content, f"{where} has no {content_key!r}. Its keys are {keys}.")
+    if role in _CALL_ROLES:
+        role = "assistant"
+        before = re.match(r"(?s)\s*<think>.*?</think>\s*", content) if isinstance(content, str) else None
+        calls = [content[before.end() :] if before else content]
+        content = before[0] if before else ""
+    if role == "tool" and not isinstance(content, str) and not _are_parts(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)  # a result that is data
+    if _are_parts(content):
+        thoughts += [_part(x, where) for x in content if x.get("type") in _THOUGHT_KEYS]
+        content = "".join(_part(x, where) for x in content if x.get("type") not in _THOUGHT_KEYS)
+    for text in (content, *thoughts):
+        require(isinstance(text, str), f"{where}: its content should be text, not {str(text)[:60]}.")
+    if thought := "".join(dict.fromkeys(thoughts)):
+        more[THOUGHTS] = thought
+    if found := [_call(call, where) for x in calls for call in _listed(x, f"{where}: a call")]:
+        require(role == "assistant", f"{where} calls a tool, which only the assistant can.")
+        more["tool_calls"] = found
+    return Turn(role, content, int(all(weights)), more)
 
 
-def _content(value: Any, where: str) -> str:
-    """Text, or a list of parts that are all text."""
-    if isinstance(value, list) and all(isinstance(x, Mapping) and isinstance(x.get("text"), str) for x in value):
-        return "".join(part["text"] for part in value)
-    require(isinstance(value, str), f"{where}: its content should be text, not {str(value)[:60]}.")
-    return value
+def _are_parts(content: Any) -> bool:
+    is_list = isinstance(content, list) and all(isinstance(part, Mapping) for part in content)
+    return is_list and all("text" in part or part.get("type") in ("text", *_THOUGHT_KEYS) for part in content)
+
+
+def _part(part: Mapping[str, Any], where: str) -> str:
+    problem = f"{where}: a part of its content has a weight. Only a whole turn can."
+    require(all(part.get(key) in (None, 1) for key in WEIGHTS), problem)
+    texts = (part.get(key) for key in ("text", "value", "content", *_THOUGHT_KEYS))
+    text = next((x for x in texts if x is not None), None)
+    require(isinstance(text, str), f"{where}: its content should be text, not {str(part)[:60]}.")
+    return str(text)
+
+
+def _call(given: dict[str, Any], where: str) -> dict[str, Any]:
+    """In OpenAI's shape, but with its arguments as an object, as transformers' templates expect."""
+    function = dict(given.get("function") or given)
+    call = given if "function" in given else {key: function.pop(key) for key in ("id", "type") if key in given}
+    require(isinstance(function.get("name"), str), f"{where}: a call has no name: {str(given)[:60]}")
+    arguments = function.pop("arguments" if "arguments" in function else "parameters", None)
+    arguments = parsed(arguments, f"{where}: a call's arguments should be an object")
+    function["arguments"] = {} if arguments is None else arguments
+    return call | {"type": "function", "function": function}
+
+
+def _tools(value: Any, where: str) -> list[dict[str, Any]] | None:
+    if isinstance(value, list | tuple) and any(map(callable, value)):
+        from transformers.utils import get_json_schema
+
+        value = [get_json_schema(tool) if callable(tool) else tool for tool in value]
+    # A schema's default may really be null. A null anywhere else shows that Arrow filled it in.
+    if isinstance(value, list) and _without_nulls(value, keep="default") != value:
+        value = _without_nulls(value)
+    return _listed(value, f"{where}: a tool") or None
+
+
+def _listed(value: Any, what: str) -> list[dict[str, Any]]:
+    """Objects, from one or a list of them."""
+    shape = f'{what} should be an object such as {{"name": "get_time", ...}}'
+    value = parsed(value, shape) or []
+    items = [parsed(x, shape) for x in (value if isinstance(value, list | tuple) else [value])]
+    for item in items:
+        is_object = isinstance(item, Mapping) and isinstance(item.get("function", item), Mapping)
+        require(is_object, f"{shape}, not {str(item)[:60]}.")
+    return [dict(item) for item in items]
+
+
+def _has_null_calls(turn: Any) -> bool:
+    is_question = isinstance(turn, Mapping) and turn.get("role") == "user"
+    return is_question and any(turn.get(key, 0) is None for key in ("tool_calls", "function_call"))
+
+
+def _without_nulls(value: Any, keep: str = "") -> Any:
+    if isinstance(value, Mapping):
+        return {key: _without_nulls(x, keep) for key, x in value.items() if x is not None or key == keep}
+    return [_without_nulls(x, keep) for x in value] if isinstance(value, list | tuple) else value

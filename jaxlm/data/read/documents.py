@@ -4,31 +4,32 @@ import dataclasses
 import functools
 import hashlib
 import itertools
-import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxlm.data.options import DataConfig
-from jaxlm.data.read.chats import Chat, checked_text, exchange, is_chat, read_chat, with_system
+from jaxlm.data.read import chats, unread_columns
+from jaxlm.data.read.chats import Chat, Turn, checked_text, is_chat, read_chat
 from jaxlm.data.read.readers import TABLES, Opening, Row, has_separator
 from jaxlm.data.read.sources import Source
 from jaxlm.data.read.tables import column_key
 from jaxlm.data.read.tasks import Generated
+from jaxlm.data.read.unread_columns import has_content
 from jaxlm.errors import UserError, require
 from jaxlm.util import notices
 
 # Tried in this order when no columns are named and there is no text column.
-PAIR_COLUMNS = (("prompt", "completion"), ("input", "target"), ("source", "target"))
-CHAT_COLUMNS = ("messages", "conversations")
-INSTRUCTED = ("instruction", "output")  # with an `input` that is often empty
+PAIR_COLUMNS = (("prompt", "completion"), ("input", "target"), ("source", "target"), ("prompt", "response"))
+CHAT_COLUMNS = ("messages", "conversations", "conversation")
+INSTRUCTED = (("instruction", "output"), ("instruction", "response"))
+_INSTRUCTION = ("instruction", "input", "context")  # the parts of such a prompt, often empty
+_BESIDE_CHAT = ("system", "system_prompt", "history", "tools", "functions", "chat_template_kwargs")
+_WEIGHTS = ("weight", "loss_weight", "sample_weight")  # of a chat or a pair
 # Beside input_ids, these say which tokens have a loss. TRL and transformers write the first four.
 LOSS_MASKS = ("completion_mask", "assistant_masks", "assistant_tokens_mask", "assistant_mask", "loss_mask")
 _ID_COLUMNS = ("input_ids", "labels", "attention_mask", *LOSS_MASKS)
-_MEANT_FOR_TRAINING = re.compile(
-    r"(?!special_tokens).*masks?|seq_lengths|input|instruction|context|system|history|tools|role"
-)
 _MOST_COUNTED = 100_000  # rows read beyond a cap, only to say how many it left out
 
 
@@ -42,6 +43,9 @@ class Document(NamedTuple):
     loss_mask: np.ndarray | None = None
     opening: Opening | None = None  # what comes before `text` in a very long document
     chat: Chat | None = None  # `text` then holds its turns' contents
+    weight: int = 1  # 0 keeps a chat or a pair out of the loss
+    number: int = 1  # of its row in the source
+    others: Mapping[str, Any] = {}  # the row's cells that are not used
 
     @property
     def is_empty(self) -> bool:
@@ -75,6 +79,7 @@ class Columns:
     pairs_only: bool  # an encoder-decoder cannot use plain text
     usual: tuple[str, ...] = ()  # those that the model was trained on: tried first if none is named
     chat: bool = False  # chats come first, and a pair is read as one
+    also: tuple[str, ...] = ()  # read only for `Document.others`
 
     @classmethod
     def of(cls, config: DataConfig, pairs_only: bool) -> "Columns":
@@ -84,8 +89,8 @@ class Columns:
 
     @property
     def wanted(self) -> frozenset[str]:
-        named = {self.text, self.input, self.target, *map(column_key, self.usual)} - {""}
-        of_pairs = itertools.chain(*PAIR_COLUMNS, INSTRUCTED)
+        named = {self.text, self.input, self.target, *map(column_key, self.usual + self.also)} - {""}
+        of_pairs = itertools.chain(*PAIR_COLUMNS, *INSTRUCTED)
         return frozenset({*named, "content", *_ID_COLUMNS, *of_pairs, *CHAT_COLUMNS, "system"})
 
     def read(self, row: Row) -> Document:
@@ -101,37 +106,67 @@ class Columns:
         if columns[0] == "input_ids":
             ids, labels, mask = (_ids(cells, name, where) for name in _ID_COLUMNS[:3])
             return Document(where, "", None, ids, labels, mask, _loss_mask(cells, where))
+        document = self._text_or_chat(columns, cells, where)
+        if document.chat is None and document.prompt is None:
+            is_turn = columns == ("content",) != (self.text,) and cells.get("role") in ("user", "assistant")
+            require(not is_turn, f"{where} is a single turn. Give each chat one row, with its turns as 'messages'.")
+            return document
+        self._refuse_unread(columns, cells, document)
+        weights = [x for x in _WEIGHTS if has_content(cells.get(x)) and x not in columns]
+        return document._replace(weight=all(chats.weight_of(cells[x], f"{where}: {x!r}") for x in weights))
+
+    def _refuse_unread(self, columns: tuple[str, ...], cells: dict[str, Any], document: Document) -> None:
+        unread_columns.refuse_preferences(cells, columns, document.where)
+        used = [*self._used(columns, document), *map(column_key, self.also)]
+        unread = {name: x for name, x in cells.items() if name not in used and has_content(x)}
+        of_prompt: tuple[str, ...] = ()
+        if document.chat is not None and all(turn.role != "user" for turn in document.chat.turns):
+            of_prompt = ("prompt", "question", *_INSTRUCTION)
+        elif len(columns) == 2 and not self._is_named(columns):
+            of_prompt = _INSTRUCTION
+        of_chats = () if self.pairs_only else _BESIDE_CHAT
+        unread_columns.refuse_unread(unread, of_chats, of_prompt, document.where)
+
+    def _text_or_chat(self, columns: tuple[str, ...], cells: dict[str, Any], where: str) -> Document:
+        if len(columns) == 1:
+            if self._holds_chat(columns, cells):
+                return _chat(read_chat(cells[columns[0]], where).turns, cells, where)
+            return Document(where, cell_text(cells, columns[0], where))
+        asked, answer = (cells[name] for name in columns)
+        has_turns = is_chat(asked) or is_chat(answer) or isinstance(answer, dict)
+        if is_chat(asked) and not self.pairs_only:
+            return _answered(read_chat(asked, where).turns, answer, cells, where)
         if self._is_instructed(columns):
-            parts = [cell_text(cells, x, where) for x in ("instruction", "input") if x in cells]
+            parts = [cell_text(cells, name, where) for name in _INSTRUCTION if name in cells]
             prompt = "\n\n".join(filter(str.strip, parts))
-            reply = cell_text(cells, "output", where)
-            return _pair(prompt, reply, cells, where, as_chat=not self.pairs_only)
-        if len(columns) == 2 and is_chat(cells[columns[0]]) and not self.pairs_only:
-            history, turns = (read_chat(cells[name], where) for name in columns)
-            return _chat((*(turn._replace(weight=0) for turn in history), *turns), cells, where)
-        if len(columns) == 2:
-            prompt, reply = (cell_text(cells, name, where) for name in columns)
-            return _pair(prompt, reply, cells, where, as_chat=self.chat)
-        if self._holds_chat(columns, cells):
-            return _chat(read_chat(cells[columns[0]], where), cells, where)
-        return Document(where, cell_text(cells, columns[0], where))
+        else:
+            prompt = cell_text(cells, columns[0], where)
+        if has_turns and not self.pairs_only:
+            return _answered((Turn("user", prompt),), answer, cells, where)
+        reply = cell_text(cells, columns[1], where)
+        if self.chat or (self._is_instructed(columns) and not self.pairs_only):
+            return _chat(chats.exchange(prompt, reply), cells, where)
+        return Document(where, reply, prompt)
 
     def read_all(self, rows: Iterable[Row], name: str) -> Iterator[Document]:
         """As `read`, and names each column that has content and is not used."""
-        unsaid: dict[tuple[str, ...], list[str]] = {}  # by a row's columns
-        for row in rows:
+        unused: dict[tuple[str, ...], list[str]] = {}  # by a row's columns
+        noted = set(map(column_key, self.also))
+        listed: list[str] = []  # those of the first row
+        for number, row in enumerate(rows, 1):
             document = self.read(row)
+            others = {}
             if isinstance(row.cells, dict):
                 names = tuple(row.cells)
-                if names not in unsaid:
-                    unsaid[names] = self._unused(row, row.cells, document)
-                    if unsaid[names] and len(unsaid) == 1:
-                        listed = notices.some(list(map(repr, unsaid[names])))
-                        notices.remark(f"Columns not read from {name}: {listed}")
-                for column in [x for x in unsaid[names] if row.cells[x] not in ("", None)]:
-                    unsaid[names].remove(column)
-                    _note_unread(column, name, is_listed=column in next(iter(unsaid)))
-            yield document
+                if names not in unused:
+                    unused[names] = self._unused(row, row.cells, document)
+                    if len(unused) == 1 and (listed := [x for x in unused[names] if column_key(x) not in noted]):
+                        notices.remark(f"Columns not read from {name}: {notices.some(list(map(repr, listed)))}")
+                others = {column: row.cells[column] for column in unused[names]}
+                for column in [x for x in others if column_key(x) not in noted and has_content(others[x])]:
+                    noted.add(column_key(column))
+                    unread_columns.note_unread(column, column_key(column), name, column in listed)
+            yield document._replace(number=number, others=others)
 
     def _choose(self, row: Row, cells: dict[str, Any]) -> tuple[str, ...]:
         present = [x for x in self._preferences if all(name in cells for name in x)]
@@ -141,9 +176,10 @@ class Columns:
                 return columns
         if present:
             return present[0]
+        unread_columns.refuse_preferences(cells, (), row.where)
         sought: tuple[str, ...] = (self.input, self.target) if self.input else ()
         if not sought and self.text == "text":  # the row may have half of a pair
-            halved = (x for x in (PAIR_COLUMNS[0], INSTRUCTED) if cells.keys() & x)
+            halved = (x for x in (PAIR_COLUMNS[0], INSTRUCTED[0]) if cells.keys() & x)
             sought = next(halved, ())
         missing = " or ".join(repr(name) for name in sought if name not in cells)
         problem = f"no column {missing or repr(self.text)}"
@@ -155,19 +191,29 @@ class Columns:
 
     def _unused(self, row: Row, given: dict[str, Any], document: Document) -> list[str]:
         cells = {column_key(name): value for name, value in given.items()}
-        used = list(self._choose(row, cells))
-        if self._is_instructed(tuple(used)):
-            used.append("input")
+        used = self._used(self._choose(row, cells), document)
+        if document.chat is not None:
+            used += [x for x in (*CHAT_COLUMNS, *INSTRUCTED[0], "input") if cells.get(x) is None]
+        return [name for name in given if column_key(name) not in used]
+
+    def _used(self, columns: tuple[str, ...], document: Document) -> list[str]:
+        used = list(columns)
+        if self._is_instructed(columns):
+            used += _INSTRUCTION
         if document.ids is not None:
             used += _ID_COLUMNS
         if document.chat is not None:
-            used.append("system")
-            used += [x for x in (*CHAT_COLUMNS, *INSTRUCTED, "input") if cells.get(x) is None]
-        return [name for name in given if column_key(name) not in used]
+            used += _BESIDE_CHAT
+        if document.chat is not None or document.prompt is not None:
+            used += _WEIGHTS
+        return used
+
+    def _is_named(self, columns: tuple[str, ...]) -> bool:
+        return bool(self.input) or columns == tuple(map(column_key, self.usual))
 
     def _is_instructed(self, columns: tuple[str, ...]) -> bool:
-        """Named by the user, the same two columns are a plain pair."""
-        return columns == INSTRUCTED and not self.input and self.usual != INSTRUCTED
+        """Named by the user, the same two columns are a plain pair. A chosen reply must be named."""
+        return columns == ("instruction", "chosen") or (columns in INSTRUCTED and not self._is_named(columns))
 
     def _holds_chat(self, columns: tuple[str, ...], cells: dict[str, Any]) -> bool:
         (name,) = columns
@@ -182,15 +228,16 @@ class Columns:
         if self.text != "text" and not self.pairs_only:
             return [(self.text,), ("input_ids",)]
         turns = [] if self.pairs_only else [(name,) for name in CHAT_COLUMNS]
-        chats = [*turns, INSTRUCTED]
+        of_chats = [*turns, *INSTRUCTED]
         choices = [
             tuple(map(column_key, self.usual)),
             ("input_ids",),
-            *(chats if self.chat else ()),
+            *(of_chats if self.chat else ()),
             () if self.pairs_only else ("text",),
-            *PAIR_COLUMNS,
+            *PAIR_COLUMNS[:-1],
             () if self.pairs_only else ("content",),
-            *chats,
+            *of_chats,
+            PAIR_COLUMNS[-1],
         ]
         return [columns for columns in choices if columns]
 
@@ -207,27 +254,29 @@ def _loss_mask(cells: dict[str, Any], where: str) -> np.ndarray | None:
     return np.all(list(masks.values()), 0) if masks else None
 
 
-def _pair(prompt: str, reply: str, cells: dict[str, Any], where: str, as_chat: bool) -> Document:
-    if as_chat:
-        return _chat(exchange(prompt, reply), cells, where)
-    return Document(where, reply, prompt)
+def _answered(prompt: tuple[Turn, ...], answer: Any, cells: dict[str, Any], where: str) -> Document:
+    """A pair of which at least one side is turns. The second may repeat the first."""
+    reply = chats.read_reply(answer, where)
+    if reply[: len(prompt)] == prompt:
+        reply = reply[len(prompt) :]
+    elif len(prompt) == 1 and prompt[0] in reply:  # after a system turn, say
+        prompt = ()
+    return _chat((*(turn._replace(weight=0) for turn in prompt), *reply), cells, where)
 
 
-def _chat(chat: Chat, cells: dict[str, Any], where: str) -> Document:
-    if "system" in cells:
-        chat = with_system(chat, cell_text(cells, "system", where), where)
-    return Document(where, "\n".join(turn.content for turn in chat), chat=chat)
-
-
-def _note_unread(column: str, source: str, is_listed: bool) -> None:
-    key = column_key(column)
-    if _MEANT_FOR_TRAINING.fullmatch(key):
-        cure = "Join it to one that is."
-        if "mask" in key:
-            cure = "A loss mask is read beside input_ids, as loss_mask."
-        notices.warn(f"The column {column!r} of {source} is not used. {cure}")
-    elif not is_listed:
-        notices.remark(f"Not read from some rows of {source}: the column {column!r}")
+def _chat(turns: tuple[Turn, ...], cells: dict[str, Any], where: str) -> Document:
+    """With what the row's other columns add to the turns."""
+    if has_content(cells.get("history")):
+        turns = chats.read_history(cells["history"], where) + turns
+    for name in (x for x in ("system", "system_prompt") if x in cells):
+        system = Turn("system", cell_text(cells, name, where))
+        if not system.is_empty and [turn[:2] for turn in turns[:1]] != [system[:2]]:
+            problem = f"{where} has both a system column and another system turn."
+            require(not turns or turns[0].role != "system", problem)
+            turns = system, *turns
+    tools, options = cells.get("tools") or cells.get("functions"), cells.get("chat_template_kwargs")
+    chat = read_chat((), where, tools=tools, template_options=options).with_turns(*turns)
+    return Document(where, "\n".join(turn.content for turn in turns), chat=chat)
 
 
 def cell_text(cells: dict[str, Any], column: str, where: str) -> str:

@@ -1,136 +1,205 @@
-"""Chats as text, by the tokenizer's own template, and where in that text the replies are.
+"""Chats as text, by the tokenizer's own template."""
 
-Few templates mark their replies. So a reply is the text that rendering it adds to its prompt.
-"""
-
+import contextlib
 import datetime
 import functools
 import json
 import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from jaxlm.data.read.chats import Chat, Turn
+from jaxlm.data.read.chats import THOUGHTS, Chat, Turn
 from jaxlm.data.read.text_files import open_text
 from jaxlm.data.text.tokenizer import Tokenizer
 from jaxlm.errors import UserError, first_line, require
+from jaxlm.util import notices
 
 PLAIN_NOTE = "The tokenizer has no chat template, so turns read 'User: ...' and 'Assistant: ...', and EOS ends a reply."
 PLAIN_CHARACTERS = "System User Assistant Tool:\n"  # which a trained tokenizer needs for it
-_PLAIN = (
-    "{% for message in messages %}"
-    "{{ message['role'] | capitalize }}: {{ message['content'] }}"
-    "{% if message['role'] == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n\\n' }}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}Assistant:{% endif %}"
-)
+_PLAIN = r"""
+{%- if tools %}{{ 'Tools: ' + tools | tojson + '\n\n' }}{% endif %}
+{%- for message in messages %}
+    {{- message.role | capitalize + ': ' }}
+    {%- if message.reasoning_content %}
+        {{- '<think>\n' + message.reasoning_content + '\n</think>\n\n' }}
+    {%- endif %}
+    {{- message.content or '' }}
+    {%- for call in message.tool_calls or [] %}
+        {{- '<tool_call>' + call.function | tojson + '</tool_call>' }}
+    {%- endfor %}
+    {{- eos_token if message.role == 'assistant' else '' }}
+    {{- '\n\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}Assistant:{% endif %}"""
 TRAINING_DAY = datetime.datetime(2025, 1, 1)  # a template's date, so that tokens never change
+CURE = "Give another as tokenizer.chat_template."
+QUESTION = Turn("user", "a")
+# These two are in no real text, and pass unchanged through a template's tojson.
+MARK = "zq0mark0qz"  # stands for a text, to find where the template puts it
+ESCAPE = "zq0escape0qz"  # inside a token's spelling, it makes that ordinary text
 _CLOCK = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
-_MARK = "\ue001"  # stands for a reply. It is a character for private use.
-_QUESTION = (Turn("user", "a"),)
-_CURE = "Give another as tokenizer.chat_template."
-
-
-class Rendered(NamedTuple):
-    text: str  # up to the token that ends its last reply
-    replies: list[tuple[int, int]]  # (start, stop) in the text, each with the token that ends it
+_MARKUP = re.compile(r"think|thought|tool.(call|response)", re.I)  # tokens that belong in content
+_ROLES = ("system", "user", "assistant", "tool")
 
 
 class ChatFormat:
     def __init__(self, tokenizer: Tokenizer, today: datetime.datetime | None = None) -> None:
         """`today` is the date that a template may write. By default it is the real one."""
-        self._tokenizer = tokenizer
-        self._template = _template_of(tokenizer)
-        if today is not None:  # transformers takes no other clock
-            self._template = _CLOCK.sub(lambda call: json.dumps(today.strftime(call[2])), self._template)
-        self._shown: set[tuple[str, ...]] = set()  # sequences of roles that are rendered whole
-        exchange = self._render((*_QUESTION, Turn("assistant", _MARK)))
-        before, mark, self._after_reply = exchange.rpartition(_MARK)
-        ending = tokenizer.first_added_token(self._after_reply) if mark else None
+        self.tokenizer = tokenizer
+        self.template = _template_of(tokenizer, None, today)
+        self._tools_template = _template_of(tokenizer, [], today)
+        self._shown: set[int] = set()  # hashes of the kinds of chat that are rendered whole
+        exchange = self.render(Chat((QUESTION, Turn("assistant", MARK))))
+        before, mark, after_reply = exchange.rpartition(MARK)
+        ending = tokenizer.first_added_token(after_reply) if mark else None
         if ending is None:
             require(tokenizer.has_chat_template, "This model cannot chat: it has no chat template, and no EOS token.")
-            raise UserError(f"The chat template ends a reply with no special token, so a model could not stop. {_CURE}")
-        self.end_id = tokenizer.id_of(ending[0])
-        self._ending, self._after_turn = ending[0], self._after_reply[ending.end() :]
+            raise UserError(f"The chat template ends a reply with no special token, so a model could not stop. {CURE}")
+        self.ending, self.after_turn = ending[0], after_reply[ending.end() :]
+        self.end_id = tokenizer.id_of(self.ending)
+        self._has_think_block = "</think>" in before
 
-        asked = self._render(_QUESTION, True)
+        asked = self.render(Chat((QUESTION,)), True)
         self._header = ""  # of a reply, if the template writes it only along with the reply
-        if asked == self._render(_QUESTION, False) and before.startswith(asked):
+        if asked == self.render(Chat((QUESTION,))) and before.startswith(asked):
             self._header = before.removeprefix(asked).rstrip(" ")
-        self._probe = self.prompt(_QUESTION)
-        gap = before.removeprefix(self._probe)
+        gap = before.removeprefix(asked + self._header)
         self.gap = gap if gap.isspace() else ""  # between a prompt and its reply
 
     def prompt(self, chat: Chat, where: str = "The chat") -> str:
         """The text that the next reply goes on from."""
-        if not chat:  # transformers renders no empty chat
-            reply_alone = self._render((Turn("assistant", _MARK),), False, where)
-            return reply_alone.rpartition(_MARK)[0].rstrip(" ")
-        self._require_shown(chat, where)
-        return self._render(chat, True, where) + self._header
+        return self.ask(self.fitted(chat, where), where)
 
-    def for_training(self, chat: Chat, where: str) -> list[Rendered]:
-        """One text with every reply. Or several, if the template rewrites earlier turns."""
-        chat = tuple(map(self._unended, chat))
-        texts: list[Rendered] = []
-        for i in (i for i, turn in enumerate(chat) if turn.is_target):
-            prompt = self.prompt(chat[:i], where)
-            text = prompt + self._reply_after(prompt, chat[: i + 1], where)
-            earlier = texts.pop().replies if texts and prompt.startswith(texts[-1].text) else []
-            texts.append(Rendered(text, [*earlier, (len(prompt), len(text))]))
-        return texts
+    def reply_text(self, ids: np.ndarray) -> str:
+        """Without what delimits turns. Markup such as <think> stays, even if it is special."""
+        hidden = {self.tokenizer.pad_id, *map(self.tokenizer.id_of, self.delimiters)}
+        shown = [i for i in ids if i not in hidden]
+        text = self.tokenizer.decode(shown, keep_special=True, goes_on=bool(self.gap))
+        return text.removeprefix(self.gap)
 
-    def _reply_after(self, prompt: str, chat: Chat, where: str) -> str:
-        """The last turn's text, up to the token that ends it."""
-        whole = self._render(chat, False, where)
-        if not whole.startswith(prompt):  # some templates move the system turn to the last question
-            prompt, whole = self._probe, self._render((*_QUESTION, chat[-1]), False, where)
-        require(
-            whole.startswith(prompt) and whole.endswith(self._after_reply),
-            f"{where}, turn {len(chat)}: the chat template's prompt is not the start of the text "
-            f"that it writes with the reply, so the reply cannot be told apart. {_CURE}",
-        )
-        return whole.removeprefix(prompt).removesuffix(self._after_turn)
+    def ask(self, chat: Chat, where: str) -> str:
+        """As `prompt`, for a chat that is `fitted`."""
+        if not chat.turns:  # transformers renders no empty chat
+            reply_alone = self.render(chat.with_turns(Turn("assistant", MARK)), False, where)
+            return reply_alone.rpartition(MARK)[0].rstrip(" ")
+        return self.render(chat, True, where) + self._header
 
-    def _require_shown(self, chat: Chat, where: str) -> None:
-        """Some templates skip a role that they do not know."""
-        roles = tuple(turn.role for turn in chat)
-        if roles not in self._shown:
-            marked = tuple(Turn(role, f"{_MARK}{i}{_MARK}") for i, role in enumerate(roles))
-            text = self._render(marked, True, where)
-            for number, (role, mark, _) in enumerate(marked, 1):
-                require(mark in text, f"{where}, turn {number}: the chat template leaves this {role} turn out.")
-            self._shown.add(roles)
-
-    def _unended(self, turn: Turn) -> Turn:
-        """A reply without the ending that was typed after it."""
-        if turn.role != "assistant" or not turn.content.rstrip().endswith(self._ending):
-            return turn
-        return turn._replace(content=turn.content.rstrip().removesuffix(self._ending))
-
-    def _render(self, chat: Chat, ask_for_reply: bool = False, where: str = "The chat") -> str:
+    def render(self, chat: Chat, ask_for_reply: bool = False, where: str = "The chat") -> str:
         try:
-            return _renderer(self._tokenizer).apply_chat_template(
-                [{"role": turn.role, "content": turn.content} for turn in chat],
-                chat_template=self._template,
+            return _renderer(self.tokenizer).apply_chat_template(
+                [{"role": turn.role, "content": turn.content, **turn.more} for turn in chat.turns],
+                tools=chat.tools,
+                chat_template=self._tools_template if chat.tools else self.template,
                 add_generation_prompt=ask_for_reply,
                 tokenize=False,
+                **chat.options,
             )
         except Exception as error:  # a template raises whatever its expressions do
             raise UserError(f"{where}: the chat template fails with: {first_line(error)}") from error
 
+    def fitted(self, chat: Chat, where: str) -> Chat:
+        """The chat as this template wants it spelt. It is an error if a part would be left out."""
+        numbered = enumerate(chat.turns, 1)
+        chat = chat.with_turns(*(self._fitted_turn(x, f"{where}, turn {n}") for n, x in numbered))
+        for name in chat.options:
+            if name not in self.template + self._tools_template:
+                notices.warn(f"The chat template does not read the option {name!r}.")
+        try:
+            return self._checked(chat, where)
+        except UserError:  # some templates take only what OpenAI's API does
+            for spelt in (_with_wrapped_tools(chat), _with_calls(chat, _arguments_as_text)):
+                with contextlib.suppress(UserError):
+                    return self._checked(spelt, where)
+            raise
 
-def reply_mask(tokenizer: Tokenizer, rendered: Rendered) -> np.ndarray:
-    """bool [tokens]: those of the replies, with one that joins a reply to the space before."""
-    ids, starts, stops = tokenizer.spans(tokenizer.without_unseen(rendered.text))
-    is_special = np.isin(ids, list(tokenizer.special_ids))
-    mask = np.zeros(len(ids), bool)
-    for reply in rendered.replies:
-        start, stop = (len(tokenizer.without_unseen(rendered.text[:at])) for at in reply)
-        mask |= (stops > start) & (starts < stop) & ~(is_special & (starts < start))
-    return mask
+    def escaped(self, chat: Chat) -> Chat:
+        """So that no text in it can end a turn, or begin one."""
+        spelling = re.compile("|".join(map(re.escape, self.delimiters)))
+
+        def escape(value: Any) -> Any:
+            if isinstance(value, str):
+                return spelling.sub(lambda found: found[0][0] + ESCAPE + found[0][1:], value)
+            if isinstance(value, Mapping):
+                return {escape(key): escape(item) for key, item in value.items()}
+            return list(map(escape, value)) if isinstance(value, list | tuple) else value
+
+        turns = tuple(Turn(*escape(turn)) for turn in chat.turns)
+        return Chat(turns, escape(chat.tools), escape(chat.options))
+
+    @functools.cached_property
+    def delimiters(self) -> frozenset[str]:
+        """BOS, EOS and the tokens that the template writes around turns."""
+        reply, result = Turn("assistant", "a"), Turn("tool", "a", more={"tool_call_id": "123456789"})
+        ids = [i for i in (self.tokenizer.bos_id, self.tokenizer.eos_id) if i is not None]
+        text = self.ending + self.tokenizer.decode(ids, keep_special=True)
+        for turns in [(QUESTION, reply, QUESTION), (Turn("system", "a"), QUESTION), (QUESTION, reply, result)]:
+            with contextlib.suppress(UserError):  # it need not know every role
+                text += self.render(Chat(turns))
+        tokens = self.tokenizer.added_tokens_in(text)
+        return frozenset(x for x in tokens if len(x.strip()) > 1 and not _MARKUP.search(x)) | {self.ending}
+
+    @functools.cached_property
+    def escaping_tokenizer(self) -> Tokenizer:
+        return _escaping(self.tokenizer, self.delimiters)
+
+    def _fitted_turn(self, turn: Turn, where: str) -> Turn:
+        template = self.template + self._tools_template
+        if turn.role not in _ROLES and not re.search(f"['\"]{re.escape(turn.role)}['\"]", template):
+            role = {"developer": "system", "ipython": "tool"}.get(turn.role, "")
+            require(role, f"{where} has the unknown role {turn.role!r}. Use system, user, assistant or tool.")
+            turn = turn._replace(role=role)
+        expected = ("name", "tool_call_id") if turn.role == "tool" else ("tool_calls", THOUGHTS)
+        for key in turn.more:
+            if key not in expected and key not in template:
+                notices.warn(f"The chat template does not read the key {key!r} of turns.")
+        # A template that writes a think block of its own would put a second before the content's.
+        inline = re.fullmatch(r"(?s)\s*<think>\n?(.*?)\n?</think>\n*(.*)", turn.content)
+        if inline and self._has_think_block and THOUGHTS in template and turn.role == "assistant":
+            return turn._replace(content=inline[2], more={THOUGHTS: inline[1], **turn.more})
+        return turn
+
+    def _checked(self, chat: Chat, where: str) -> Chat:
+        """Renders the chat with a mark for each text, call and tool, and looks for the marks."""
+        parts: list[str] = []
+
+        def mark(part: str) -> str:
+            parts.append(part)
+            return f"{MARK}{len(parts)}{MARK}"
+
+        def marked(item: dict[str, Any], part: str) -> dict[str, Any]:
+            if "function" in item:
+                return item | {"function": marked(item["function"], part)}
+            return item | {"name": mark(part)}
+
+        tools = chat.tools and [marked(x, ": the chat template cannot show tools") for x in chat.tools]
+        turns = []
+        for number, turn in enumerate(chat.turns, 1):
+            start = f", turn {number}: the chat template"
+            more = {key: value for key, value in turn.more.items() if key != THOUGHTS}
+            if turn.calls:
+                more["tool_calls"] = [marked(x, f"{start} cannot show its tool calls") for x in turn.calls]
+            content = turn.content and mark(f"{start} leaves this {turn.role} turn's text out")
+            turns.append(Turn(turn.role, content, more=more))
+        probe = Chat(tuple(turns), tools, chat.options)
+        if (kind := hash(repr(probe))) not in self._shown:
+            is_answered = bool(turns) and turns[-1].role == "assistant"
+            text = self.ask(probe.with_turns(*turns[:-1]) if is_answered else probe, where)
+            text += self.render(probe, False, where) if is_answered else ""
+            found = set(re.findall(rf"{MARK}(\d+){MARK}", text))
+            for number, part in enumerate(parts, 1):
+                require(str(number) in found, f"{where}{part}. {CURE}")
+            self._shown.add(kind)
+        return chat
+
+
+def characters_of(chat: Chat) -> str:
+    """What a trained tokenizer needs for a chat, beside its turns' content."""
+    more = [*(chat.tools or ()), *(turn.more for turn in chat.turns if turn.more)]
+    markup = f"Tools <think></tool_call> {json.dumps(more, ensure_ascii=False, default=str)}"
+    return PLAIN_CHARACTERS + markup + "".join(x.get(THOUGHTS, "") for x in more) if more else PLAIN_CHARACTERS
 
 
 def plain_template(tokenizer: Tokenizer) -> str:
@@ -149,15 +218,42 @@ def read_template(path: str) -> str:
         return text.read()
 
 
-def _template_of(tokenizer: Tokenizer) -> str:
+def _with_wrapped_tools(chat: Chat) -> Chat:
+    wrapped = [x if "function" in x else {"type": "function", "function": x} for x in chat.tools or ()]
+    return chat._replace(tools=wrapped or None)
+
+
+def _with_calls(chat: Chat, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Chat:
+    turns = (
+        turn._replace(more={**turn.more, "tool_calls": list(map(change, turn.calls))}) if turn.calls else turn
+        for turn in chat.turns
+    )
+    return chat.with_turns(*turns)
+
+
+def _arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
+    return call | {"function": call["function"] | {"arguments": arguments}}
+
+
+def _template_of(tokenizer: Tokenizer, tools: list[Any] | None, today: datetime.datetime | None) -> str:
+    """A tokenizer may have a template of its own for chats with tools."""
     if not tokenizer.has_chat_template:
         return plain_template(tokenizer)
     try:
-        return str(_renderer(tokenizer).get_chat_template())
+        template = str(_renderer(tokenizer).get_chat_template(None, tools))
     except ValueError as error:
-        raise UserError(f"The tokenizer has several chat templates, and none is its default. {_CURE}") from error
+        raise UserError(f"The tokenizer has several chat templates, and none is its default. {CURE}") from error
+    if today is None:
+        return template
+    return _CLOCK.sub(lambda call: json.dumps(today.strftime(call[2])), template)  # transformers takes no clock
 
 
 @functools.lru_cache(maxsize=4)
 def _renderer(tokenizer: Tokenizer) -> Any:
     return tokenizer.to_chat_renderer()
+
+
+@functools.lru_cache(maxsize=2)
+def _escaping(tokenizer: Tokenizer, delimiters: frozenset[str]) -> Tokenizer:
+    return tokenizer.with_escape(ESCAPE, delimiters)

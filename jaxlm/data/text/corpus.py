@@ -19,10 +19,11 @@ from jaxlm.util.cache import cached
 from jaxlm.util.console import Progress
 from jaxlm.util.files import digest, read_json, write_json
 
-CACHE_VERSION = 2  # raise it when the same input would give other files
+CACHE_VERSION = 3  # raise it when the same input would give other files
 # Flat arrays, and where each example ends in them. `labels` is as long as `ids`, or empty.
 _COLUMNS = {"ids": np.int32, "labels": np.int32, "source": np.int32, "ends": np.int64, "source_ends": np.int64}
 _FATES = {
+    "empty turn": "with an empty turn",
     "cut": "cut to the length limit",
     "source cut": "with the source cut to the length limit",
     "split": "split by reply, as the template rewrites earlier turns",

@@ -12,13 +12,15 @@ import numpy as np
 
 from jaxlm.data.options import IGNORED
 from jaxlm.data.read.documents import Document
-from jaxlm.data.text.chat_format import TRAINING_DAY, ChatFormat, reply_mask
+from jaxlm.data.text.chat_format import ESCAPE, TRAINING_DAY, ChatFormat
+from jaxlm.data.text.replies import Pieces, Replies
 from jaxlm.data.text.tokenizer import Tokenizer
 from jaxlm.errors import UserError, require
 from jaxlm.util import notices
 
 CHUNK = 2**16  # characters given to the tokenizer as one text
 CHUNKS_AT_ONCE = 8  # enough for it to use several cores
+_BEYOND_LIMIT = "no target within the length limit"
 # Where a cut leaves the tokens the same, best first: between words, then around a line break.
 _CUTS = [re.compile(x, re.DOTALL) for x in (r".*\S(?= \S)", r".*\S\n(?=\S)", r".*\S(?=\s)")]
 
@@ -148,22 +150,49 @@ class Encoder:
         found = ([next(plain)] if document.chat is None else self._of_chat(document) for document in documents)
         return [[example for example in examples if example is not None] for examples in found]
 
+    def encode_chat(self, form: ChatFormat, pieces: Pieces, where: str) -> tuple[np.ndarray, np.ndarray]:
+        """The ids of an `escaped` chat's text, and which of them are of its replies."""
+        tokenizer = self.tokenizer
+        parts = "".join(pieces).split(ESCAPE)
+        self._encode(parts, [where] * len(parts), [""] * len(parts))  # to check and count characters
+        pieces = [ESCAPE.join(map(tokenizer.without_unseen, x.split(ESCAPE))) for x in pieces]
+        reader = form.escaping_tokenizer if len(parts) > 1 else tokenizer
+        ids, starts, stops = reader.spans("".join(pieces))
+        # A token belongs to the piece that it ends in, so one that begins with a space still counts.
+        ends = np.cumsum([len(piece) for piece in pieces])
+        first, last = np.searchsorted(ends, starts, "right"), np.searchsorted(ends, stops)
+        is_special = np.isin(ids, list(tokenizer.special_ids))
+        return ids, (first % 2 == 1) | ((last % 2 == 1) & ~is_special)
+
     @functools.cached_property
     def _chat_format(self) -> ChatFormat:
         return ChatFormat(self.tokenizer, TRAINING_DAY)
 
+    @functools.cached_property
+    def _replies(self) -> Replies:
+        def fits(prompt: str) -> bool:
+            length = self.limits.length
+            return len(prompt) <= length or len(self.tokenizer.spans(prompt.replace(ESCAPE, ""))[0]) <= length
+
+        return Replies(self._chat_format, fits)
+
     def _of_chat(self, document: Document) -> list[Example | None]:
         self.has_chats = True
-        texts = self._chat_format.for_training(document.chat or (), document.where)
+        chat, where = document.chat, document.where
+        assert chat is not None
+        texts = self._replies.texts(chat, where) if document.weight else []
         if not texts:
-            self.counts["empty" if document.is_empty else "no reply"] += 1
+            self.counts["empty" if document.is_empty else "no reply" if document.weight else "weight 0"] += 1
+        elif any(turn.is_empty and turn.role in ("user", "assistant") for turn in chat.turns):
+            self.counts["empty turn"] += 1
         if len(texts) > 1:
             self.counts["split"] += 1
+            unrendered = sum(x.is_target for x in chat.turns) - sum(len(x) // 2 for x in texts)
+            self.counts[_BEYOND_LIMIT] += unrendered
         examples = []
-        for rendered in texts:
-            (ids,) = self._encode([rendered.text], [document.where], [""])
-            masked = Document(document.where, ids=ids, loss_mask=reply_mask(self.tokenizer, rendered))
-            examples.append(self._example(masked, ids[:0], ids[:0]))
+        for pieces in texts:
+            ids, mask = self.encode_chat(self._chat_format, pieces, where)
+            examples.append(self._example(Document(where, ids=ids, loss_mask=mask), ids[:0], ids[:0]))
         return examples
 
     def _plain(self, documents: Sequence[Document]) -> list[Example | None]:
@@ -209,8 +238,8 @@ class Encoder:
                 notices.warn(f"The tokenizer lacks {amount}, which {fate}: {examples}.")
 
     def _example(self, document: Document, prompt: np.ndarray, text: np.ndarray) -> Example | None:
-        outcome = "empty"
-        if not document.is_empty:
+        outcome = "empty" if document.weight else "weight 0"
+        if document.weight and not document.is_empty:
             build = self._for_encoder_decoder if self.limits.source_length else self._for_decoder
             example, length, was_cut = build(document, prompt, text)
             if length < self.limits.min_tokens:
@@ -220,7 +249,7 @@ class Encoder:
                     self.counts["cut"] += 1
                 return example
             else:
-                outcome = "no target within the length limit" if was_cut else "no target"
+                outcome = _BEYOND_LIMIT if was_cut else "no target"
         self.counts[outcome] += 1
         return None
 

@@ -114,6 +114,6 @@ def _texts(groups: Sequence[Documents]) -> Iterator[str]:
 
 def _texts_of(document: Document, template: str = "") -> Iterator[str]:
     if document.chat is not None:
-        yield chat_format.PLAIN_CHARACTERS + template
+        yield chat_format.characters_of(document.chat) + template
     yield from chunks([document.prompt or ""])
     yield from chunks(document.blocks())
