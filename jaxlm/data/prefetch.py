@@ -1,5 +1,6 @@
 """Runs a generator ahead of its reader, in a thread."""
 
+import atexit
 import collections
 import threading
 from collections.abc import Generator, Iterator
@@ -28,6 +29,7 @@ class Prefetcher(Iterator[T]):
         self._closing = closing
         self._thread = ThreadPoolExecutor(1, "jaxlm-prefetch")
         self._ready = collections.deque(self._thread.submit(next, items) for _ in range(depth))
+        atexit.register(self.close)  # later, the modules that closing needs would be gone
 
     def __next__(self) -> T:
         self._ready.append(self._thread.submit(next, self._items))
@@ -39,6 +41,7 @@ class Prefetcher(Iterator[T]):
         return self._state
 
     def close(self) -> None:
+        atexit.unregister(self.close)
         self._closing.set()
         self._thread.shutdown(cancel_futures=True)
         self._items.close()

@@ -1,6 +1,8 @@
 import contextlib
 import itertools
 import json
+import subprocess
+import sys
 import threading
 
 import datasets
@@ -160,6 +162,21 @@ def test_no_row_of_a_validation_file_in_a_streamed_folder_is_trained_on(tmp_path
     data = streaming(tmp_path, window=2, **keys)
     assert len(data.validation[""]) == 2
     assert set(take(data, 30)[0]) == set(texts[10:])
+
+
+def test_a_stream_that_is_left_open_ends_with_the_process_in_silence(tmp_path):
+    (tmp_path / "a.parquet").write_bytes(parquet(sentences(100) * 20))
+    program = f"""
+import threading
+from jaxlm.data.options import DataConfig
+from jaxlm.data.prefetch import Prefetcher
+from jaxlm.data.read.streams import Position, read_rows
+closing = threading.Event()
+rows = Prefetcher(read_rows(DataConfig(train={str(tmp_path)!r}), Position(), closing), None, 2, closing)
+print(next(rows).cells["text"])
+"""
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
+    assert (ended.returncode, ended.stdout.strip(), ended.stderr) == (0, sentences(1)[0], "")
 
 
 def shards_of(texts, write=jsonl):
