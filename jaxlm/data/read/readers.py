@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 from jaxlm.data.read.chats import is_chat
 from jaxlm.data.read.tables import column_key, table_rows
 from jaxlm.data.read.text_files import BLOCK, format_of, numbered_lines, open_bytes, open_text
-from jaxlm.errors import UserError, first_line
+from jaxlm.errors import UserError, first_line, require
 from jaxlm.util import notices
 
 SEPARATOR = "<|endoftext|>"  # a line that reads this ends a document in a text file
 _SEPARATOR_LINE = re.compile(rf"^[ \t]*{re.escape(SEPARATOR)}[ \t]*$\n?", re.MULTILINE)
+_CONTROL = re.compile("[\0-\7\x0e-\x1a]")  # without white space, escape codes and separators
 TABLES = "A table is known by its extension, such as .jsonl or .csv."
 LONG = 2**22  # characters of one document that are held in memory
 
@@ -56,6 +57,9 @@ def text_blocks(path: Path, encoding: str) -> Iterator[str]:
     """A text file in blocks that end, where they can, with a line."""
     with open_text(path, encoding) as file:
         while block := file.read(BLOCK):
+            sample = block[:4096]
+            is_binary = len(_CONTROL.findall(sample)) > max(len(sample) / 20, 8)
+            require(not is_binary, f"{path} holds binary data, not text.")
             yield block + file.readline(BLOCK)
 
 

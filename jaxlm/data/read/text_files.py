@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import io
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -21,8 +20,6 @@ _SAMPLE = 200_000  # bytes shown to chardet
 _SURE = 0.1  # a few accented letters give chardet less confidence than this, whatever it guesses
 _MARKED = ("UTF-8", "UTF-32-LE", "UTF-32-BE", "UTF-16-LE", "UTF-16-BE")  # longer marks first
 _CURE = "set data.encoding (--encoding)"
-_START = 4096  # bytes or characters by which a file is told to be binary
-_CONTROL = re.compile("[\0-\7\x0e-\x1a]")  # without white space, escape codes and separators
 _NOT_TEXT = {
     (".xlsx", ".xlsm", ".xls", ".ods"): "is a spreadsheet. Save it as CSV",
     (".bin", ".npy", ".npz"): "holds binary data. Give token ids as a table with an input_ids column",
@@ -61,14 +58,11 @@ def open_bytes(path: Path) -> Iterator[Any]:
 def open_text(path: Path, encoding: str = "") -> Iterator[IO[str]]:
     """The file's text, with no byte order mark, and a line feed for every kind of line end."""
     refuse_binary_format(path)
-    named = encoding
-    encoding = named or _detect(path, path.stat().st_ctime_ns, path.stat().st_size)
-    with open_bytes(path) as file:
-        start = file.peek(_START)[:_START].decode(encoding, "replace")
-        is_binary = len(_CONTROL.findall(start)) > max(len(start) / 20, 8)
-        require(not is_binary, f"{path} holds binary data: read as {encoding}, it is not text.")
-        if encoding not in (named, *_MARKED):
+    if not encoding:
+        encoding = _detect(path, path.stat().st_ctime_ns, path.stat().st_size)
+        if encoding not in _MARKED:
             notices.warn(f"{path} is not UTF-8, and is read as {encoding}. If wrong, {_CURE}.")
+    with open_bytes(path) as file:
         try:
             text = io.TextIOWrapper(file, encoding=encoding)
             if text.read(1) != "\ufeff":
@@ -92,7 +86,7 @@ def numbered_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
 @functools.lru_cache(maxsize=4096)
 def _detect(path: Path, *version: int) -> str:
     with open_bytes(path) as file:
-        start = file.peek(_START)[:_START]
+        start = file.peek(4096)[:4096]
         for encoding in _MARKED:
             if start.startswith("\ufeff".encode(encoding)):
                 return encoding
