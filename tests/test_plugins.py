@@ -16,7 +16,7 @@ from jaxlm.testing import check_family
 from tests.helpers import assert_same_run, train_flags
 
 MANUAL = (Path(__file__).parent.parent / "docs/own-code.md").read_text()
-MIXER, FAMILY = re.findall(r"^```python file=\w+.py\n(.*?)^```", MANUAL, re.MULTILINE | re.DOTALL)
+MIXER, FAMILY, _ = re.findall(r"^```python file=\w+.py\n(.*?)^```", MANUAL, re.MULTILINE | re.DOTALL)
 
 
 def forget():

@@ -7,6 +7,7 @@ large products is measured in every round too.
 """
 
 import argparse
+import collections
 import dataclasses
 import json
 import statistics
@@ -161,6 +162,18 @@ def large_products() -> int:
     return PRODUCTS * 2 * len(x) ** 3
 
 
+def timed(workers: dict[str, Worker], rounds: int) -> dict[str, list[float]]:
+    """The side that follows the large products runs slower, so the sides take turns at going first."""
+    seconds: dict[str, list[float]] = {side: [] for side in [*workers, "products"]}
+    order = collections.deque(workers)
+    for _ in range(rounds):
+        turns: dict[str, Step] = {side: workers[side].step for side in order}
+        for side, taken in in_turn(turns | {"products": large_products}, 1).items():
+            seconds[side] += taken
+        order.rotate()
+    return seconds
+
+
 def real_shares(stories: str) -> tuple[float, float]:
     """The share of a batch's slots that hold a target: in our batches, and with one story to a row."""
     from jaxlm.config import freeze, load_config
@@ -202,8 +215,7 @@ def main() -> None:
             losses = [worker.facts["loss"] for worker in workers.values()]
             tolerance = 1e-2 if args.bfloat16 else 1e-3
             check(max(losses) - min(losses) < tolerance, f"the losses of {recipe} differ: {losses}")
-            turns: dict[str, Step] = {side: worker.step for side, worker in workers.items()}
-            seconds = kept[recipe] = in_turn(turns | {"products": large_products}, args.rounds)
+            seconds = kept[recipe] = timed(workers, args.rounds)
             peaks = {side: [worker.finish()] for side, worker in workers.items()}
         rate = product_flops / statistics.median(seconds["products"])
         share = workers["timed"].facts["flops"] / statistics.median(seconds["timed"]) / rate
