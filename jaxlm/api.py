@@ -17,16 +17,17 @@ from jaxlm.data.read import in_memory, sources
 from jaxlm.data.read import tasks as generated_tasks
 from jaxlm.data.read.chats import checked_text, read_chat
 from jaxlm.data.read.documents import Columns
+from jaxlm.data.read.tables import column_key
 from jaxlm.data.text import chat_format
 from jaxlm.data.text.encoding import check_ids
 from jaxlm.decoding.chat import ChatGenerator, ChatMemory
 from jaxlm.decoding.generate import Generator
 from jaxlm.errors import require, suggest
+from jaxlm.evaluation import require_lm_eval
 from jaxlm.evaluation.dataset import evaluate_source, stretched, usual_length
 from jaxlm.evaluation.held_out import RunData
 from jaxlm.evaluation.inside import logits_of, look_inside
 from jaxlm.evaluation.scoring import encode_pairs, score_ids
-from jaxlm.evaluation.tasks import require_installed, run_tasks
 from jaxlm.models import Model, family_name
 from jaxlm.models.hybrid import HybridConfig
 from jaxlm.models.params import Params, params_of
@@ -105,15 +106,22 @@ class LanguageModel:
         return [ids.tolist() for ids in Generator(self._card, self._params, options).ids(inputs)]
 
     def chat(
-        self, messages: Sequence[Mapping[str, Any]] | str, *, show: Callable[[str], None] | None = None, **options: Any
+        self,
+        messages: Sequence[Mapping[str, Any]] | str,
+        *,
+        tools: Sequence[Any] | None = None,
+        template_options: Mapping[str, Any] | None = None,
+        show: Callable[[str], None] | None = None,
+        **options: Any,
     ) -> str:
         """The assistant's reply to dicts of "role" and "content", or to one string from the user.
 
-        The KV cache of the last call is reused. `show` and the `options` are those of `generate`.
+        The chat template gets the `tools` and its own options, such as `enable_thinking`. `show`
+        and the `options` are those of `generate`. The KV cache of the last call is reused.
         """
         given = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         with self._told:
-            chat = read_chat(given, "The chat")
+            chat = read_chat(given, "The chat", tools=tools, template_options=template_options)
             generator = ChatGenerator(self._card, self._params, options, self._chat_memory)
             if not self._card.tokenizer.has_chat_template:
                 notices.warn(chat_format.PLAIN_NOTE)
@@ -138,13 +146,14 @@ class LanguageModel:
         batch_size: int | None = None,
         text_column: str = "",
         input_column: str = "",
-        target_column: str = "",
+        target_column: Sequence[str] | str = "",
         prefix: str | None = None,
         subset: str = "",
         split: str = "",
         max_rows: int = 0,
         encoding: str = "",
         chat: bool | None = None,
+        template_options: Mapping[str, Any] | None = None,
         by_position: bool = False,
         predictions: bool = False,
         **options: Any,
@@ -156,17 +165,17 @@ class LanguageModel:
         adds rouge1, rouge2, rougeL, rougeLsum and predictions.
 
         Args:
+            target_column: with several, the loss is the first's, and ROUGE takes the best of them.
             split: "validation" of a run's training data is the part that it held out.
             chat: take each pair as an exchange of a chat. By default, as in training.
+            template_options: for every chat. They imply `chat`.
             by_position: add loss_by_position, accuracy_by_position and tokens_by_position.
             predictions: add a decoder's too. It writes replies with the generation `options`.
         """
         card, seq2seq = self._card, self.model.is_encoder_decoder
         require(batch_size is None or batch_size > 0, "batch_size must be at least 1.")
-        require(
-            seq2seq or predictions or not options,
-            f"Only an encoder-decoder is evaluated with {', '.join(options)}, unless predictions are asked for.",
-        )
+        targets = [target_column] if isinstance(target_column, str) else target_column or [""]
+        target_column, *references = dict.fromkeys(map(column_key, targets))
         splits = None if isinstance(data, str | os.PathLike) else in_memory.splits_of(data)
         source = os.fspath(data) if splits is None else in_memory.GIVEN_DATA
         is_task = generated_tasks.is_task(source)
@@ -190,7 +199,7 @@ class LanguageModel:
             "subset": subset,
             "split": split,
             "encoding": encoding,
-            "chat": card.usage.chat if chat is None else chat,
+            "chat": _uses_template(chat, template_options, card.usage.chat),
         }
         config = schema.build(DataConfig, keys, "data.")
         usual = [text_column] if text_column and not seq2seq else card.usage.columns
@@ -198,7 +207,7 @@ class LanguageModel:
             card,
             self._params,
             config,
-            dataclasses.replace(Columns.of(config, seq2seq), usual=tuple(usual)),
+            dataclasses.replace(Columns.of(config, seq2seq), usual=tuple(usual), also=tuple(references)),
             run=self._run_data(),
             batch_size=batch_size,
             carry_state=card.usage.carry_state and seq_len is None,
@@ -206,6 +215,7 @@ class LanguageModel:
             by_position=by_position,
             with_predictions=predictions,
             splits=splits,
+            template_options=template_options,
         )
 
     def evaluate_tasks(
@@ -232,15 +242,15 @@ class LanguageModel:
         names = [name.strip() for name in schema.convert(tasks, tuple[str, ...], "tasks")]
         require(not self.model.is_encoder_decoder, "Tasks are for decoders, and this is an encoder-decoder.")
         require(seq_len is None or seq_len > 0, "seq_len must be at least 1.")
-        chat = _uses_template(chat, template_options, False)
-        require_installed()
+        require_lm_eval()
         from jaxlm.evaluation.lm_eval import Harness
+        from jaxlm.evaluation.tasks import run_tasks
 
         model = Harness(
             self._card,
             self._params,
             seq_len=seq_len,
-            chat=chat,
+            chat=_uses_template(chat, template_options, False),
             template_options=template_options or {},
             think_end_token=think_end_token,
             options=options,
@@ -251,7 +261,6 @@ class LanguageModel:
             include_path=None if include_path is None else Path(include_path).expanduser(),
             num_fewshot=num_fewshot,
             max_rows=max_rows,
-            chat=chat,
         )
 
     def save(self, folder: PathLike, *, for_transformers: bool = False, dtype: str = "float32") -> None:

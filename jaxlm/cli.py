@@ -153,7 +153,7 @@ def template_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def print_json(values: Mapping[str, Any]) -> None:
-    print(json.dumps(finite(values)), flush=True)
+    print(json.dumps(finite(values), default=str), flush=True)
 
 
 @contextlib.contextmanager

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 from jaxlm import cli
 from jaxlm.data.read import sources
 from jaxlm.errors import require
+from jaxlm.evaluation import require_lm_eval
 from jaxlm.util import notices, process
 from jaxlm.util.console import log, table
-from jaxlm.util.files import write_text
+from jaxlm.util.files import finite, write_text
 
 if TYPE_CHECKING:
     from jaxlm.api import LanguageModel
@@ -25,7 +26,7 @@ _DATA_FLAGS = {
     "batch_size": (int, "Rows at once. It does not change the results."),
     "text_column": (str, "The column of plain text. By default, as in training."),
     "input_column": (str, "The column of prompts or sources."),
-    "target_column": (str, "The column of completions or targets."),
+    "target_column": (str, "The column of completions or targets. Repeat it for more references of ROUGE."),
     "prefix": (str, "Put before each prompt or source. By default, as in training."),
     "subset": (str, "The configuration of a Hub data set."),
     "split": (str, "By default validation, test or train. A run's validation is what it held out."),
@@ -43,7 +44,8 @@ def _parser() -> cli.Parser:
     parser.add_loading_options()
     add("--data", help="A file, glob, folder, saved or Hub data set, built-in corpus or task.")
     for name, (kind, meaning) in _DATA_FLAGS.items():
-        add(f"--{name}", type=kind, metavar="N" if kind is int else "X", help=meaning)
+        action = "append" if name == "target_column" else "store"
+        add(f"--{name}", action=action, type=kind, metavar="N" if kind is int else "X", help=meaning)
     add("--predictions", type=cli.path, metavar="FILE", help="Write the model's answers as JSONL.")
     parser.add_switch("--by_position", "Also score each position. With --seq_len, beyond the trained length too.")
     add("--tasks", metavar="A,B", help="Tasks of lm-eval, in place of --data. Needs the `eval` extra.")
@@ -78,8 +80,9 @@ def main(argv: Sequence[str]) -> None:
     else:
         given |= {"by_position": args.by_position, "predictions": bool(args.predictions)}
         result = lm.evaluate(args.data, **given)
-        lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in result.pop("predictions", []))
+        rows = finite(result.pop("predictions", []))
         if args.predictions:
+            lines = (json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
             write_text(args.predictions, "".join(lines))
     if args.json:
         cli.print_json(result)
@@ -107,9 +110,7 @@ def _check_task_flags(args: argparse.Namespace, given: Collection[str]) -> None:
     require(not args.by_position, "--by_position needs --data.")
     for name in (name for name in _DATA_FLAGS if name not in _SHARED_FLAGS):
         require(name not in given, f"--{name} needs --data. A task has its own.")
-    from jaxlm.evaluation.tasks import require_installed
-
-    require_installed()
+    require_lm_eval()
 
 
 def _load(args: argparse.Namespace, options: dict[str, Any]) -> "LanguageModel":

@@ -183,7 +183,8 @@ def test_generate_reads_standard_input_and_prints_json(trained, monkeypatch, cap
     assert generate.main([f"--model={trained}", "--input=-", "--json", *flags]) == 0
     options = {"do_sample": True, "seed": 3, "top_k": 5, "num_return_sequences": 2, "stop_strings": [".", "t"]}
     texts = jaxlm.load(trained).generate(["the", "a cat "], **options)
-    expected = [{"prompt": prompt, "text": text} for prompt, text in zip(["the", "the", "a cat ", "a cat "], texts)]
+    rows = [{"row": 1, "prompt": "the"}] * 2 + [{"row": 2, "prompt": "a cat "}] * 2
+    expected = [row | {"text": text} for row, text in zip(rows, texts)]
     assert [json.loads(line) for line in capsys.readouterr().out.splitlines()] == expected
 
 

@@ -10,11 +10,11 @@ from jaxlm.data.batch import Shape
 from jaxlm.data.options import DataConfig
 from jaxlm.data.packing import evaluation_batches
 from jaxlm.data.read import sources
-from jaxlm.data.read.documents import Columns, Documents
+from jaxlm.data.read.documents import Columns, Document, Documents
 from jaxlm.data.read.folders import canonical_split
 from jaxlm.data.text import chat_format
 from jaxlm.data.text.corpus import Corpus
-from jaxlm.errors import UserError
+from jaxlm.errors import UserError, require
 from jaxlm.evaluation import predictions, rouge
 from jaxlm.evaluation.held_out import RunData, Splits
 from jaxlm.evaluation.measure import ACCELERATOR_BATCH_TOKENS, carried_batches, measure, scorer
@@ -61,13 +61,20 @@ def evaluate_source(
     by_position: bool,
     with_predictions: bool,
     splits: Splits | None,
+    template_options: Mapping[str, Any] | None,
 ) -> dict[str, Any]:
-    """Scores `config.train`, or `splits`. `run` made the model, and `options` are for generating."""
+    """Scores `config.train`, or `splits`. `run` made the model, and `options` are for generating.
+
+    `columns.also` hold more references, for ROUGE.
+    """
     model = card.blueprint.abstract
     limits = card.limits(config.seq_len, config.target_len, skip_unseen=True)
     with notices.Notices() as heard:
         documents = _documents(card, config, columns, run, splits)
+        if template_options:
+            documents = _with_options(documents, template_options)
         corpus = Corpus.of(documents, card.tokenizer, limits)
+    require(corpus.has_chats or not template_options, f"{corpus.name} has no chats to give a template's options to.")
     if corpus.has_chats and not card.tokenizer.has_chat_template:
         heard.remarks.append(chat_format.PLAIN_NOTE)
     for line in (f"Evaluating on {corpus.name}: {corpus.describe()}", *heard.remarks):
@@ -76,12 +83,17 @@ def evaluate_source(
     shape = Shape(limits.length, limits.source_length)
     written: dict[str, Any] = {}
     rows = batch_size or DEFAULT_ROWS
-    if model.is_encoder_decoder:
-        with heard:
-            found = rouge.predict(card, params, documents, limits, {"batch_size": rows, **options})
-        written = rouge.rouge(found) | {"predictions": found}
-    elif with_predictions:
-        written = {"predictions": predictions.predict(card, params, corpus, shape, rows, options)}
+    has_rouge = model.is_encoder_decoder or bool(columns.also)
+    generates = has_rouge or (with_predictions and corpus.has_pairs and not corpus.is_generated)
+    unused = f"{', '.join(options)} would have no use: only predictions for pairs and chats are generated."
+    require(generates or not options, unused)
+    with heard:
+        if generates:
+            options = {"batch_size": rows, **options}
+            lines = predictions.written(card, params, documents.read(), limits, options, columns.also)
+            written = (rouge.rouge(lines) if has_rouge else {}) | {"predictions": lines}
+        elif with_predictions:
+            written = {"predictions": predictions.top_tokens(card, params, documents, corpus, limits)}
 
     if batch_size is None and kernels.platform() != "cpu":
         rows = max(ACCELERATOR_BATCH_TOKENS // (shape.length + shape.source_length), 1)
@@ -89,6 +101,17 @@ def evaluate_source(
     if corpus.unseen_characters:
         result["unseen_characters"] = corpus.unseen_characters
     return result if model.is_causal else result | {"non_causal": True}
+
+
+def _with_options(documents: Documents, options: Mapping[str, Any]) -> Documents:
+    """The template's options win over those of a row."""
+
+    def changed(document: Document) -> Document:
+        if (chat := document.chat) is None:
+            return document
+        return document._replace(chat=chat._replace(options={**chat.options, **options}))
+
+    return documents.part(documents.name, repr(options), lambda: map(changed, documents.read()))
 
 
 def _scores(
@@ -142,6 +165,9 @@ def _documents(
                 f"{spec} has no split {split!r}. Only a workdir knows which part its run held out: "
                 "give the workdir as the model."
             )
+        own = Columns.of(run.config, columns.pairs_only)
+        is_own = columns.text in ("text", own.text) and columns.target in ("", own.target)
+        require(is_own and columns.input in ("", own.input), "The part that a run held out is read from its columns.")
         return run.held_out(spec, card, given, config.max_rows)
     source = sources.choose_for_scoring(splits, spec, split, "--split")
     if run and not (split or given) and run.trained_on(spec, source):

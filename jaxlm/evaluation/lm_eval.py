@@ -40,7 +40,7 @@ class Harness(TemplateLM):
         self._window = card.limits(self._max_length or DEFAULT_MAX_LENGTH).length
         limits = Limits(card.blueprint.config.vocab_size, self._window, skip_unseen=True)
         self.encoder = Encoder(card.tokenizer, limits)
-        self._template_options = template_options
+        self.is_chat, self._template_options = chat, template_options
         self._think_end = think_end_token
         self._gap = ""  # between a prompt and its reply
         if chat:

@@ -67,24 +67,27 @@ def start_id(card: Card) -> int:
 
 def score_ids(blueprint: Blueprint, params: Params, pairs: Sequence[Pair]) -> list[Score]:
     """A decoder that has too few positions for a pair sees the latest tokens that fit."""
-    blueprint = blueprint.with_default_kernels()
     if not blueprint.abstract.is_causal:
         notices.warn("These scores are non-causal: the model's router reads the text that it is scored on.")
     owned = [(i, piece) for i, pair in enumerate(pairs) for piece in _pieces(blueprint, *pair)]
-    owned.sort(key=lambda x: -sum(x[1].size))
-    batches = _batches(blueprint, [piece for _, piece in owned])
-    started = ((chosen, target_scores(blueprint, params, batch)) for chosen, batch in batches)
-
     sums, all_greedy = np.zeros(len(pairs)), np.ones(len(pairs), bool)
-    with Progress("Scoring", len(owned), "texts") as progress:
-        for chosen, chunks in one_ahead(started):
-            counts = [(owned[j][1].targets != IGNORED).sum() for j in chosen]
-            owners = np.repeat([owned[j][0] for j in chosen], counts)
-            scores = TargetScores.read(chunks, len(owners))
-            np.add.at(sums, owners, scores.log_probability)
-            np.logical_and.at(all_greedy, owners, scores.top == scores.target)
-            progress.advance(len(chosen))
+    for (i, _), scores in zip(owned, score_pieces(blueprint, params, [piece for _, piece in owned])):
+        sums[i] += scores.log_probability.sum(dtype=np.float64)
+        all_greedy[i] &= np.array_equal(scores.top, scores.target)
     return list(map(Score, sums.tolist(), all_greedy.tolist()))
+
+
+def score_pieces(blueprint: Blueprint, params: Params, pieces: Sequence[Piece]) -> list["TargetScores"]:
+    blueprint = blueprint.with_default_kernels()
+    started = ((chosen, target_scores(blueprint, params, x)) for chosen, x in _batches(blueprint, pieces))
+    found = {}
+    with Progress("Scoring", len(pieces), "texts") as progress:
+        for chosen, chunks in one_ahead(started):
+            ends = np.cumsum([(pieces[i].targets != IGNORED).sum() for i in chosen])
+            parts = (np.split(values, ends) for values in TargetScores.read(chunks))
+            found.update(zip(chosen, map(TargetScores, *parts)))
+            progress.advance(len(chosen))
+    return [found[i] for i in range(len(pieces))]
 
 
 def _pieces(blueprint: Blueprint, prompt: np.ndarray, completion: np.ndarray) -> Iterator[Piece]:
@@ -110,9 +113,10 @@ def _pieces(blueprint: Blueprint, prompt: np.ndarray, completion: np.ndarray) ->
         yield Piece(ids[start : stop - 1], targets, source)
 
 
-def _batches(blueprint: Blueprint, pieces: list[Piece]) -> Iterator[tuple[list[int], Batch]]:
-    """`pieces` are the longest first. Yields each batch with its pieces' indices, as they lie."""
-    model, sizes = blueprint.abstract, [piece.size for piece in pieces]
+def _batches(blueprint: Blueprint, pieces: Sequence[Piece]) -> Iterator[tuple[list[int], Batch]]:
+    """Yields each batch with its pieces' indices, as they lie."""
+    order = sorted(range(len(pieces)), key=lambda i: -sum(pieces[i].size))
+    model, sizes = blueprint.abstract, [pieces[i].size for i in order]
 
     def room(length: int) -> int:
         return min(power_of_two_from(max(length, 16)), model.max_positions or 2**31)
@@ -126,7 +130,7 @@ def _batches(blueprint: Blueprint, pieces: list[Piece]) -> Iterator[tuple[list[i
     count = max(tokens // (shape.length + shape.source_length), 1)
     count = min(count, power_of_two_from(len(rows)))
     for at in range(0, len(rows), count):
-        chosen = rows[at : at + count]
+        chosen = [[order[i] for i in row] for row in rows[at : at + count]]
         batch = collate([[pieces[i] for i in row] for row in chosen], (count,), shape)
         yield list(itertools.chain(*chosen)), batch
 
@@ -139,9 +143,9 @@ class TargetScores(NamedTuple):
     top: Array  # the likeliest token
 
     @classmethod
-    def read(cls, chunks: list["TargetScores"], count: int) -> "TargetScores":
-        """Waits for what `target_scores` started, and joins it on the host."""
-        return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *jax.device_get(chunks))
+    def read(cls, chunks: list["TargetScores"]) -> "TargetScores":
+        """Waits for what `target_scores` started, and joins it on the host. Padding is at the end."""
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *jax.device_get(chunks))
 
 
 def target_scores(blueprint: Blueprint, params: Params, batch: Batch) -> list[TargetScores]:

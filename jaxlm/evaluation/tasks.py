@@ -1,42 +1,33 @@
-"""Standard scores, from the tasks of lm-eval."""
+"""Standard scores, from the tasks of lm-eval. Importing this needs the `eval` extra."""
 
 import contextlib
-import importlib.util
 import os
 import random
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from lm_eval import defaults, evaluate
+from lm_eval.tasks import TaskManager
 
 from jaxlm.errors import UserError, first_line, require, suggest
+from jaxlm.evaluation.lm_eval import Harness
 from jaxlm.util import hub, notices
-
-if TYPE_CHECKING:
-    from jaxlm.evaluation.lm_eval import Harness
 
 _NO_FORK = "DISABLE_MULTIPROC"
 
 
-def require_installed() -> None:
-    require(importlib.util.find_spec("lm_eval"), "Tasks need lm-eval. Install jaxlm's `eval` extra.")
-
-
 def run_tasks(
-    model: "Harness",
+    model: Harness,
     names: Sequence[str],
     *,
     include_path: Path | None,
     num_fewshot: int | None,
     max_rows: int,
-    chat: bool,
 ) -> dict[str, dict[str, Any]]:
     """Each task's metrics. A filter is part of a metric's name: `exact_match,strict-match`."""
-    # Not `simple_evaluate`, which runs git and lists the installed packages for its report.
-    from lm_eval import defaults, evaluate
-
     require(names, "No task is named.")
     require(min(max_rows, num_fewshot or 0) >= 0, "max_rows and num_fewshot must not be negative.")
     manager = _manager(names, include_path)
@@ -48,11 +39,12 @@ def run_tasks(
                 keeps_own = num_fewshot is None or own == 0  # a task may forbid examples
                 task.set_config("num_fewshot", (own or 0) if keeps_own else num_fewshot)
                 task.set_fewshot_seed(defaults.DEFAULT_OTHER_SEED)
+            # Not `simple_evaluate`, which runs git and lists the installed packages for its report.
             outcome = evaluate(
                 lm=model,
                 task_dict=loaded,
                 limit=max_rows or None,
-                apply_chat_template=chat,
+                apply_chat_template=model.is_chat,
                 fewshot_as_multiturn=True,
                 log_samples=False,
                 bootstrap_iters=1000,
@@ -74,8 +66,6 @@ def _process_for_lm_eval() -> Iterator[None]:
 
     It also keeps the bootstrap from forking, which is unsafe beside JAX's threads.
     """
-    from lm_eval import defaults
-
     plain, of_numpy = random.getstate(), np.random.get_state()
     random.seed(defaults.DEFAULT_RANDOM_SEED)
     np.random.seed(defaults.DEFAULT_OTHER_SEED)
@@ -91,8 +81,6 @@ def _process_for_lm_eval() -> Iterator[None]:
 
 
 def _manager(names: Sequence[str], include_path: Path | None) -> Any:
-    from lm_eval.tasks import TaskManager
-
     folder = None if include_path is None else str(include_path)
     if include_path is not None:  # listing lm-eval's own thousands of tasks takes many seconds
         require(include_path.is_dir(), f"There is no folder of tasks at {folder}.")

@@ -12,7 +12,7 @@ from jaxlm.data.batch import Batch
 from jaxlm.data.packing import evaluation_batches
 from jaxlm.data.text.corpus import Corpus
 from jaxlm.decoding.generate import Generator
-from jaxlm.evaluation import rouge
+from jaxlm.evaluation import predictions, rouge
 from jaxlm.evaluation.measure import Totals, carried_batches, measure
 from jaxlm.models.base import State
 from jaxlm.models.params import Blueprint, Params
@@ -57,7 +57,8 @@ class Validator:
             most = ceil_div(train.rouge_rows, len(data.validation))
             with quiet():
                 for documents in data.splits.validation.values():
-                    rows += rouge.predict(card, params, documents, data.limits, {}, most)
+                    first = itertools.islice((x for x in documents.read() if not x.is_empty), most)
+                    rows += predictions.written(card, params, first, data.limits, {})
             metrics |= rouge.rouge(rows)
         if data.validation:
             metrics = overall.means() | {"tokens": overall.tokens} | metrics

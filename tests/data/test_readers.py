@@ -103,8 +103,8 @@ def test_a_broken_file_is_reported_by_place(name, content, message, tmp_path):
 def test_prompts_come_from_lines_or_a_column(tmp_path):
     (tmp_path / "a.txt").write_text("Query: \n\nsecond\n")
     (tmp_path / "a.csv").write_text(table(TEXTS, header=("id", "question")))
-    assert read_prompts(str(tmp_path / "a.txt")) == ["Query: ", "second"]
-    assert read_prompts(str(tmp_path / "a.csv"), "question") == TEXTS
+    assert [x.text for x in read_prompts(str(tmp_path / "a.txt"))] == ["Query: ", "", "second"]
+    assert [x.text for x in read_prompts(str(tmp_path / "a.csv"), "question")] == TEXTS
 
 
 @pytest.mark.parametrize(("name", "least"), [("prose", 1_500_000), ("code", 5_000_000), ("docstrings", 400_000)])
@@ -116,13 +116,13 @@ def test_built_in_corpora_are_large_and_have_no_repeats(name, least):
 
 def test_prompts_are_the_text_and_not_a_note_of_its_source(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"source": "wiki", "text": "the cat"}')
-    assert read_prompts(str(tmp_path / "a.jsonl")) == ["the cat"]
+    assert [x.text for x in read_prompts(str(tmp_path / "a.jsonl"))] == ["the cat"]
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
 def test_standard_input_is_a_table_if_a_column_is_named(name, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(FILES[name].encode())))
-    assert read_prompts("-", "text") == TEXTS
+    assert [x.text for x in read_prompts("-", "text")] == TEXTS
 
 
 def test_options_that_plain_text_cannot_honour_are_not_passed_over(tmp_path, capsys):

@@ -94,7 +94,7 @@ def test_a_spreadsheet_is_to_be_saved_as_csv(name, tmp_path):
 
 def test_a_named_encoding_settles_the_doubt(tmp_path, capsys):
     (path := tmp_path / "a.csv").write_bytes("text\nда\n".encode("cp866"))
-    assert read(path, encoding="cp866") == read_prompts(str(path), encoding="cp866") == ["да"]
+    assert read(path, encoding="cp866") == [x.text for x in read_prompts(str(path), encoding="cp866")] == ["да"]
     assert not capsys.readouterr().err
     with pytest.raises(UserError, match=r"line 2: bytes that are not utf-8.*data\.encoding"):
         read(path, encoding="utf-8")

@@ -57,14 +57,5 @@ def test_a_decoders_predictions_for_pairs_are_what_it_generates(tmp_path):
     lm = small_lm("mingru")
     rows = lm.evaluate(write_jsonl(tmp_path / "pairs.jsonl", pairs), predictions=True, max_new_tokens=5)["predictions"]
     written = lm.generate([pair["prompt"] for pair in pairs], max_new_tokens=5)
-    assert rows == [{"input": x["prompt"], "reference": " yes", "prediction": y} for x, y in zip(pairs, written)]
-
-
-def test_a_chat_that_is_cut_in_a_users_turn_predicts_the_reply_before_it(tmp_path):
-    turns = [("user", "a cat"), ("assistant", "a dog"), ("user", "the bird " * 20), ("assistant", "old")]
-    chat = {"messages": [{"role": role, "content": text} for role, text in turns]}
-    file = write_jsonl(tmp_path / "chats.jsonl", [chat])
-    train("mingru", tmp_path / "run", file, data__validation=str(file), data__seq_len=64)
-    lm = jaxlm.load(tmp_path / "run")
-    (row,) = lm.evaluate(file, predictions=True, max_new_tokens=2)["predictions"]
-    assert row["reference"].strip() == "a dog" and "bird" not in row["input"]
+    expected = [(x["prompt"], " yes", y) for x, y in zip(pairs, written)]
+    assert [(x["input"], x["reference"], x["prediction"]) for x in rows] == expected

@@ -41,5 +41,6 @@ def test_predictions_are_scored_against_whole_references(tmp_path):
     outputs = lm.generate(sources, max_new_tokens=12)
     path = write_jsonl(tmp_path / "a.jsonl", [{"q": q, "a": a} for q, a in zip(sources, outputs)])
     result = lm.evaluate(path, input_column="q", target_column="a", target_len=4, max_new_tokens=12)
-    assert result["predictions"] == [{"input": q, "reference": a, "prediction": a} for q, a in zip(sources, outputs)]
+    lines = [(x["input"], x["reference"], x["prediction"]) for x in result["predictions"]]
+    assert lines == list(zip(sources, outputs, outputs))
     assert (result["rouge1"], result["tokens"]) == (100, 8)

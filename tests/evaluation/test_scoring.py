@@ -83,12 +83,12 @@ def test_local_tasks_of_every_kind(tmp_path, capsys):
     assert "--split needs --data" in capsys.readouterr().err
 
 
-def test_under_a_chat_template_a_tasks_answer_has_the_tokens_of_a_reply():
+def test_under_the_default_template_a_tasks_answer_has_the_tokens_of_a_reply():
     pytest.importorskip("lm_eval")
     from jaxlm.evaluation.lm_eval import Harness
 
     tokenizer = Tokenizer.from_transformers(chat_tokenizer(None))
     card = dataclasses.replace(small_card("mingru", vocab_size=300), tokenizer=tokenizer)
-    harness = Harness(card, {}, 64, chat=True, options={})
+    harness = Harness(card, {}, seq_len=64, chat=True, template_options={}, think_end_token=None, options={})
     _, answer = harness._encode_pair(harness.apply_chat_template([{"role": "user", "content": "a"}]), "cat")
     assert tokenizer.decode(answer) == " cat"

@@ -3,8 +3,9 @@
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from jaxlm.data.options import check_encoding
 from jaxlm.data.read import readers, sources
@@ -18,8 +19,24 @@ from jaxlm.util.console import log
 USUAL_COLUMNS = ("prompt", "input", "text", "source", "content")
 
 
-def read_prompts(spec: str, column: str = "", encoding: str = "") -> list[str]:
-    """A text's lines or documents, or one column of a table. "-" is standard input."""
+class Prompt(NamedTuple):
+    text: str
+    others: dict[str, Any]  # the rest of its row
+
+
+def with_row(line: Mapping[str, Any], number: int, others: Mapping[str, Any]) -> dict[str, Any]:
+    """A line of output, with what joins it to its input. A column whose name is taken gains a `_`."""
+    joined = {"row": number, **line}
+    for name, value in others.items():
+        while name in joined:
+            name += "_"
+        if value is not ...:  # which stands for a data set's image or sound
+            joined[name] = value
+    return joined
+
+
+def read_prompts(spec: str, column: str = "", encoding: str = "") -> list[Prompt]:
+    """A text's lines or documents, or a table's rows, empty ones too. "-" is standard input."""
     check_encoding(encoding)
     with notices.Notices() as heard, tempfile.TemporaryDirectory() as folder:
         if spec == "-":
@@ -42,24 +59,25 @@ def _save_input(folder: Path, is_table: bool, encoding: str) -> Path:
     return path.rename(path.with_suffix(".json" if is_json else ".csv"))
 
 
-def _read(spec: str, name: str, column: str, encoding: str) -> list[str]:
+def _read(spec: str, name: str, column: str, encoding: str) -> list[Prompt]:
     source = sources.scoring_split(spec, encoding=encoding)
     problem = f"{name} is plain text, which has no column {column!r}. {readers.TABLES}"
     require(not (column and source.blocks), problem)
-    found = list(_prompts(source, (column_key(column),) if column else USUAL_COLUMNS))
-    prompts = [prompt for prompt in found if prompt.strip()]
-    require(prompts, f"{name} holds no prompts.")
-    if len(prompts) < len(found):
-        log.info(f"Skipped {len(found) - len(prompts)} empty rows of {name}.")
+    prompts = list(_prompts(source, (column_key(column),) if column else USUAL_COLUMNS))
+    empty = sum(not prompt.text.strip() for prompt in prompts)
+    require(empty < len(prompts), f"{name} holds no prompts.")
+    if empty:
+        log.info(f"Nothing is written for {empty:,} empty rows of {name}.")
     return prompts
 
 
-def _prompts(source: sources.Source, columns: tuple[str, ...]) -> Iterator[str]:
+def _prompts(source: sources.Source, columns: tuple[str, ...]) -> Iterator[Prompt]:
     by_line = source.blocks is not None and not readers.has_separator(source.blocks())
     for row in source.rows(columns):
         if isinstance(row.cells, str):
             text = "".join([*(row.opening or ()), row.cells])
-            yield from text.removesuffix("\n").split("\n") if by_line else [text]
+            texts = text.removesuffix("\n").split("\n") if by_line else [text]
+            yield from (Prompt(text, {}) for text in texts)
             continue
         cells = {column_key(name): value for name, value in row.cells.items()}
         column = next((name for name in columns if name in cells), None)
@@ -67,4 +85,5 @@ def _prompts(source: sources.Source, columns: tuple[str, ...]) -> Iterator[str]:
             names = ", ".join(map(repr, row.cells))
             problem = f"no column {columns[0]!r}. Its columns are {names}"
             raise UserError(f"{row.where}: {problem}. Set --input_column.")
-        yield cell_text(cells, column, row.where)
+        others = {name: x for name, x in row.cells.items() if column_key(name) != column}
+        yield Prompt(cell_text(cells, column, row.where), others)
