@@ -116,7 +116,7 @@ class Harness(TemplateLM):
     def _answers(self, contexts: list[str], options: dict[str, Any]) -> list[str]:
         generator = Generator(self._card, self._params, options)
         generator.stops_may_begin_in_prompt = False
-        most, stops = options["max_new_tokens"], list(generator.options.stop_strings)
+        most, stops = generator.options.new_token_range(0)[1], list(generator.options.stop_strings)
         prompts = [self._fitted(self.tok_encode(context), most) for context in contexts]
         written = generator.ids(prompts)
 
@@ -156,7 +156,7 @@ class Harness(TemplateLM):
         options = dict(normalize_gen_kwargs(task))
         options["stop_strings"] = list(filter(None, options.pop("until")))
         options["max_new_tokens"] = options.pop("max_gen_toks")
-        if not options["do_sample"] or not options.get("temperature"):
+        if not options["do_sample"] or options.get("temperature") == 0:
             for name in ("temperature", "top_k", "top_p"):
                 options.pop(name, None)
             options["do_sample"] = False

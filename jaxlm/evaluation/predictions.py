@@ -97,8 +97,8 @@ def _generator(card: Card, params: Params, limits: Limits, options: Mapping[str,
     defaults: dict[str, Any] = {"eos_token_id": ends_of_turn(card)} if is_chat else {}
     trained = trained_limits(card)
     keeps_own = _has_length(card.generation) if trained is None else trained.length == limits.length
-    if not (keeps_own or _has_length(options)) and (is_chat or limits.source_length):
-        defaults["max_new_tokens"] = REPLY_TOKENS if is_chat else limits.length
+    if not (keeps_own or _has_length(options)):
+        defaults["max_new_tokens"] = limits.length if limits.source_length else REPLY_TOKENS
     generator = Generator(card, params, {**defaults, **options})
     is_single = generator.options.num_return_sequences == 1
     require(is_single, "There is one prediction a row: num_return_sequences=1.")
