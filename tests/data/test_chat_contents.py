@@ -110,13 +110,15 @@ def test_tools_calls_and_results_reach_the_template_in_every_usual_shape(rows, n
     assert replies(example) == '[feed {"pet": "猫", "at": null}]<|end|>Fed.<|end|>'
 
 
-def test_the_nulls_that_arrow_fills_in_are_not_part_of_a_call_or_a_tool(tmp_path):
+@pytest.mark.parametrize("as_pairs", [False, True])
+def test_the_nulls_that_arrow_fills_in_are_not_part_of_a_call_or_a_tool(as_pairs, tmp_path):
     rows = []
     for name, key in [("feed", "pet"), ("walk", "park")]:
         call = wrapped({"name": name, "arguments": {key: "a"}})
         tools = [wrapped(schema(name, **{key: "string"}))]
         rows.append({"messages": [user("Go."), reply("", tool_calls=[call])], "tools": tools})
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    pairs = [{"prompt": x["messages"][:1], "completion": x["messages"][1:], "tools": x["tools"]} for x in rows]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(pairs if as_pairs else rows), tmp_path / "a.parquet")
     documents = Documents.of(sources.scoring_split(str(tmp_path / "a.parquet")), Columns.of(DataConfig(), False))
     theirs = chat_tokenizer(TOOLS)
     corpus = Corpus.of(documents, Tokenizer.from_transformers(theirs), Limits(300, 400))
@@ -240,8 +242,10 @@ HISTORY = [user("A fish?"), reply("A bus.")]
         (as_csv([{"talk": EXCHANGE}], repr), {"name": "a.csv", "text_column": "talk"}),
         ([{"prompt": [*HISTORY, EXCHANGE[0]], "completion": "A cat."}], {}),
         ([{"prompt": "A pet?", "completion": EXCHANGE}], {}),
+        ([{"messages": EXCHANGE, "instruction": "A pet?"}], {}),
+        ([{"messages": EXCHANGE, "context": "Pets"}], {"text_column": "messages"}),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_only_the_reply_that_is_meant_is_trained_on(rows, options, corpus_of):
     (example,) = corpus_of(rows, **options)
@@ -288,9 +292,11 @@ PAIR = {"prompt": "A pet?", "completion": "A cat."}
         (PAIR | {"system": "Be brief."}, "'system'. Set data.chat"),
         ({"instruction": "Name one.", "input": "A pet?", "target": "A cat."}, "lack the column 'instruction'"),
         ({"prompt": "A pet?", "messages": EXCHANGE[1:]}, "lack the column 'prompt'"),
+        ({"messages": EXCHANGE, "images": ["cat.png"]}, "lack the column 'images'"),
+        ({"messages": [EXCHANGE[0], {"role": "asistant", "content": "A cat."}]}, "unknown role"),
         (EXCHANGE[0], "single turn"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_column_that_would_change_the_meaning_is_refused_if_it_is_not_used(row, message, corpus_of):
     with pytest.raises(UserError, match=message):
@@ -299,6 +305,7 @@ def test_a_column_that_would_change_the_meaning_is_refused_if_it_is_not_used(row
 
 def test_a_plain_corpus_may_have_any_label_and_a_pair_of_weight_zero_is_counted(corpus_of):
     assert len(corpus_of([{"text": "the cat", "label": 0, "weight": 4.2, "chosen": "a"}])) == 1
+    assert not corpus_of([{"text": '[{"name": "Ann", "role": "user"}]'}]).has_chats
     assert corpus_of([PAIR, PAIR | {"weight": False}]).counts == {"weight 0": 1}
 
 

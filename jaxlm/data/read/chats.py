@@ -10,7 +10,7 @@ from jaxlm.errors import UserError, require
 
 ROLES = {  # other names for system, user, assistant and tool
     "human": "user",
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant"),
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
 }
 THOUGHTS = "reasoning_content"  # transformers gives it to templates under its other names too
@@ -19,7 +19,9 @@ _THOUGHT_KEYS = (THOUGHTS, "thinking", "reasoning")
 _CALL_ROLES = ("function_call", "tool_call")  # whose content is the call, as JSON
 _SPELLINGS = (("role", "content"), ("from", "value"))
 _SHAPE = 'a chat should be a list of turns such as {"role": "user", "content": "Hello"}'
-_TURN_IN_TEXT = re.compile(r"""["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)["']""", re.I)
+_ROLE_IN_TEXT = re.compile(r"""(?i)["'](role|from)["']\s*:\s*["'](user|human|assistant|gpt)["']""")
+_CONTENT_IN_TEXT = re.compile(r"""["'](content|value|tool_calls)["']\s*:""")
+_THINK_BLOCK = re.compile(r"(?s)(\s*<think>.*?</think>\s*)?(.*)")
 
 
 class Turn(NamedTuple):
@@ -54,19 +56,26 @@ def is_chat(value: Any) -> bool:
     """Whether a cell looks like a list of turns or, as in a CSV file, holds one as text."""
     if isinstance(value, str):
         is_list = re.match(r"\s*\[\s*\{", value) and value.rstrip().endswith("]")
-        return bool(is_list and _TURN_IN_TEXT.search(value))
+        return bool(is_list and _ROLE_IN_TEXT.search(value) and _CONTENT_IN_TEXT.search(value))
     first = value[0] if isinstance(value, list | tuple) and value else None
-    return isinstance(first, Mapping) and any(first.keys() >= set(keys) for keys in _SPELLINGS)
+    spellings = (*_SPELLINGS, ("role", "tool_calls"))
+    return isinstance(first, Mapping) and any(first.keys() >= set(keys) for keys in spellings)
+
+
+def holds_turns(value: Any) -> bool:
+    """A list of them, or a single one."""
+    return is_chat(value) or is_chat(f"[{value}]" if isinstance(value, str) else [value])
 
 
 def read_chat(turns: Any, where: str, *, tools: Any = None, template_options: Any = None) -> Chat:
     """Each part may be an object or, as in a table's cell, its JSON."""
     turns = parsed(turns, f"{where}: {_SHAPE}") or ()
-    require(isinstance(turns, list | tuple), f"{where}: {_SHAPE}.")
-    # Arrow gives every object the keys of all the others, as nulls, which a user's turn shows.
-    is_filled = any(_has_null_calls(turn) for turn in turns)
-    given = _without_nulls(turns) if is_filled else turns
-    read = tuple(_turn(turn, f"{where}, turn {number}") for number, turn in enumerate(given, 1))
+    is_list = isinstance(turns, list | tuple) and all(isinstance(x, Mapping) for x in turns)
+    require(is_list, f"{where}: {_SHAPE}.")
+    if len({frozenset(turn) for turn in turns}) == 1:
+        # So it is in Arrow, which also gives each call the arguments of all others, as nulls.
+        turns = [{key: _without_nulls(x) for key, x in turn.items()} for turn in turns]
+    read = tuple(_turn(turn, f"{where}, turn {number}") for number, turn in enumerate(turns, 1))
 
     shape = f'{where}: the template\'s options should be an object such as {{"enable_thinking": false}}'
     options = parsed(template_options, shape) or {}
@@ -78,9 +87,9 @@ def read_chat(turns: Any, where: str, *, tools: Any = None, template_options: An
 
 def read_reply(value: Any, where: str) -> tuple[Turn, ...]:
     """The turns that answer a prompt, from a list of them, a single one, or a reply's text."""
-    if isinstance(value, str) and value.lstrip().startswith("{") and _TURN_IN_TEXT.search(value):
+    if not isinstance(value, str) or holds_turns(value):
         value = parsed(value, f"{where}: {_SHAPE}")
-    if isinstance(value, str) and not is_chat(value):
+    else:
         value = {"role": "assistant", "content": value}
     return read_chat([value] if isinstance(value, Mapping) else value, where).turns
 
@@ -130,8 +139,7 @@ def checked_text(value: str, where: str) -> str:
     return value
 
 
-def _turn(given: Any, where: str) -> Turn:
-    require(isinstance(given, Mapping), f"{where}: {_SHAPE}.")
+def _turn(given: Mapping[str, Any], where: str) -> Turn:
     more = {key: value for key, value in given.items() if value not in (None, "", [], {})}
     role_key, content_key = next((keys for keys in _SPELLINGS if keys[0] in more), _SPELLINGS[0])
     keys = ", ".join(map(repr, given))
@@ -145,13 +153,12 @@ def _turn(given: Any, where: str) -> Turn:
 
     calls = [more.pop(key) for key in ("tool_calls", "function_call") if key in more]
     thoughts = [more.pop(key) for key in _THOUGHT_KEYS if key in more]
-    has_content = content_key in given or calls or thoughts or not more
+    has_content = content_key in given or calls or thoughts
     require(has_content, f"{where} has no {content_key!r}. Its keys are {keys}.")
     if role in _CALL_ROLES:
-        role = "assistant"
-        before = re.match(r"(?s)\s*<think>.*?</think>\s*", content) if isinstance(content, str) else None
-        calls = [content[before.end() :] if before else content]
-        content = before[0] if before else ""
+        role, calls, content = "assistant", [content], ""
+        if isinstance(calls[0], str):  # thoughts may come first
+            content, calls[0] = _THINK_BLOCK.findall(calls[0])[0]
     if role == "tool" and not isinstance(content, str) and not _are_parts(content):
         content = json.dumps(content, ensure_ascii=False, default=str)  # a result that is data
     if _are_parts(content):
@@ -162,7 +169,7 @@ def _turn(given: Any, where: str) -> Turn:
     if thought := "".join(dict.fromkeys(thoughts)):
         more[THOUGHTS] = thought
     if found := [_call(call, where) for x in calls for call in _listed(x, f"{where}: a call")]:
-        require(role == "assistant", f"{where} calls a tool, which only the assistant can.")
+        require(role == "assistant", f"{where} calls a tool, but its role is {role!r}, not 'assistant'.")
         more["tool_calls"] = found
     return Turn(role, content, int(all(weights)), more)
 
@@ -212,11 +219,6 @@ def _listed(value: Any, what: str) -> list[dict[str, Any]]:
         is_object = isinstance(item, Mapping) and isinstance(item.get("function", item), Mapping)
         require(is_object, f"{shape}, not {str(item)[:60]}.")
     return [dict(item) for item in items]
-
-
-def _has_null_calls(turn: Any) -> bool:
-    is_question = isinstance(turn, Mapping) and turn.get("role") == "user"
-    return is_question and any(turn.get(key, 0) is None for key in ("tool_calls", "function_call"))
 
 
 def _without_nulls(value: Any, keep: str = "") -> Any:

@@ -108,24 +108,32 @@ class Columns:
             return Document(where, "", None, ids, labels, mask, _loss_mask(cells, where))
         document = self._text_or_chat(columns, cells, where)
         if document.chat is None and document.prompt is None:
-            is_turn = columns == ("content",) != (self.text,) and cells.get("role") in ("user", "assistant")
-            require(not is_turn, f"{where} is a single turn. Give each chat one row, with its turns as 'messages'.")
+            if columns == ("content",) and not self._is_named(columns):
+                problem = f"{where} is a single turn. Give each chat a row, with a list 'messages'."
+                require(cells.get("role") not in ("user", "assistant"), problem)
             return document
         self._refuse_unread(columns, cells, document)
         weights = [x for x in _WEIGHTS if has_content(cells.get(x)) and x not in columns]
         return document._replace(weight=all(chats.weight_of(cells[x], f"{where}: {x!r}") for x in weights))
 
     def _refuse_unread(self, columns: tuple[str, ...], cells: dict[str, Any], document: Document) -> None:
-        unread_columns.refuse_preferences(cells, columns, document.where)
+        """Those that would give a chat or a pair another meaning."""
+        where, chat = document.where, document.chat
+        unread_columns.refuse_preferences(cells, columns, where)
         used = [*self._used(columns, document), *map(column_key, self.also)]
-        unread = {name: x for name, x in cells.items() if name not in used and has_content(x)}
-        of_prompt: tuple[str, ...] = ()
-        if document.chat is not None and all(turn.role != "user" for turn in document.chat.turns):
-            of_prompt = ("prompt", "question", *_INSTRUCTION)
-        elif len(columns) == 2 and not self._is_named(columns):
-            of_prompt = _INSTRUCTION
-        of_chats = () if self.pairs_only else _BESIDE_CHAT
-        unread_columns.refuse_unread(unread, of_chats, of_prompt, document.where)
+        for name, cell in cells.items():
+            if name in used or not has_content(cell):
+                continue
+            unread_columns.refuse_bad_label(name, cell, where)
+            if isinstance(cell, str) and cell.strip() in (document.prompt or "") + document.text:
+                continue  # it is a copy
+            if name in _BESIDE_CHAT and not self.pairs_only:
+                raise UserError(f"{where}: only a chat can use {name!r}. Set data.chat=True.")
+            if name == "prompt" and chat and all(turn.role != "user" for turn in chat.turns):
+                cure = f"Set input_column=prompt and target_column={columns[-1]}."
+                raise UserError(f"{where}: the chat would lack the column 'prompt'. {cure}")
+            if not self._is_named(columns):
+                unread_columns.refuse_part_of_text(name, where)
 
     def _text_or_chat(self, columns: tuple[str, ...], cells: dict[str, Any], where: str) -> Document:
         if len(columns) == 1:
@@ -133,7 +141,6 @@ class Columns:
                 return _chat(read_chat(cells[columns[0]], where).turns, cells, where)
             return Document(where, cell_text(cells, columns[0], where))
         asked, answer = (cells[name] for name in columns)
-        has_turns = is_chat(asked) or is_chat(answer) or isinstance(answer, dict)
         if is_chat(asked) and not self.pairs_only:
             return _answered(read_chat(asked, where).turns, answer, cells, where)
         if self._is_instructed(columns):
@@ -141,7 +148,7 @@ class Columns:
             prompt = "\n\n".join(filter(str.strip, parts))
         else:
             prompt = cell_text(cells, columns[0], where)
-        if has_turns and not self.pairs_only:
+        if chats.holds_turns(answer) and not self.pairs_only:
             return _answered((Turn("user", prompt),), answer, cells, where)
         reply = cell_text(cells, columns[1], where)
         if self.chat or (self._is_instructed(columns) and not self.pairs_only):
@@ -152,20 +159,20 @@ class Columns:
         """As `read`, and names each column that has content and is not used."""
         unused: dict[tuple[str, ...], list[str]] = {}  # by a row's columns
         noted = set(map(column_key, self.also))
-        listed: list[str] = []  # those of the first row
         for number, row in enumerate(rows, 1):
             document = self.read(row)
-            others = {}
-            if isinstance(row.cells, dict):
-                names = tuple(row.cells)
-                if names not in unused:
-                    unused[names] = self._unused(row, row.cells, document)
-                    if len(unused) == 1 and (listed := [x for x in unused[names] if column_key(x) not in noted]):
-                        notices.remark(f"Columns not read from {name}: {notices.some(list(map(repr, listed)))}")
-                others = {column: row.cells[column] for column in unused[names]}
-                for column in [x for x in others if column_key(x) not in noted and has_content(others[x])]:
-                    noted.add(column_key(column))
-                    unread_columns.note_unread(column, column_key(column), name, column in listed)
+            cells = row.cells if isinstance(row.cells, dict) else {}
+            names = tuple(cells)
+            if names and names not in unused:
+                unused[names] = self._unused(row, cells, document)
+                listed = [repr(x) for x in unused[names] if column_key(x) not in noted]
+                if listed and len(unused) == 1:
+                    notices.remark(f"Columns not read from {name}: {notices.some(listed)}")
+            others = {column: cells[column] for column in unused.get(names, ())}
+            for column, cell in others.items():
+                if (key := column_key(column)) not in noted and has_content(cell):
+                    noted.add(key)
+                    unread_columns.note(column, key, name, column in next(iter(unused)))
             yield document._replace(number=number, others=others)
 
     def _choose(self, row: Row, cells: dict[str, Any]) -> tuple[str, ...]:
@@ -209,15 +216,17 @@ class Columns:
         return used
 
     def _is_named(self, columns: tuple[str, ...]) -> bool:
-        return bool(self.input) or columns == tuple(map(column_key, self.usual))
+        return bool(self.input) or columns in ((self.text,), tuple(map(column_key, self.usual)))
 
     def _is_instructed(self, columns: tuple[str, ...]) -> bool:
-        """Named by the user, the same two columns are a plain pair. A chosen reply must be named."""
-        return columns == ("instruction", "chosen") or (columns in INSTRUCTED and not self._is_named(columns))
+        """Named by the user, the same two columns are a plain pair."""
+        if columns == ("instruction", "chosen"):  # which are read only if they are named
+            return True
+        return columns in INSTRUCTED and not self._is_named(columns)
 
     def _holds_chat(self, columns: tuple[str, ...], cells: dict[str, Any]) -> bool:
         (name,) = columns
-        is_named_as_text = name in (self.text, *map(column_key, self.usual)) and not self.chat
+        is_named_as_text = self._is_named(columns) and not self.chat
         return is_chat(cells[name]) or (name in CHAT_COLUMNS and not is_named_as_text)
 
     @functools.cached_property

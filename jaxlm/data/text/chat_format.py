@@ -1,11 +1,12 @@
 """Chats as text, by the tokenizer's own template."""
 
 import contextlib
+import copy
 import datetime
 import functools
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,7 @@ class ChatFormat:
         self.tokenizer = tokenizer
         self.template = _template_of(tokenizer, None, today)
         self._tools_template = _template_of(tokenizer, [], today)
+        self._source = self.template + self._tools_template
         self._shown: set[int] = set()  # hashes of the kinds of chat that are rendered whole
         exchange = self.render(Chat((QUESTION, Turn("assistant", MARK))))
         before, mark, after_reply = exchange.rpartition(MARK)
@@ -71,7 +73,7 @@ class ChatFormat:
 
     def prompt(self, chat: Chat, where: str = "The chat") -> str:
         """The text that the next reply goes on from."""
-        return self.ask(self.fitted(chat, where), where)
+        return self.ask(self.shown(self.fitted(chat, where), where), where)
 
     def reply_text(self, ids: np.ndarray) -> str:
         """Without what delimits turns. Markup such as <think> stays, even if it is special."""
@@ -81,7 +83,7 @@ class ChatFormat:
         return text.removeprefix(self.gap)
 
     def ask(self, chat: Chat, where: str) -> str:
-        """As `prompt`, for a chat that is `fitted`."""
+        """As `prompt`, for a chat that is already `fitted` and `shown`."""
         if not chat.turns:  # transformers renders no empty chat
             reply_alone = self.render(chat.with_turns(Turn("assistant", MARK)), False, where)
             return reply_alone.rpartition(MARK)[0].rstrip(" ")
@@ -101,18 +103,22 @@ class ChatFormat:
             raise UserError(f"{where}: the chat template fails with: {first_line(error)}") from error
 
     def fitted(self, chat: Chat, where: str) -> Chat:
-        """The chat as this template wants it spelt. It is an error if a part would be left out."""
-        numbered = enumerate(chat.turns, 1)
-        chat = chat.with_turns(*(self._fitted_turn(x, f"{where}, turn {n}") for n, x in numbered))
+        """With the roles and the keys for thoughts that this template knows."""
         for name in chat.options:
-            if name not in self.template + self._tools_template:
+            if name not in self._source:
                 notices.warn(f"The chat template does not read the option {name!r}.")
+        numbered = enumerate(chat.turns, 1)
+        return chat.with_turns(*(self._fitted_turn(x, f"{where}, turn {n}") for n, x in numbered))
+
+    def shown(self, chat: Chat, where: str) -> Chat:
+        """In a form of which the template leaves nothing out. It is an error if there is none."""
         try:
             return self._checked(chat, where)
         except UserError:  # some templates take only what OpenAI's API does
-            for spelt in (_with_wrapped_tools(chat), _with_calls(chat, _arguments_as_text)):
+            wrapped = chat._replace(tools=chat.tools and list(map(_wrapped, chat.tools)))
+            for other in (wrapped, wrapped.with_turns(*map(_with_arguments_as_text, chat.turns))):
                 with contextlib.suppress(UserError):
-                    return self._checked(spelt, where)
+                    return self._checked(other, where)
             raise
 
     def escaped(self, chat: Chat) -> Chat:
@@ -146,7 +152,7 @@ class ChatFormat:
         return _escaping(self.tokenizer, self.delimiters)
 
     def _fitted_turn(self, turn: Turn, where: str) -> Turn:
-        template = self.template + self._tools_template
+        template = self._source
         if turn.role not in _ROLES and not re.search(f"['\"]{re.escape(turn.role)}['\"]", template):
             role = {"developer": "system", "ipython": "tool"}.get(turn.role, "")
             require(role, f"{where} has the unknown role {turn.role!r}. Use system, user, assistant or tool.")
@@ -198,8 +204,11 @@ class ChatFormat:
 def characters_of(chat: Chat) -> str:
     """What a trained tokenizer needs for a chat, beside its turns' content."""
     more = [*(chat.tools or ()), *(turn.more for turn in chat.turns if turn.more)]
-    markup = f"Tools <think></tool_call> {json.dumps(more, ensure_ascii=False, default=str)}"
-    return PLAIN_CHARACTERS + markup + "".join(x.get(THOUGHTS, "") for x in more) if more else PLAIN_CHARACTERS
+    if not more:
+        return PLAIN_CHARACTERS
+    thoughts = "".join(turn.more.get(THOUGHTS, "") for turn in chat.turns)
+    as_json = json.dumps(more, ensure_ascii=False, default=str)
+    return f"{PLAIN_CHARACTERS}Tools <think></tool_call> {as_json} {thoughts}"
 
 
 def plain_template(tokenizer: Tokenizer) -> str:
@@ -218,22 +227,15 @@ def read_template(path: str) -> str:
         return text.read()
 
 
-def _with_wrapped_tools(chat: Chat) -> Chat:
-    wrapped = [x if "function" in x else {"type": "function", "function": x} for x in chat.tools or ()]
-    return chat._replace(tools=wrapped or None)
+def _wrapped(tool: dict[str, Any]) -> dict[str, Any]:
+    return tool if "function" in tool else {"type": "function", "function": tool}
 
 
-def _with_calls(chat: Chat, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Chat:
-    turns = (
-        turn._replace(more={**turn.more, "tool_calls": list(map(change, turn.calls))}) if turn.calls else turn
-        for turn in chat.turns
-    )
-    return chat.with_turns(*turns)
-
-
-def _arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:
-    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
-    return call | {"function": call["function"] | {"arguments": arguments}}
+def _with_arguments_as_text(turn: Turn) -> Turn:
+    calls = copy.deepcopy(turn.calls)
+    for function in (call["function"] for call in calls):
+        function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False, default=str)
+    return turn._replace(more={**turn.more, "tool_calls": calls}) if calls else turn
 
 
 def _template_of(tokenizer: Tokenizer, tools: list[Any] | None, today: datetime.datetime | None) -> str:

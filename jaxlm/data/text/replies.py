@@ -29,11 +29,12 @@ class Replies:
 
     def texts(self, chat: Chat, where: str) -> list[Pieces]:
         """One text with every reply. Or several, if the template rewrites earlier turns."""
-        turns = list(map(self._unended, chat.turns))
-        targets = [i for i, turn in enumerate(turns) if turn.is_target]
+        form = self._form
+        chat = form.fitted(form.escaped(chat.with_turns(*map(self._unended, chat.turns))), where)
+        targets = [i for i, turn in enumerate(chat.turns) if turn.is_target]
         if not targets:
             return []
-        chat = self._form.fitted(self._form.escaped(chat.with_turns(*turns[: targets[-1] + 1])), where)
+        chat = form.shown(chat.with_turns(*chat.turns[: targets[-1] + 1]), where)
         if len(targets) > FEW_REPLIES:
             with contextlib.suppress(UserError):  # the long way then names the right turn
                 if pieces := self._from_excerpts(chat, targets, where):
