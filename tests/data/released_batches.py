@@ -63,9 +63,9 @@ def write_sources():
         pyarrow.parquet.write_table(table, f"parquet/{i}.parquet", row_group_size=4)
 
 
-def data_of(case):
+def data_of(case, **more):
     recipe, _, keys = CASES[case]
-    return plan(recipe, None, **{"data__seq_len": 48, "data__shuffle_window": 5} | keys).data
+    return plan(recipe, None, **{"data__seq_len": 48, "data__shuffle_window": 5} | keys | more).data
 
 
 def hash_of(batch):

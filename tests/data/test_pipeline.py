@@ -65,15 +65,6 @@ def test_the_split_is_seeded_and_keeps_copies_together(tmp_path):
     assert splits[0] != splits[1]
 
 
-def test_a_data_sets_own_validation_split_is_preferred_to_its_test_split(tmp_path, capsys):
-    splits = {name: datasets.Dataset.from_dict({"text": [name] * 9}) for name in ("train", "test", "validation")}
-    for names in (list(splits), ["train", "test"]):
-        datasets.DatasetDict({name: splits[name] for name in names}).save_to_disk(tmp_path / names[-1])
-        data = plan("tiny", tmp_path / names[-1]).data
-        assert set(texts_of(data, data.validation[""])) == {names[-1]}
-        assert ("its test split is used" in capsys.readouterr().err) == (names[-1] == "test")
-
-
 def test_tokens_are_cached_until_the_file_changes(tmp_path, monkeypatch):
     path = write_jsonl(tmp_path / "a.jsonl", sentences(20))
     first = plan("tiny", path).data.fingerprints

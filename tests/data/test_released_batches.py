@@ -17,10 +17,10 @@ def hashes_from(data, state, step):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_new_and_stored_runs_get_the_batches_that_the_releases_gave(case, tmp_path, monkeypatch):
+def test_stored_runs_get_the_batches_that_the_releases_gave(case, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_sources()
-    data = data_of(case)
+    data = data_of(case, data__shuffle_shards=0)
     assert hashes_from(data, None, 0) == RECORDS[f"1983598 {case}"]["batches"]
     for release, config in DATA_CONFIGS.items():
         record = RECORDS[f"{release} {case}"]

@@ -53,7 +53,7 @@ class Stream:
                             yield example, after
             problem = f"{self.config.train} has no usable row for training. See data.min_tokens."
             require(found_any or position.row > 0, problem)
-            position = self.start._replace(revision=position.revision)
+            position = position.next_pass()
 
     def _blocks(self, rows: Iterable[tuple[Row, Position]]) -> Iterator[dict[Position, Document]]:
         """The documents that are not held out, by the position after each."""
@@ -94,6 +94,7 @@ class Stream:
             return self.encoder([document])[0]
         except UnknownCharacter as error:  # a trained tokenizer has seen only the stream's start
             if not self._has_warned:
-                log.warning(f"{error} Such documents are skipped.")
+                cure = "tokenizer.name=byte_bpe can read them all."
+                log.warning(f"{error} Such documents are skipped. {cure}")
             self._has_warned = True
             return None
