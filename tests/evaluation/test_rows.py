@@ -19,10 +19,12 @@ from jaxlm.errors import UserError
 from tests.data.test_chats import chat_tokenizer
 from tests.helpers import random_weights, small_card, small_lm, write_jsonl
 
+# Options and tools stand just before a reply, where a random model is sure to notice them.
 TEMPLATE = (
-    "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}{{ mood }}{{ '!' if loud is false }}"
-    "{% for m in messages %}<|start|>{{ m.role[0] }}:{{ m.content }}<|end|>{% endfor %}"
-    "{% if add_generation_prompt %}<|start|>a:{% endif %}"
+    "{% set header %}<|start|>a:{{ mood }}{{ '!' if loud is false }}"
+    "{% for tool in tools or [] %}{{ tool.function.name }}?{% endfor %}{% endset %}"
+    "{% for m in messages %}{{ header if m.role == 'assistant' else '<|start|>u:' }}{{ m.content }}<|end|>{% endfor %}"
+    "{{ header if add_generation_prompt }}"
 )
 TABLE = "id,q,a,text\n007,the cat,a dog,first\n008,,,second\n,,,\n009,a bird,old,last\n"
 
