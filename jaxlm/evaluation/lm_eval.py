@@ -45,11 +45,11 @@ class Harness(TemplateLM):
         self._gap = ""  # between a prompt and its reply
         if chat:
             self._renderer = card.tokenizer.to_chat_renderer()
-            plain = plain_template(card.tokenizer)
-            self._renderer.chat_template = self._renderer.chat_template or plain
-            if self._renderer.chat_template == plain:
+            self._renderer.chat_template = self._renderer.chat_template or plain_template(card.tokenizer)
+            template = self._renderer.get_chat_template()
+            if template.endswith("%}Assistant:{% endif %}"):  # jaxlm's default, as any model stores it
                 self._gap = " "
-            elif THINK_END in self._renderer.get_chat_template():
+            elif THINK_END in template:
                 self._think_end = think_end_token or THINK_END
 
     @property
