@@ -80,6 +80,7 @@ class DataSplits:
 
     def _open(self, given: Mapping[str, sources.Source] | None) -> None:
         config = self.config
+        self.validation_split, self._other = _other_source(config)
         self.parts = [] if config.mixture else [self._part("", 1.0, config, given)]
         total = sum(ingredient.weight for ingredient in config.mixture)
         labels = [ingredient.label for ingredient in config.mixture]
@@ -89,13 +90,21 @@ class DataSplits:
                 label += f"-{number}"
             self.parts.append(self._ingredient(ingredient, label, ingredient.weight / total))
         self.validation = {part.label: part.validation for part in self.parts if part.validation}
-        self.validation_split = ""  # that of data.validation, if it has splits
         self._withheld = list(self.validation.values())  # what no source may train on
-        if config.validation:
-            self._open_validation()
+        if self._other:
+            self._validate_on(self._other)
         if config.mixture:  # one source's validation document may also stand in another source
             for part in self.parts:
                 part.train = part.train and self._without_held(part.train)
+
+    def _validate_on(self, source: sources.Source) -> None:
+        columns, cap = Columns.of(self.config, self._pairs_only), self.config.max_validation_rows
+        self.validation = {"": Documents.of(source, columns, cap, _CAP)}
+        streamed = (streams.local_files(part.config) for part in self.parts if not part.train)
+        files = {path.resolve() for path in itertools.chain(*streamed)}
+        # A stream reads a validation file in its folder, and must skip all of its rows.
+        is_streamed = any(path.resolve() in files for path in source.files)
+        self._withheld = [Documents.of(source, columns) if is_streamed else self.validation[""]]
 
     def is_held(self, document: Document) -> bool:
         return not document.is_empty and document.fingerprint(self._split_seed) in self._held
@@ -178,7 +187,8 @@ class DataSplits:
         if start.revision is not None:
             self.revisions[spec] = start.revision
         start = start.shuffled(config, self.seed)
-        part = Part(label, share, config, self._columns(config), None, None, {}, start=start)
+        columns = Columns.of(config, self._pairs_only)
+        part = Part(label, share, config, columns, None, None, {}, start=start)
         if config.validation_split and not config.validation:
             part.validation_split = config.validation_split
             own = dataclasses.replace(config, split=config.validation_split, max_rows=0)
@@ -190,35 +200,6 @@ class DataSplits:
             part.validation = _HoldOut(first, config, self._split_seed).validation
         return part
 
-    def _open_validation(self) -> None:
-        config, spec = self.config, self.config.validation
-        splits = sources.open_splits(
-            spec,
-            config.validation_subset or config.subset,
-            encoding=config.encoding,
-            subset_key="data.validation_subset",
-            subset_is_optional=not config.validation_subset,
-            split_seed=config.split_seed,
-        )
-        key, named = "data.validation_split", config.validation_split
-        source = sources.choose_for_scoring(splits, spec, named, key)
-        name = next(name for name in splits if splits[name] is source)
-        is_asked = named or config.validate_on_test or len(splits) == 1
-        cure = f"Set {key} to one of: {', '.join(splits)}."
-        require(name != "test" or is_asked, f"{spec} has no validation split. {cure}")
-        if list(splits) != ["train"]:
-            self.validation_split = name
-
-        columns = self._columns(config)
-        self.validation = {"": Documents.of(source, columns, config.max_validation_rows, _CAP)}
-        self._withheld = list(self.validation.values())
-        streamed = (streams.local_files(part.config) for part in self.parts if not part.train)
-        if {x.resolve() for x in source.files} & {x.resolve() for x in itertools.chain(*streamed)}:
-            self._withheld = [Documents.of(source, columns)]  # also the rows beyond the cap
-
-    def _columns(self, config: DataConfig) -> Columns:
-        return Columns.of(config, self._pairs_only)
-
     def _part(
         self,
         label: str,
@@ -228,7 +209,7 @@ class DataSplits:
     ) -> Part:
         spec = config.train
         splits = self._splits(config) if given is None else given
-        columns = self._columns(config)
+        columns = Columns.of(config, self._pairs_only)
         trained = sources.training_split(splits, spec, config.split, "data.split")
         cap_key = "max_rows" if label else "data.max_rows"
         train = Documents.of(splits[trained], columns, config.max_rows, cap_key)
@@ -260,18 +241,36 @@ class DataSplits:
         return Part(label, share, config, columns, train, validation, documents, own)
 
     def _splits(self, config: DataConfig) -> dict[str, sources.Source]:
-        held = []
-        if config.validation:
-            held = sources.scoring_files(config.validation, config.validation_split)
         return sources.open_splits(
             config.train,
             config.subset,
-            held,
+            self._other.files if self._other else (),
             encoding=config.encoding,
             subset_key="its subset in data.mixture" if self.config.mixture else "data.subset",
             seed=self.seed,
             split_seed=config.split_seed,
         )
+
+
+def _other_source(config: DataConfig) -> tuple[str, sources.Source | None]:
+    """The name of data.validation's split, or "" if it has no splits, and its rows."""
+    if not config.validation:
+        return "", None
+    spec, named, key = config.validation, config.validation_split, "data.validation_split"
+    splits = sources.open_splits(
+        spec,
+        config.validation_subset or config.subset,
+        encoding=config.encoding,
+        subset_key="data.validation_subset",
+        subset_is_optional=not config.validation_subset,
+        split_seed=config.split_seed,
+    )
+    source = sources.choose_for_scoring(splits, spec, named, key)
+    name = next(name for name in splits if splits[name] is source)
+    is_asked = named or config.validate_on_test or len(splits) == 1
+    cure = f"Set {key} to one of: {', '.join(splits)}."
+    require(name != "test" or is_asked, f"{spec} has no validation split. {cure}")
+    return "" if list(splits) == ["train"] else name, source
 
 
 class _HoldOut:

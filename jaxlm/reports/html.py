@@ -86,7 +86,7 @@ def _read_runs(workdirs: Sequence[Path]) -> list[Run]:
 
 
 def _public(text: str) -> str:
-    """A sweep over absolute paths has them in its runs' names, as in train=_home_me_a.txt-0f3c9a."""
+    """A sweep's runs may be named after absolute paths, as in train=_home_me_a.txt."""
     return re.sub(r"=_[^,; ]*", lambda found: f"={digest(found[0]):.6}", text)
 
 

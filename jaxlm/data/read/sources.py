@@ -14,7 +14,6 @@ from jaxlm.util.files import digest, read_json
 
 TOKENIZER_NOTE = "jaxlm.json"  # beside a prepared data set: which vocabulary made its ids
 GIVEN_TEXT = "the given text"  # the name of a Python string, in messages and in config.json
-_NO_FILES = (builtin.PREFIX, tasks.PREFIX)
 _SCORED_SPLITS = (*folders.SPLIT_WORDS["validation"], "test", "train")  # in order of preference
 
 
@@ -106,16 +105,9 @@ def validation_split(splits: Collection[str], spec: str, may_be_test: bool) -> s
     return "test"
 
 
-def scoring_split(
-    spec: str,
-    subset: str = "",
-    split: str = "",
-    *,
-    key: str = "--split",
-    **options: Any,
-) -> Source:
+def scoring_split(spec: str, subset: str = "", split: str = "", **options: Any) -> Source:
     """Opens a source with `open_splits`' options, and chooses the split to score."""
-    return choose_for_scoring(open_splits(spec, subset, **options), spec, split, key)
+    return choose_for_scoring(open_splits(spec, subset, **options), spec, split, "--split")
 
 
 def choose_for_scoring(splits: dict[str, Source], spec: str, split: str, key: str) -> Source:
@@ -130,16 +122,7 @@ def choose_for_scoring(splits: dict[str, Source], spec: str, split: str, key: st
 
 def local_files(spec: str) -> list[Path]:
     """The user's files that a source names, if it names any."""
-    return [] if spec.startswith(_NO_FILES) else folders.find_files(spec)
-
-
-def scoring_files(spec: str, split: str) -> list[Path]:
-    """Those of `local_files` that `scoring_split` reads."""
-    if spec.startswith(_NO_FILES) or _is_saved(spec):
-        return []
-    splits = folders.file_splits(spec)
-    names = (split, folders.canonical_split(split)) if split else _SCORED_SPLITS
-    return next((splits[name] for name in names if name in splits), [])
+    return [] if spec.startswith((builtin.PREFIX, tasks.PREFIX)) else folders.find_files(spec)
 
 
 def _task_splits(spec: str, seed: int, split_seed: int) -> dict[str, Source]:

@@ -47,7 +47,7 @@ class Position(NamedTuple):
     seed: int | None = None  # of this pass's order of files. None is their own order.
 
     def shuffled(self, config: DataConfig, seed: int) -> "Position":
-        """A cap names a stream's first rows, whatever the seed, so then the files keep their order."""
+        """With a cap the files keep their order, since it names a stream's first rows."""
         is_shuffled = config.shuffle and config.shuffle_shards and not config.max_rows
         return self._replace(seed=seed if is_shuffled else None)
 
@@ -126,9 +126,13 @@ def _may_pass(error: Exception, was_open: bool) -> bool:
     return was_open and isinstance(error, OSError)
 
 
-def _rows_from(dataset: Any, at: Position, at_once: int) -> Generator[tuple[Any, Position], None, None]:
+def _rows_from(
+    dataset: Any,
+    at: Position,
+    at_once: int,
+) -> Generator[tuple[Any, Position], None, None]:
     count = dataset.num_shards
-    if at.shards not in (None, count):  # local files have changed, or the cache stands in for the Hub
+    if at.shards not in (None, count):  # files have changed, or the cache stands in for the Hub
         if at.seed is not None and at.revision:
             cure = "Resume online if the run began so, or else offline."
             raise ConnectionError(f"it had {at.shards} shards, and now has {count}. {cure}")
@@ -141,7 +145,7 @@ def _rows_from(dataset: Any, at: Position, at_once: int) -> Generator[tuple[Any,
             numbered = []
             for i, shard in enumerate(shards):
                 rows = iter(shard.skip(taken[i]) if taken[i] else shard)
-                stack.callback(rows.close)  # an open parquet reader can keep the process from exiting
+                stack.callback(rows.close)  # an open parquet reader can hold up the exit
                 numbered.append(zip(itertools.count(taken[i]), itertools.repeat(i), rows))
             for _, i, cells in heapq.merge(*numbered):  # a row of each in turn
                 taken[i] += 1

@@ -123,7 +123,11 @@ class Tokenizer:
         roles = {key: x for key, x in self._settings.items() if key.endswith("_token") and isinstance(x, str | dict)}
         tokens = {key: x["content"] if isinstance(x, dict) else x for key, x in roles.items()}
         empty = tokenizers.Tokenizer(tokenizers.models.BPE())
-        return transformers.PreTrainedTokenizerFast(tokenizer_object=empty, chat_template=self.chat_template, **tokens)
+        return transformers.PreTrainedTokenizerFast(
+            tokenizer_object=empty,
+            chat_template=self.chat_template,
+            **tokens,
+        )
 
     def with_special_tokens(self, tokens: Sequence[str]) -> Self:
         """A copy in which the tokens are special. New ones get the next ids, in order."""

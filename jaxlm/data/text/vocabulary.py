@@ -7,6 +7,7 @@ from pathlib import Path
 
 import tokenizers
 from tokenizers import pre_tokenizers
+from tokenizers.trainers import BpeTrainer
 
 from jaxlm.data.options import TokenizerConfig
 from jaxlm.data.read.documents import Document, Documents
@@ -94,7 +95,7 @@ def _train(
             backend.decoder = tokenizers.decoders.ByteLevel()
             alphabet = to_bytes.alphabet()
         size = max(config.vocab_size - len(special), 1)
-        trainer = tokenizers.trainers.BpeTrainer(vocab_size=size, initial_alphabet=alphabet, show_progress=False)
+        trainer = BpeTrainer(vocab_size=size, initial_alphabet=alphabet, show_progress=False)
         backend.train_from_iterator(_texts(train), trainer)
     if needs_pad:  # an encoder-decoder's, which in transformers must add the EOS itself
         backend.add_special_tokens(special)
