@@ -18,7 +18,6 @@ def get_config(variant: str = "quick") -> ConfigDict:
         config.data.seq_len = 2048
         config.optim.update(learning_rate=2e-4, warmup_steps=20)
         config.train.update(epochs=2, batch_size=8, eval_every=100, eval_batches=20, save_every=100)
-        config.train.export_dtype = "source"
     else:
         config.model.update(pretrained="HuggingFaceTB/SmolLM2-135M-Instruct", lora_rank=8)
         config.data.update(train="builtin:docstrings", seq_len=256)

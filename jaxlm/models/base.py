@@ -156,10 +156,13 @@ class Model(nnx.Module):
         raise NotImplementedError
 
     def head(self) -> Head:
-        if self.lm_head is None:
-            return Head(self.embed.embedding[...].T)
+        is_tied = self.lm_head is None
+        adapter = getattr(self.embed, "adapter", None) if is_tied else getattr(self, "head_adapter", None)
+        rows = None if adapter is None else adapter.as_rows()
+        if is_tied:
+            return Head(self.embed.embedding[...].T, rows=rows)
         bias = self.lm_head.bias
-        return Head(self.lm_head.kernel[...], None if bias is None else bias[...])
+        return Head(self.lm_head.kernel[...], None if bias is None else bias[...], rows)
 
     def logits(self, ids: ArrayLike, decoder_ids: ArrayLike | None = None) -> Array:
         """As `LanguageModel.logits`, but unchecked, so that it works under `jit` and `grad`."""
@@ -175,8 +178,8 @@ class Model(nnx.Module):
             return head(hidden)
         # The embedding goes on the left. On the right, a CPU reads it up to four times slower.
         columns = hidden.T.astype(head.kernel.dtype)
-        logits = jnp.matmul(head.kernel.T, columns, preferred_element_type=jnp.float32).T
-        return logits if head.bias is None else logits + head.bias
+        products = jnp.matmul(head.kernel.T, columns, preferred_element_type=jnp.float32).T
+        return head.completed(products, hidden)
 
     def auxiliary_losses(self, output: Output, token_losses: Array, weights: Array) -> dict[str, Array]:
         """Losses to add to the cross-entropy, each [batch]. They are averaged over rows."""

@@ -4,6 +4,7 @@ Optimisers, sharding rules, checkpoints and weight files all work on the dict, w
 `blocks.0.mlp.up.kernel`. So none of them depends on NNX's internals.
 """
 
+import collections
 import dataclasses
 import functools
 import operator
@@ -14,8 +15,9 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jaxlm.errors import UserError
 from jaxlm.models.base import Model, ModelConfig
-from jaxlm.models.layers import Adapter, Linear, Role
+from jaxlm.models.layers import Adapter, Linear, Role, lora
 from jaxlm.models.layers.roles import Kind, kind_of
 from jaxlm.models.layers.stack import MOST_UNROLLED, Stacked, period_of
 from jaxlm.ops.shards import Shard
@@ -23,12 +25,14 @@ from jaxlm.util.markers import KERNEL, marked
 
 Params = dict[str, Any]
 LAYER = "layer"  # the first axis of each of `Blueprint.stacks`
+# The weights that have a row or a column for each token, and what LoRA adds to some of those.
+TOKEN_TABLES = {
+    "embed.embedding": "embed.adapter.rows",
+    "decoder_embed.embedding": "decoder_embed.adapter.rows",
+    "lm_head.kernel": "head_adapter.rows",
+}
 
 _cached = functools.lru_cache(maxsize=64)  # by value: blueprints are copied all the time
-
-
-class UnfitModel(ValueError):
-    """A user's model holds something that can be neither trained nor stored."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +44,7 @@ class Blueprint:
     lora_rank: int = 0
     lora_scale: float = 1.0
     lora_layers: tuple[str, ...] | None = None  # None means all the `adaptable_layers`
+    lora_rows: tuple[int, ...] = ()  # the tokens whose rows of the `TOKEN_TABLES` are trained
 
     @property
     @_cached
@@ -116,10 +121,9 @@ class Blueprint:
         return list(_adaptable_layers(self.abstract))
 
     @property
-    def stock_layers(self) -> list[str]:
-        """Flax's own `Linear` layers inside the model, which have no place for an adapter."""
-        layers = _linear_layers(self.abstract, nnx.Linear)
-        return [name for name in layers if self.kinds[f"{name}.kernel"].role.takes_adapter]
+    def stock_layers(self) -> set[str]:
+        """Those of the `adaptable_layers` that are Flax's own."""
+        return set(self.adaptable_layers) - _linear_layers(self.abstract).keys()
 
     def held_shapes(self, dtype: str) -> dict[str, jax.ShapeDtypeStruct]:
         """The `shapes` of a frozen model, whose large weights are held in `dtype`."""
@@ -148,7 +152,7 @@ class Blueprint:
         return params
 
     def without_adapters(self) -> Self:
-        return dataclasses.replace(self, lora_rank=0, lora_scale=1.0, lora_layers=None)
+        return dataclasses.replace(self, lora_rank=0, lora_scale=1.0, lora_layers=None, lora_rows=())
 
     def with_options(self, **options: Any) -> Self:
         return dataclasses.replace(self, config=dataclasses.replace(self.config, **options))
@@ -163,9 +167,10 @@ class Blueprint:
     def initialise_adapters(self, key: jax.Array) -> Params:
         """Fresh adapters alone."""
         rngs = nnx.Rngs(key)
-        params: Params = {}
-        for name, layer in _linear_layers(self.abstract).items():
-            if layer.adapter is not None:
+        shapes = self.shapes
+        params: Params = {x: np.zeros(shapes[x].shape, np.float32) for x in TOKEN_TABLES.values() if x in shapes}
+        for name, layer in _adaptable_layers(self.abstract).items():
+            if f"{name}.adapter.down" in shapes:
                 adapter = self._adapter_for(layer, rngs)
                 params[f"{name}.adapter.down"] = adapter.down[...]
                 params[f"{name}.adapter.up"] = adapter.up[...]
@@ -190,16 +195,34 @@ class Blueprint:
         return {name: x.astype(dtype) if kinds[name].role.is_cast else x for name, x in params.items()}
 
     def merge_adapters(self, params: Params) -> tuple[Self, Params]:
-        """The same model without LoRA: each adapter is added to its kernel, on the host."""
+        """The same model without LoRA: each adapter is added to its weight, on the host."""
         stacks = {name: np.asarray(params[name]) for name in self.stacks if name in params}
-        merged = self.by_layer(params | stacks)
-        for name, layer in _linear_layers(self.abstract).items():
-            if layer.adapter is not None:
-                down = np.asarray(merged.pop(f"{name}.adapter.down"))
-                up = np.asarray(merged.pop(f"{name}.adapter.up"))
-                kernel = np.asarray(merged[f"{name}.kernel"], np.float32)
-                merged[f"{name}.kernel"] = kernel + np.float32(self.lora_scale) * down @ up
-        return self.without_adapters(), merged
+        params, plain = self.by_layer(params | stacks), self.without_adapters()
+        return plain, {name: self.take_merged(params, name) for name in plain.shapes}
+
+    def take_merged(self, params: Params, name: str) -> Any:
+        """Removes a weight from `params`, and returns it with any adapter there added to it."""
+        value, adapter = params.pop(name), name.removesuffix(".kernel") + ".adapter"
+        if f"{adapter}.down" in params:
+            down, up = (np.asarray(params[f"{adapter}.{part}"]) for part in ("down", "up"))
+            change = np.float32(self.lora_scale) * down @ up
+            return np.asarray(value, np.float32) + change.reshape(value.shape)
+        if TOKEN_TABLES.get(name) in params:
+            value, rows = np.array(value, np.float32), np.asarray(params[TOKEN_TABLES[name]])
+            by_token = value.T if name == "lm_head.kernel" else value
+            by_token[list(self.lora_rows[: len(rows)])] += np.float32(lora.ROW_SCALE) * rows
+        return value
+
+    def params_from(self, model: Model) -> Params:
+        """The weights of a model that `build` made, and that a user may since have changed."""
+        then, now = _outline(self.abstract), _outline(model)
+        if name := next((x for x in then | now if then.get(x) != now.get(x)), None):
+            raise UserError(
+                f"model.{name} was {then.get(name, 'absent')} and is now {now.get(name, 'absent')}. "
+                "Only the values of weights can be changed in place. "
+                "For other layers or sizes, register a family of your own."
+            )
+        return params_of(model)
 
     @property
     @_cached
@@ -233,11 +256,17 @@ class Blueprint:
         if self.lora_rank:
             for name, layer in _adaptable_layers(model).items():
                 if self.lora_layers is None or name in self.lora_layers:
-                    layer.adapter = self._adapter_for(layer, rngs)
+                    lora.attach(layer, self._adapter_for(layer, rngs))
+        if self.lora_rows:
+            for table in (model.embed, getattr(model, "decoder_embed", None)):
+                if table is not None:
+                    lora.attach(table, lora.RowAdapter(self.lora_rows, table.embedding.shape[1]))
+            if model.lm_head is not None:
+                model.head_adapter = lora.RowAdapter(self.lora_rows, model.lm_head.kernel.shape[0])
         return model
 
-    def _adapter_for(self, layer: Linear, rngs: nnx.Rngs) -> Adapter:
-        d_in, d_out = layer.kernel.shape
+    def _adapter_for(self, layer: Any, rngs: nnx.Rngs) -> Adapter:
+        d_in, d_out = lora.matrix_shape(layer.kernel.shape)
         return Adapter(d_in, d_out, self.lora_rank, self.lora_scale, rngs=rngs)
 
 
@@ -249,31 +278,47 @@ def _variables_of(model: Model) -> dict[str, Any]:
     return {_name(path): variable for path, variable in nnx.to_flat_state(nnx.state(model))}
 
 
+def _outline(model: Model) -> dict[str, str]:
+    """By name: each layer's class and plain settings, and each weight's shape."""
+    outline = {}
+    for path, layer in nnx.iter_modules(model):
+        outline[_name(path)] = f"a {type(layer).__module__}.{type(layer).__name__}"
+        for key, value in vars(layer).items():
+            if isinstance(value, nnx.Variable | jax.Array | np.ndarray):
+                outline[_name((*path, key))] = f"of shape {list(value.shape)}"
+            elif isinstance(value, int | float | str | ModelConfig) and key != "deterministic":
+                outline[_name((*path, key))] = repr(value)
+    return outline
+
+
 def _require_plain_weights(model: Model) -> None:
     for name, value in _variables_of(model).items():
         if isinstance(value, nnx.RngState):
-            raise UnfitModel(
+            raise UserError(
                 f"{name} is random state, which would draw the same numbers in every step. "
                 "Make that layer without `rngs`, and call it with "
                 "`rngs=context.key, deterministic=context.key is None`."
             )
         if not isinstance(value, nnx.Variable):
             cure = "Wrap it in `nnx.Param`, or `models.base.Fixed` to freeze it."
-            raise UnfitModel(f"{name} is a bare array. {cure}")
+            raise UserError(f"{name} is a bare array. {cure}")
         if np.iscomplexobj(value.get_value()):
             cure = "Keep its parts as real weights."
-            raise UnfitModel(f"{name} is complex, which exports cannot hold. {cure}")
+            raise UserError(f"{name} is complex, which exports cannot hold. {cure}")
 
 
-def _linear_layers(model: Model, cls: type = Linear) -> dict[str, Any]:
+def _linear_layers(model: Model, cls: Any = Linear) -> dict[str, Any]:
     return {_name(path): x for path, x in nnx.iter_modules(model) if isinstance(x, cls)}
 
 
-def _adaptable_layers(model: Model) -> dict[str, Linear]:
+def _adaptable_layers(model: Model) -> dict[str, Any]:
+    """Layers that share a kernel are left out, as it could not hold both their adapters."""
+    layers = _linear_layers(model, lora.PROJECTIONS)
+    uses = collections.Counter(id(layer.kernel) for layer in layers.values())
     return {
         name: layer
-        for name, layer in _linear_layers(model).items()
-        if kind_of(f"{name}.kernel", layer.kernel).role.takes_adapter
+        for name, layer in layers.items()
+        if kind_of(f"{name}.kernel", layer.kernel).role.takes_adapter and uses[id(layer.kernel)] == 1
     }
 
 

@@ -1,6 +1,7 @@
 """The cross-entropy of each next token, plus any auxiliary losses of the model's own."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jaxlm.models.params import Params
 from jaxlm.objectives.base import Loss, Sums, forward
 from jaxlm.ops import frozen_head, kernels
 from jaxlm.ops.cross_entropy import score_tokens
-from jaxlm.ops.head import TokenScores
+from jaxlm.ops.head import Head, TokenScores, scores_with_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,10 +52,18 @@ class NextToken:
 
 def _cross_entropy(model: Model, hidden: Array, batch: Batch, frozen: Params) -> tuple[Array, TokenScores]:
     head = model.head()
-    kernel = head.kernel.astype(model.product_dtype)  # a tied one is the embedding, and not yet cast
+    # A tied kernel is the embedding, and not yet cast.
+    head = head._replace(kernel=head.kernel.astype(model.product_dtype))
     is_tied = model.lm_head is None
     is_frozen = ("embed.embedding" if is_tied else "lm_head.kernel") in frozen
-    if is_frozen and kernels.platform() == "cpu" and kernel.shape[1] > frozen_head.WORDS:
-        table, axis = (kernel.T, 0) if is_tied else (kernel, 1)  # as it is held, so it is not copied
-        return frozen_head.score_tokens(hidden, table, head.bias, batch.targets, batch.weights, vocab_axis=axis)
-    return score_tokens(hidden, head._replace(kernel=kernel), batch.targets, batch.weights)
+    arguments = hidden, head, batch.targets, batch.weights
+    if not (is_frozen and kernels.platform() == "cpu" and head.kernel.shape[1] > frozen_head.WORDS):
+        return score_tokens(*arguments)
+    score = functools.partial(_score_frozen, is_tied)
+    return score(*arguments) if head.rows is None else scores_with_rows(score, *arguments)
+
+
+def _score_frozen(is_tied: bool, hidden: Array, head: Head, *labels: Array) -> tuple[Array, TokenScores]:
+    """The table is passed as it is held, so that it is not copied."""
+    table, axis = (head.kernel.T, 0) if is_tied else (head.kernel, 1)
+    return frozen_head.score_tokens(hidden, table, head.bias, *labels, vocab_axis=axis)

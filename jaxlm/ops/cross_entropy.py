@@ -1,8 +1,8 @@
 """The output head and the cross-entropy in one operation: [tokens, vocab] logits never exist.
 
 A loop scores one chunk of tokens at a time. The gradient of the losses' sum is taken in the same
-loop, while a chunk's logits exist. Any other use of the tokens' losses costs one more product,
-which computes those logits again.
+loop, while a chunk's logits exist. Any other use of the tokens' losses costs a trained head one more
+product, which computes those logits again.
 """
 
 import dataclasses
@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxlm.ops import head_cpu, head_lean, kernels
-from jaxlm.ops.head import Head, TokenScores
+from jaxlm.ops.head import Head, TokenScores, scores_with_rows
 
 # Logits held at once. Fewer would starve the matrix products at a 50,000-word vocabulary.
 CHUNK_LOGITS = 2**25
@@ -85,6 +85,9 @@ def _score(
     expects_sum: bool,
 ) -> tuple[Array, TokenScores]:
     hidden, head, targets, weights = jax.tree.map(jnp.asarray, (hidden, head, targets, weights))
+    if head.rows is not None:
+        score = functools.partial(_score, chunk_logits=chunk_logits, expects_sum=False)
+        return scores_with_rows(score, hidden, head, targets, weights)
     batch, length = targets.shape
     platform = kernels.platform()
     if chunk_logits is None:
@@ -138,7 +141,7 @@ def _run(
     zeros = jnp.zeros(inputs[1].shape, jnp.float32)
     hidden_grad = jnp.zeros_like(inputs[0]) if with_grads else None
     head_grad = form.zero_gradient() if with_grads and sweep.trains_head else None
-    carry = TokenScores(zeros, zeros), hidden_grad, head_grad
+    carry = TokenScores(zeros, zeros, zeros), hidden_grad, head_grad
     with jax.default_matmul_precision(sweep.precision):
         scores, hidden_grad, head_grad = lax.fori_loop(0, (needed + size - 1) // size, score, carry)
     if head_grad is not None:
@@ -157,7 +160,7 @@ def _forward(sweep: _Sweep, *primals: Any) -> tuple:
     trains_head = any(x is not None and x.perturbed for x in primals[1])
     sweep = dataclasses.replace(sweep, trains_head=trains_head)
     arrays = custom_vjp_primal_tree_values(primals)
-    scores, grads = _run(sweep, *arrays, with_grads=sweep.expects_sum)
+    scores, grads = _run(sweep, *arrays, with_grads=sweep.expects_sum or not trains_head)
     return (scores.losses.sum(), scores), (sweep, arrays, grads)
 
 
@@ -166,10 +169,12 @@ def _backward(_: _Sweep, saved: tuple, cotangents: tuple[Any, TokenScores]) -> t
     of_total, of_tokens = cotangents[0], cotangents[1].losses
     if isinstance(of_total, SymbolicZero):
         of_total = 0.0
-    if sweep.expects_sum and isinstance(of_tokens, SymbolicZero):
+    factors = of_total if isinstance(of_tokens, SymbolicZero) else of_total + of_tokens
+    if not sweep.trains_head:  # each token's gradient is then its own, and is simply scaled
+        grads = (grads[0] * jnp.expand_dims(factors, -1)).astype(hidden.dtype), None
+    elif sweep.expects_sum and isinstance(of_tokens, SymbolicZero):
         grads = jax.tree.map(lambda grad: (grad * of_total).astype(grad.dtype), grads)
     else:
-        factors = of_total if isinstance(of_tokens, SymbolicZero) else of_total + of_tokens
         grads = _run(sweep, hidden, head, targets, weights * factors, with_grads=True)[1]
     return *grads, None, None
 

@@ -81,7 +81,7 @@ def _sweep(
         done, results = carry
         x, y, w = (lax.dynamic_slice_in_dim(whole, done, size) for whole in inputs)
         top, total, chosen, expected = _through_vocabulary(axis, x, table, bias, y, with_grad)
-        scores = token_scores(jnp.log(total) + (top - chosen), chosen == top, table.shape[axis], w)
+        scores = token_scores(jnp.log(total) + (top - chosen), top - chosen, table.shape[axis], w)
         grad = None
         if expected is not None:
             wanted = jnp.moveaxis(jnp.take(table, y, axis), axis, 0)
@@ -91,7 +91,7 @@ def _sweep(
 
     inputs = [arranged(x) for x in (hidden, targets, weights)]
     zeros = jnp.zeros(len(inputs[0]), jnp.float32)
-    carry: Any = 0, (TokenScores(zeros, zeros), jnp.zeros_like(inputs[0]) if with_grad else None)
+    carry: Any = 0, (TokenScores(zeros, zeros, zeros), jnp.zeros_like(inputs[0]) if with_grad else None)
     if len(zeros) > MANY:
         carry = lax.while_loop(lambda x: needed - x[0] > MANY - FEW, functools.partial(score, MANY), carry)
     _, results = lax.while_loop(lambda x: x[0] < needed, functools.partial(score, FEW), carry)

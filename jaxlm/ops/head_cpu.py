@@ -16,7 +16,7 @@ def scores(logits: Array, targets: Array, weights: Array) -> TokenScores:
     # A comparison, unlike a gather, has a gradient that fuses with the softmax's.
     chosen = jnp.where(targets[..., None] == jnp.arange(vocab), logits, 0).sum(-1)
     losses = jax.nn.logsumexp(logits, axis=-1) - chosen
-    return token_scores(losses, chosen == logits.max(-1), vocab, lax.stop_gradient(weights))
+    return token_scores(losses, logits.max(-1) - chosen, vocab, lax.stop_gradient(weights))
 
 
 class Chunks(NamedTuple):
@@ -37,7 +37,7 @@ class Chunks(NamedTuple):
         odds = jnp.exp(logits - top)
         total = odds.sum(-1, keepdims=True)
         behind = (top - jnp.take_along_axis(logits, targets[..., None], -1))[..., 0]
-        found = token_scores(jnp.log(total[..., 0]) + behind, behind == 0, vocab, weights)
+        found = token_scores(jnp.log(total[..., 0]) + behind, behind, vocab, weights)
 
         is_target = targets[..., None] == jnp.arange(vocab)
         logits_grad = (odds / total - is_target) * weights[..., None]
@@ -53,7 +53,7 @@ class Chunks(NamedTuple):
         return head_grad
 
     def _pulled_back(self, hidden: Array, logits_grad: Array) -> tuple[Array, Head]:
-        kernel, bias = self.head
+        kernel, bias, _ = self.head
         rows, rows_grad = (x.reshape(-1, x.shape[-1]) for x in (hidden, logits_grad))
         operands = rows.astype(kernel.dtype), kernel
         rounded = rows_grad.astype(kernel.dtype)  # or both products would run at float32's rate

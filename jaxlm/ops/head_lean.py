@@ -44,7 +44,7 @@ class Chunks:
         expected = jnp.matmul(odds, self._table, preferred_element_type=jnp.float32)
         rows_grad = factor * expected - lacking * self._table[targets]
         if head_grad is not None:
-            table_grad, bias_grad = head_grad
+            table_grad, bias_grad, _ = head_grad
             scaled = (factor * rows).astype(odds.dtype)
             table_grad += jnp.matmul(odds.T, scaled, preferred_element_type=jnp.float32)
             table_grad = table_grad.at[targets].add(-lacking * rows)
@@ -61,7 +61,7 @@ class Chunks:
 
     def whole(self, head_grad: Head) -> Head:
         """The summed gradient, laid out as the head is."""
-        table_grad, bias_grad = head_grad
+        table_grad, bias_grad, _ = head_grad
         bias_grad = None if bias_grad is None else bias_grad[: self._vocab]
         return Head(table_grad[: self._vocab].T, bias_grad)
 
@@ -85,5 +85,5 @@ class Chunks:
         others = odds.sum(1)
         behind = (top - chosen)[:, 0]
         total = others + jnp.exp(-behind)
-        losses, is_top = (x.reshape(weights.shape) for x in (jnp.log(total) + behind, behind == 0))
-        return token_scores(losses, is_top, self._vocab, weights), odds, others, total
+        losses, behind = (x.reshape(weights.shape) for x in (jnp.log(total) + behind, behind))
+        return token_scores(losses, behind, self._vocab, weights), odds, others, total

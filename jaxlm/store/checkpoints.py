@@ -17,6 +17,7 @@ import jax
 import numpy as np
 
 from jaxlm.errors import TrainingError, UserError, first_line, require
+from jaxlm.models.params import TOKEN_TABLES
 from jaxlm.parallel.hosts import any_host, is_primary
 from jaxlm.store import orbax_io, seal
 from jaxlm.store.migrate import records
@@ -24,9 +25,11 @@ from jaxlm.store.migrate.arrays import stored_names
 from jaxlm.store.record import FORMAT_VERSION, RunRecord
 from jaxlm.util.console import log
 from jaxlm.util.full_disk import lack_of_room
+from jaxlm.weights.tensors import grown
 
 # What starts afresh when a checkpoint goes on with other data than it was trained on.
 _ON_NEW_DATA = {"data": None, "best_step": None, "best_loss": None, "since_best": 0}
+_LORA_ROWS = tuple(TOKEN_TABLES.values())
 
 
 class Checkpoints:
@@ -112,11 +115,22 @@ class Checkpoints:
     def restore(self, step: int, abstract: Any, optax_paths: Mapping[str, str] | None = None) -> Any:
         """The arrays in `abstract`, laid out as it says, whatever devices they were saved from."""
         wanted = _by_name(abstract)
+        may_grow = self._record.data_edition > 0  # new data may bring new tokens, and so new rows
         with orbax_io.readable(self._folder / str(step) / "state") as path:
-            names = stored_names(wanted, orbax_io.shapes(path), optax_paths)
-            arrays = orbax_io.read(path, {names[name]: x for name, x in wanted.items()})
-        leaves = [arrays[names[name]] for name in wanted]
-        return jax.tree.unflatten(jax.tree.structure(abstract), leaves)
+            stored = orbax_io.shapes(path)
+            new = {x for x in wanted.keys() - stored if may_grow and x.endswith(_LORA_ROWS)}
+            names = stored_names(wanted.keys() - new, stored, optax_paths)
+            short = {x for x in names if may_grow and stored[names[x]].shape != wanted[x].shape}
+            arrays = orbax_io.read(path, {names[x]: wanted[x] for x in names.keys() - short})
+            if short:
+                arrays |= orbax_io.read(path, {names[x]: stored[names[x]] for x in short}, on_host=True)
+        found = {name: arrays[names[name]] for name in names}
+        for name in sorted(new | short):
+            like = wanted[name]
+            value = found.get(name, np.zeros(like.shape, like.dtype))
+            value = grown(value, like.shape, with_zeros=name.endswith(_LORA_ROWS))
+            found[name] = jax.make_array_from_callback(like.shape, like.sharding, value.__getitem__)
+        return jax.tree.unflatten(jax.tree.structure(abstract), [found[name] for name in wanted])
 
     def rewind(self, step: int) -> None:
         """Clears unfinished saves, and sets aside the damaged checkpoints after `step`."""

@@ -14,17 +14,21 @@ import numpy as np
 from jaxlm.data.text.tokenizer import Tokenizer
 from jaxlm.errors import UserError, require
 from jaxlm.models.params import Blueprint, Params
+from jaxlm.store.bases import base_of, changed_option, reference_to
 from jaxlm.store.migrate import records
 from jaxlm.store.record import Reference
 from jaxlm.store.workdir import Workdir, is_workdir
 from jaxlm.util import notices
+from jaxlm.util.console import quiet
 from jaxlm.util.files import read_json
 from jaxlm.weights import checksums, folders, load
 from jaxlm.weights.adapter import PeftAdapter
-from jaxlm.weights.card import Usage
+from jaxlm.weights.card import Base, Usage
 from jaxlm.weights.download import download
 from jaxlm.weights.load import Stored
-from jaxlm.weights.tensors import ADAPTER_CONFIG, ADAPTER_FILES, Tensor
+from jaxlm.weights.tensors import ADAPTER_CONFIG, ADAPTER_FILES, Tensor, grown
+
+_NAME_THE_BASE = "Set model.pretrained to a copy of the model that the run began with."
 
 
 def open_model(name: str | Path, tokenizer: str | Path | None = None) -> Stored:
@@ -42,10 +46,11 @@ def open_model(name: str | Path, tokenizer: str | Path | None = None) -> Stored:
     hub_id = "" if path.exists() else where
     adapter = PeftAdapter(folder, where) if folders.has_adapter(folder) else None
     folders.warn_of_adapters_inside(folder)
-    has_base = folders.has_weights(folder) and (folder / "config.json").is_file()
-    if adapter is not None and not has_base:
-        base = adapter.base()
-        folder = _locate_base(base, where)
+    own = {}
+    if adapter is not None:
+        file = folder / folders.ADAPTER_USAGE
+        own = read_json(file) if file.is_file() else {}
+        base, folder = _find_base(adapter, records.usage(own, where).adapts, where)
         if not hub_id and not Path(base).exists():
             hub_id = base
 
@@ -53,8 +58,7 @@ def open_model(name: str | Path, tokenizer: str | Path | None = None) -> Stored:
     usage = dataclasses.replace(usage, base_model=hub_id or usage.base_model)
     if adapter is not None:
         usage = dataclasses.replace(usage, run=None)  # that run made only the base
-        if (file := adapter.folder / folders.ADAPTER_USAGE).is_file():
-            usage = records.usage(read_json(file), where, base=usage)
+        usage = dataclasses.replace(records.usage(own, where, base=usage), adapts=None)
     return load.open_folder(folder, where, usage, adapter, tokenizer)
 
 
@@ -62,16 +66,13 @@ def saved_usage(folder: Path, where: object) -> Usage:
     return records.usage(read_json(folder / "config.json"), where)
 
 
-def reference_to(name: str, stored: Stored) -> Reference:
-    """`stored` must have been read, which gives it its checksum."""
-    return Reference(
-        name=name,
-        path=str(stored.path),
-        is_on_hub=not Path(name).expanduser().exists(),
-        has_adapter=stored.has_adapter,
-        vocab_size=stored.card.blueprint.config.vocab_size,
-        checksum=stored.checksum,
-    )
+def find_reference(reference: Reference, name: str, tokenizer: str) -> Stored:
+    """What `name` now holds. Of the Hub, that is still the commit that the run began with."""
+    try:
+        return open_model(_last_found(reference) if _is_as_named(reference, name) else name, tokenizer)
+    except UserError as error:
+        need = f"A LoRA run needs its base, {reference.name}, to continue."
+        raise UserError(f"{need} {error} {_NAME_THE_BASE}") from error
 
 
 def read_reference(
@@ -83,43 +84,35 @@ def read_reference(
     dtype: str,
 ) -> tuple[Reference, Params]:
     """Finds the same weights again under `name`. Returns them, and where they are now."""
-    cure = "Set model.pretrained to a copy of the model that the run began with."
-    is_where_it_was_found = name == reference.name and not Path(name).expanduser().exists()
-    try:
-        stored = open_model(_last_found(reference) if is_where_it_was_found else name, tokenizer)
-    except UserError as error:
-        need = f"A LoRA run needs its base, {reference.name}, to continue."
-        raise UserError(f"{need} {error} {cure}") from error
+    stored, cure = find_reference(reference, name, tokenizer), _NAME_THE_BASE
     other = f"The weights of {name} are not those that this LoRA run began with. {cure}"
     expected = blueprint.without_adapters().with_options(vocab_size=reference.vocab_size)
     require(stored.card.blueprint.shapes == expected.shapes, other)
+    change = changed_option(base_of(reference, blueprint), stored.card.blueprint)
+    require(not change, f"{name} is not the model that this LoRA run began with: {change}. {cure}")
     weights = stored.read(blueprint, place, dtype)
     require(stored.checksum == reference.checksum, other)
-    if is_where_it_was_found:
+    if _is_as_named(reference, name):
         return dataclasses.replace(reference, path=str(stored.path)), weights
     return reference_to(name, stored), weights
 
 
-def name_for_peft(base: Reference) -> str | None:
-    """What an adapter names as its base. None if PEFT could not open that."""
-    path = Path(base.path)
-    if base.has_adapter or path.is_file() or _holds_checkpoints(path.parent):
-        return None
-    return base.name if base.is_on_hub else base.path
+def _is_as_named(reference: Reference, name: str) -> bool:
+    return name == reference.name and not Path(name).expanduser().exists()
 
 
 def _last_found(reference: Reference) -> Path:
     path = Path(reference.path)
     if reference.is_on_hub and not path.exists():
-        return download(reference.name, lambda folder: None, revision=path.name)
+        return download(reference.name, lambda folder: None, revision=reference.commit)
     return path
 
 
-def _locate(name: str) -> Path:
+def _locate(name: str, revision: str | None = None) -> Path:
     """The folder that holds a model or an adapter, checked for damage."""
     path = Path(name).expanduser()
     if not path.exists():
-        return load.download_model(name)
+        return load.download_model(name, revision)
     folder = path.parent if path.is_file() else path
     if (workdir := checksums.owning_run(folder)) is not None:
         return _model_of_run(workdir)
@@ -149,18 +142,44 @@ def _model_of_run(workdir: Path) -> Path:
     return folder
 
 
-def _locate_base(base: str, where: str) -> Path:
-    try:
-        folder = _locate(base)
-        require(
-            not folders.has_adapter(folder),
-            "That has an adapter too: merge it first, with `jaxlm convert`.",
-        )
-    except UserError as error:
-        raise UserError(
-            f"{where} adapts {base}, the base_model_name_or_path in its {ADAPTER_CONFIG}. {error}"
-        ) from error
-    return folder
+def _find_base(adapter: PeftAdapter, known: Base | None, where: str) -> tuple[str, Path]:
+    """The name and the folder of the first place that holds the model that it adapts."""
+    if folders.has_weights(adapter.folder) and (adapter.folder / "config.json").is_file():
+        places = [str(adapter.folder)]
+    else:
+        places = adapter.bases()
+    workdir = Workdir.of_model(adapter.folder)
+    if workdir and (record := workdir.record()) and record.base:
+        known = known or Base(record.base.checksum, record.model.options)
+        if not record.base.is_on_hub and Path(record.base.path).exists():
+            places = [x for x in (*places, record.base.path) if Path(x).exists()]
+    errors = []
+    for place in places if known else places[:1]:
+        try:
+            folder = _locate(place, adapter.revision)
+            _require_base(folder, adapter, known)
+            return place, folder
+        except UserError as error:
+            errors.append(error)
+    raise UserError(
+        f"{where} adapts {places[0]}, the base_model_name_or_path in its {ADAPTER_CONFIG}. {errors[0]}"
+    ) from errors[0]
+
+
+def _require_base(folder: Path, adapter: PeftAdapter, known: Base | None) -> None:
+    is_plain = folder == adapter.folder or not folders.has_adapter(folder)
+    require(is_plain, "That has an adapter too: merge it first, with `jaxlm convert`.")
+    load.refuse_quantised(read_json(folder / "config.json"), "That")
+    if known is None:
+        return
+    with quiet():
+        base = load.open_folder(folder, "That", Usage(), None, str(adapter.folder))
+    change = changed_option(known, base.card.blueprint)
+    if change is None:
+        base.read(place=lambda name, value: None)
+        change = None if base.checksum == known.checksum else "its weights have changed"
+    cure = "Name a copy of the model as it was."
+    require(not change, f"That is not the model that it was trained on: {change}. {cure}")
 
 
 def _holds_checkpoints(folder: Path) -> bool:
@@ -192,25 +211,19 @@ def _open_checkpoint(folder: Path) -> Stored:
         weights |= frozen
 
     rank = record.config["model.lora_rank"]
-    lora_scale = record.config["model.lora_alpha"] / rank if rank else 0
+    scale = record.config["model.lora_alpha"] / rank if rank else 0
+    adapted = dataclasses.replace(card.blueprint, lora_scale=scale, lora_rows=record.lora_rows)
     tensors = {}
     for name, x in card.blueprint.shapes.items():
+        if name in weights and record.data_edition and "vocab" in card.blueprint.kinds[name].axes:
+            weights[name] = grown(weights[name], x.shape)  # later data may have brought new tokens
         require(
             name in weights and weights[name].shape == x.shape,
             f"{folder} has no {name} of shape {list(x.shape)}, which its model now needs.",
         )
-        tensors[name] = Tensor(x.shape, functools.partial(_take, weights, name, lora_scale))
+        tensors[name] = Tensor(x.shape, functools.partial(adapted.take_merged, weights, name))
     return Stored(card, tensors, folder, has_adapter=bool(rank))
 
 
 def _on_host(name: str, value: np.ndarray) -> np.ndarray:
     return value
-
-
-def _take(weights: dict[str, Any], name: str, lora_scale: float) -> np.ndarray:
-    """Removes a weight, and returns it with any adapter merged."""
-    value = np.asarray(weights.pop(name))
-    adapter = name.removesuffix(".kernel") + ".adapter"
-    if f"{adapter}.down" not in weights:
-        return value
-    return value + np.float32(lora_scale) * weights[f"{adapter}.down"] @ weights[f"{adapter}.up"]

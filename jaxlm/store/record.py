@@ -5,6 +5,7 @@ true of older runs, or else set it for them in `migrate.records`.
 """
 
 import dataclasses
+from pathlib import Path
 from typing import Any, Self
 
 from jaxlm import plugins
@@ -33,6 +34,10 @@ class Reference:
     has_adapter: bool  # of its own, merged into it
     vocab_size: int
     checksum: str  # of its weights in float32
+
+    @property
+    def commit(self) -> str | None:
+        return Path(self.path).name if self.is_on_hub else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +78,8 @@ class RunRecord:
     optimizer: dict[str, str | None] | None = None  # digests of one that was given to `fit`
     recipe: Recipe | None = None
     base: Reference | None = None  # the frozen weights, which checkpoints leave out
+    lora_rows: tuple[int, ...] = ()  # the tokens whose rows are trained beside the adapters
+    adapts_stock_layers: bool = False  # whether LoRA takes in Flax's own layers
     kernels: dict[str, Any] | None = None  # those that were timed and chosen, and on what hardware
     versions: dict[str, str | None] = dataclasses.field(default_factory=dict)  # of the libraries
     migrated_from: dict[str, Any] = dataclasses.field(default_factory=dict)  # only for `migrate`

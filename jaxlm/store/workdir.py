@@ -102,7 +102,7 @@ class Workdir:
             shutil.rmtree(self.tokenizer)  # it is another config's, or damaged
         versions = {name: _version(name) for name in _LIBRARIES.split()}
         files.write_json(self._config, dataclasses.replace(record, versions=versions).to_json())
-        if not self.tokenizer.exists():
+        if not self.tokenizer.exists() or Tokenizer.read(self.tokenizer).size < tokenizer.size:
             with files.staged_folder(self.tokenizer) as staged:
                 tokenizer.save(staged)
         self.checkpoints.mkdir(exist_ok=True)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from jaxlm.data.read.sources import Source
@@ -38,16 +39,20 @@ class Given:
         return any(getattr(x, "dtype", type(x)) == bool and bool(x) for x in answers)  # noqa: E721
 
     def optimizer_record(self, blueprint: Blueprint) -> dict[str, str] | None:
-        """For config.json: digests of the optimiser's stored arrays, and of its update's program."""
+        """For config.json: digests of the optimiser's arrays, of its settings there, and of its update."""
         if self.optimizer is None:
             return None
         weights = trainable_shapes(blueprint)
-        slots = jax.eval_shape(UsersOptimizer(self.optimizer).init, weights)
-        form = jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", slots)
+        init = UsersOptimizer(self.optimizer).init
+        form = jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", jax.eval_shape(init, weights))
+        # `optax.inject_hyperparams` keeps its values in the state, where a checkpoint's would win.
+        others = jax.jit(lambda: init(optax.tree.zeros_like(weights)).get("other", {}))()
+        numbers = [x for x in jax.tree.leaves(others) if jnp.issubdtype(x.dtype, jnp.number)]
+        settings = [f"{float(x):.5g}" for x in numbers if x.ndim == 0]
         optimizer = optax.with_extra_args_support(self.optimizer)
         update = jax.jit(lambda x, state, loss: optimizer.update(x, state, x, value=loss))
         program = update.lower(weights, jax.eval_shape(optimizer.init, weights), 0.0).as_text()
-        return {"state": digest(form), "update": digest(program)}
+        return {"state": digest(form), "settings": digest(settings), "update": digest(program)}
 
 
 NOTHING = Given()
@@ -63,6 +68,8 @@ def optimizer_change(then: Mapping[str, Any] | None, now: Mapping[str, Any] | No
         return "it began with an optimizer that was given to `fit`, and now has none"
     if then["state"] not in (None, now["state"]):  # without one, restoring checks the arrays' names
         return "its optimizer had a state of another form"
+    if then.get("settings") not in (None, now["settings"]):
+        return "its optimizer had other values in its state, such as an injected learning rate"
     if then["update"] != now["update"]:
         log.warning("The optimizer's settings differ from those that the run last had, or JAX's version does.")
     return None

@@ -6,12 +6,11 @@ from jaxlm import plugins
 from jaxlm.data.text import chat_format
 from jaxlm.data.text.tokenizer import Tokenizer
 from jaxlm.decoding.chat import ends_of_turn
-from jaxlm.errors import UserError, require
+from jaxlm.errors import require
 from jaxlm.models import FAMILIES
-from jaxlm.models.params import Blueprint, UnfitModel
+from jaxlm.models.params import Blueprint
 from jaxlm.training.options import RunConfig
-from jaxlm.util import notices, schema
-from jaxlm.util.console import log
+from jaxlm.util import schema
 from jaxlm.util.markers import ADJUSTABLE, marked
 from jaxlm.weights import peft
 from jaxlm.weights.card import Card, Usage
@@ -40,29 +39,29 @@ def from_scratch(config: RunConfig, tokenizer: Tokenizer) -> Card:
     return Card(Blueprint(family, model), tokenizer, generation)
 
 
-def from_pretrained(config: RunConfig, card: Card, tokenizer: Tokenizer) -> Card:
-    """With the config's adjustable options, and room for the tokens that `tokenizer` adds."""
+def from_pretrained(config: RunConfig, card: Card) -> Card:
+    """With the config's adjustable options."""
     options = dataclasses.asdict(card.blueprint.config)
     adjustable = marked(type(card.blueprint.config), ADJUSTABLE)
     if "dropout" in config.model_options:  # it then sets every rate that the config does not name
         options |= {name: None for name in adjustable if name.endswith("_dropout")}
     options |= {name: value for name, value in config.model_options.items() if name in adjustable}
-    if tokenizer.size > card.tokenizer.size:
-        options["vocab_size"] = max(options["vocab_size"], tokenizer.size)
-        if config.model.lora_rank:
-            log.warning("LoRA freezes the embedding, so the added tokens all read alike, and none can be learnt.")
     family = card.blueprint.family
     blueprint = Blueprint(family, schema.build(family.Config, options, "model."))
+    return dataclasses.replace(card, blueprint=blueprint)
+
+
+def with_tokenizer(card: Card, tokenizer: Tokenizer) -> Card:
+    """With room for the tokens that it adds."""
+    blueprint = card.blueprint
+    if tokenizer.size > max(card.tokenizer.size, blueprint.config.vocab_size):
+        blueprint = blueprint.with_options(vocab_size=tokenizer.size)
     return dataclasses.replace(card, blueprint=blueprint, tokenizer=tokenizer)
 
 
 def with_usage(config: RunConfig, card: Card, *, bos: bool) -> Card:
     """Notes how the model is being trained."""
-    try:
-        model = card.blueprint.abstract
-    except UnfitModel as error:
-        raise UserError(str(error)) from error
-    data = config.data
+    model, data = card.blueprint.abstract, config.data
     columns: tuple[str, ...] = ()
     if data.input_column:
         columns = (data.input_column, data.target_column)
@@ -84,18 +83,20 @@ def with_usage(config: RunConfig, card: Card, *, bos: bool) -> Card:
     return dataclasses.replace(card, usage=usage)
 
 
-def with_adapters(config: RunConfig, card: Card) -> Card:
+def with_adapters(config: RunConfig, card: Card, rows: tuple[int, ...], adapts_stock: bool) -> Card:
+    """`adapts_stock` is False for a run that began when Flax's own layers took no adapter."""
     rank = config.model.lora_rank
     if not rank:
         return card
-    if stock := card.blueprint.stock_layers:
-        names = notices.some(stock)
-        log.warning(f"LoRA adapts only `layers.Linear`, so these `nnx.Linear` stay frozen: {names}.")
+    layers = peft.chosen_layers(card, config.model.lora_targets)
+    if not adapts_stock and (stock := card.blueprint.stock_layers):
+        layers = tuple(x for x in layers or card.blueprint.adaptable_layers if x not in stock)
     blueprint = dataclasses.replace(
         card.blueprint,
         lora_rank=rank,
         lora_scale=config.model.lora_alpha / rank,
-        lora_layers=peft.chosen_layers(card, config.model.lora_targets),
+        lora_layers=layers,
+        lora_rows=rows,
     )
     return dataclasses.replace(card, blueprint=blueprint)
 

@@ -87,7 +87,9 @@ class TrainConfig:
     keep: Annotated[int, "Latest checkpoints to keep, beside the best. 0 keeps all.", NOT_NEGATIVE, MAY_CHANGE] = 2
     export: Annotated[Literal["best", "last"], "Which weights go to model/.", MAY_CHANGE] = "best"
     export_dtype: Annotated[
-        Literal["float32", "bfloat16", "float16", "source"], "Of model/. source is that of model.pretrained."
+        Literal["float32", "bfloat16", "float16", "source"],
+        "Of model/. source is that of model.pretrained. Rounded weights are not those that were scored.",
+        MAY_CHANGE,
     ] = "float32"
     max_skipped_steps: Annotated[int, "Stop after this many non-finite gradients in a row.", COUNT, MAY_CHANGE] = 5
     peak_tflops: Annotated[

@@ -27,6 +27,7 @@ from jaxlm.store.record import ModelRecord, Recipe, Reference, RunRecord, by_dot
 from jaxlm.store.workdir import Workdir
 from jaxlm.training import make_card
 from jaxlm.training.hooks import NOTHING, Given
+from jaxlm.training.lora_rows import rows_to_train
 from jaxlm.training.options import RunConfig
 from jaxlm.training.resume import EarlierRun
 from jaxlm.training.unused_keys import unused_keys
@@ -104,6 +105,13 @@ def make_plan(
         if not card.tokenizer.has_chat_template:
             splits.notices.remarks.append(f"{chat_format.PLAIN_NOTE} It is saved with the model.")
         card = make_card.for_chat(card)
+    is_on_new_data = earlier is not None and earlier.is_on_new_data(config, values, data)
+    rows = () if earlier is None else earlier.record.lora_rows
+    if config.model.lora_rank and (earlier is None or is_on_new_data):
+        base = pretrained if earlier is None else earlier.base(config)
+        rows = rows_to_train(base, card, data, config.tokenizer.special_tokens, rows)
+    adapts_stock = earlier is None or earlier.record.adapts_stock_layers
+    card = make_card.with_adapters(config, card, rows, adapts_stock)
     record = RunRecord(
         run_id=secrets.token_hex(8),
         recipe=recipe,
@@ -114,10 +122,12 @@ def make_plan(
         fingerprints=data.fingerprints,
         revisions=splits.revisions,
         optimizer=given.optimizer_record(card.blueprint),
+        lora_rows=rows,
+        adapts_stock_layers=adapts_stock,
     )
     if earlier is not None:
         earlier.require_same_optimizer(record.optimizer)
-        record = _continued(record, earlier.record, earlier.is_on_new_data(config, values, data))
+        record = _continued(record, earlier.record, is_on_new_data)
     if record.file_hashes is None:
         record = dataclasses.replace(record, file_hashes=data.file_hashes())
 
@@ -172,10 +182,12 @@ def _plan_model(
     elif pretrained is not None:
         tokenizer = card.tokenizer.with_special_tokens(config.tokenizer.special_tokens)
         tokenizer = chat_format.with_template_file(tokenizer, config.tokenizer.chat_template)
-        card = make_card.from_pretrained(config, card, splits.with_eos(tokenizer))
+        tokenizer = splits.grown(splits.with_eos(tokenizer))
+        card = make_card.with_tokenizer(make_card.from_pretrained(config, card), tokenizer)
+    elif earlier is not None and earlier.allows_new_data:
+        card = make_card.with_tokenizer(card, splits.grown(card.tokenizer))
     bos = earlier is None or earlier.record.model.usage.bos
-    card = make_card.with_usage(config, card, bos=bos)
-    return make_card.with_adapters(config, card), splits, pretrained
+    return make_card.with_usage(config, card, bos=bos), splits, pretrained
 
 
 def _card_of_run(config: RunConfig, earlier: EarlierRun) -> Card | None:
@@ -191,8 +203,9 @@ def _card_of_run(config: RunConfig, earlier: EarlierRun) -> Card | None:
     earlier.require_same_keys(config, _as_stored(values))
 
     card = earlier.record.model.card(Tokenizer.read(workdir.tokenizer), workdir.path)
+    earlier.require_same_template(config, card.tokenizer)
     if config.model.pretrained:
-        return make_card.from_pretrained(config, card, card.tokenizer)
+        return make_card.from_pretrained(config, card)
     return make_card.from_scratch(config, card.tokenizer)
 
 
@@ -210,7 +223,7 @@ def _plan_data(config: RunConfig, earlier: EarlierRun | None, card: Card, splits
     except UnknownCharacter as error:
         if earlier is None:
             raise
-        raise earlier.refusal(f"the data has changed. {str(error).rstrip('.')}") from error
+        raise earlier.refusal(f"the data has changed. {str(error).rstrip('.')}", offers_new_data=True) from error
 
 
 def _plan_steps(config: RunConfig, data: TrainingData) -> int:

@@ -38,9 +38,11 @@ def _sources(plan: Plan) -> dict[str, list[str]]:
     for part in plan.data.splits.parts:
         training.append(_public(part.config.train))
         if part.validation:
-            validation.append(f"held out of {training[-1]}")
-    if plan.config.data.validation:
-        validation = [_public(plan.config.data.validation)]
+            which = f"the {part.validation_split} split" if part.validation_split else "held out"
+            validation.append(f"{which} of {training[-1]}")
+    if source := _public(plan.config.data.validation):
+        split = plan.data.splits.validation_split
+        validation = [f"the {split} split of {source}" if split else source]
     if plan.record.data_edition:
         training.append("other data before --new_data")
     return {"training": training, "validation": validation}

@@ -9,9 +9,10 @@ import numpy as np
 from jaxlm.errors import require
 from jaxlm.models.params import Params
 from jaxlm.parallel import hosts
+from jaxlm.store.bases import reference_to
 from jaxlm.store.checkpoints import Checkpoints
 from jaxlm.store.metrics import read_metrics
-from jaxlm.store.open_model import open_model, read_reference, reference_to
+from jaxlm.store.open_model import open_model, read_reference
 from jaxlm.store.record import Reference
 from jaxlm.store.workdir import Workdir
 from jaxlm.training.optimizers import UsersOptimizer

@@ -1,19 +1,24 @@
 """What a resumed run must share with the run that its workdir holds, and what --new_data lifts."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any, Self
 
 from jaxlm.data.options import Ingredient
 from jaxlm.data.pipeline import TrainingData
+from jaxlm.data.text.chat_format import with_template_file
+from jaxlm.data.text.tokenizer import Tokenizer
 from jaxlm.errors import UserError, require
 from jaxlm.models import FAMILIES
 from jaxlm.store.migrate.records import KEPT_AS_BEGUN
+from jaxlm.store.open_model import find_reference
 from jaxlm.store.record import RunRecord
 from jaxlm.store.workdir import Workdir
 from jaxlm.training.hooks import optimizer_change
 from jaxlm.training.options import RunConfig
 from jaxlm.util.console import log
 from jaxlm.util.markers import MAY_CHANGE, marked
+from jaxlm.weights.load import Stored
 
 _MOST_NAMED = 6  # changed keys in one message
 
@@ -31,6 +36,11 @@ class EarlierRun:
         if workdir is None or record is None or not workdir.has_progress:
             return None
         return cls(workdir, record, allows_new_data)
+
+    def base(self, config: RunConfig) -> Stored | None:
+        """The model that has the frozen weights, unless the checkpoints do."""
+        base = self.record.base
+        return base and find_reference(base, config.model.pretrained or base.name, config.tokenizer.name)
 
     def as_begun(self, config: RunConfig) -> RunConfig:
         """Where a default has changed since, the run keeps the value that it began with."""
@@ -70,6 +80,13 @@ class EarlierRun:
             raise self.refusal(self._why_tokens_differ(split, config, data), offers_new_data=True)
         return True
 
+    def require_same_template(self, config: RunConfig, tokenizer: Tokenizer) -> None:
+        """`tokenizer` is the workdir's. It has the template, so the file may since have gone."""
+        path = config.tokenizer.chat_template
+        is_there = path and tokenizer.has_chat_template and Path(path).expanduser().is_file()
+        if is_there and with_template_file(tokenizer, path).fingerprint != tokenizer.fingerprint:
+            raise self.refusal(f"tokenizer.chat_template ({path}) has been edited")
+
     def require_same_optimizer(self, optimizer: Any) -> None:
         if change := optimizer_change(self.record.optimizer, optimizer):
             raise self.refusal(change)
@@ -102,6 +119,8 @@ class EarlierRun:
         free = _free_keys(config, self.record.model.family)
         if self.record.base is not None and config.model.pretrained:
             free.add("model.pretrained")  # it may move, as it is compared by its weights
+        if self.allows_new_data:
+            free.add("model.vocab_size")  # new characters add to it
         return {
             key: f"{key} was {then[key]!r} and is now {now[key]!r}"
             for key in now

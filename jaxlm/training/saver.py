@@ -3,20 +3,24 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from pathlib import Path
 
 import jax
 
 from jaxlm.models.params import Params
 from jaxlm.parallel import hosts
-from jaxlm.store.open_model import name_for_peft, saved_usage
+from jaxlm.store.bases import base_of, name_for_peft
+from jaxlm.store.open_model import saved_usage
 from jaxlm.store.workdir import Workdir
 from jaxlm.training.plan import Plan
 from jaxlm.training.provenance import with_training_summary
 from jaxlm.training.restore import Start, stored_arrays
 from jaxlm.training.step import TrainState
 from jaxlm.util.console import log
+from jaxlm.util.files import read_json
 from jaxlm.weights import checksums, peft
 from jaxlm.weights.export import export, holds_weights, mend_readme
+from jaxlm.weights.tensors import ADAPTER_CONFIG
 
 
 class Saver:
@@ -27,9 +31,11 @@ class Saver:
         self._checkpoints, self._history, self._base = start.checkpoints, start.history, start.base
         self._saved_step = start.step
         self._fetched: Params | None = None
+        dtype = plan.config.train.export_dtype
+        self._dtype = plan.card.dtype if dtype == "source" else dtype
         self._peft_base = None
         if start.base is not None and peft.has_peft_form(plan.card):
-            self._peft_base = name_for_peft(start.base)
+            self._peft_base = name_for_peft(start.base, workdir.adapter)
 
     def save(self, state: TrainState) -> None:
         """Saves the history's step, unless that is done. On return, `state` may be donated."""
@@ -69,11 +75,21 @@ class Saver:
         if (
             damage
             or (checksums.has_checksum(model) and not (model / checksums.LIST).exists())
-            or (self._peft_base is not None and not checksums.is_as_listed(workdir.adapter))
+            or (self._peft_base is not None and not self._is_adapter_current())
+            or read_json(model / "config.json").get("dtype", "float32") != self._dtype
             or not checksums.is_json(workdir.path / checksums.EXPORTED)
         ):
             workdir.note_export(None)
         return damage is not None
+
+    def _is_adapter_current(self) -> bool:
+        """Whether it is whole and names its base's place. A Hub id that a user gave it may stay."""
+        folder = self._workdir.adapter
+        if not (checksums.is_as_listed(folder) and checksums.is_json(folder / ADAPTER_CONFIG)):
+            return False
+        name = str(read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path"))
+        is_path = name.startswith(".") or Path(name).is_absolute()
+        return name == self._peft_base or (self._base == self._plan.record.base and not is_path)
 
     def _compare_export(self, state: TrainState) -> None:
         """Where model/ has no checksum, only the checkpoint can show that its weights are sound."""
@@ -121,8 +137,8 @@ class Saver:
         workdir = self._workdir
         workdir.note_export(None)
         card = with_training_summary(self._plan, workdir.path, step)
-        export(card, params, workdir.model, dtype=self._plan.config.train.export_dtype)
+        export(card, params, workdir.model, dtype=self._dtype, is_scored=True)
         if self._base is not None and self._peft_base is not None:
-            grew = card.blueprint.config.vocab_size > self._base.vocab_size
-            peft.export_adapter(card, params, workdir.adapter, self._peft_base, with_tables=grew)
+            card = card.with_usage(adapts=base_of(self._base, card.blueprint))
+            peft.export_adapter(card, params, workdir.adapter, self._peft_base, self._base.commit)
         workdir.note_export(step)

@@ -33,7 +33,7 @@ def _unread(config: RunConfig, card: Card, data: TrainingData) -> dict[str, list
     """The keys that such a run never reads, by reason."""
     optim, parts = config.optim, data.splits.parts
     is_continuous = all(part.train and data.train[part.label].is_continuous for part in parts)
-    is_pretrained = bool(config.model.pretrained)
+    trains_bpe = not config.model.pretrained and config.tokenizer.name in ("bpe", "byte_bpe")
     rules = [
         (config.data.mixture, "since each source of data.mixture has its own", "data.subset data.split data.max_rows"),
         (config.data.validation, "beside data.validation", "data.validation_fraction"),
@@ -43,7 +43,7 @@ def _unread(config: RunConfig, card: Card, data: TrainingData) -> dict[str, list
         (data.batching != "streams", "without data.batching=streams", "train.reset_state_every"),
         (not card.blueprint.abstract.is_recurrent, "unless the model is recurrent", "train.eval_carry_state"),
         (not card.blueprint.family.is_encoder_decoder, "by a decoder", "data.target_len"),
-        (is_pretrained or config.tokenizer.name != "bpe", "unless BPE is trained", "tokenizer.vocab_size"),
+        (not trains_bpe, "unless BPE is trained", "tokenizer.vocab_size"),
         (data.is_generated, "by a task, which has its own tokens", "tokenizer.name tokenizer.special_tokens"),
         (not config.train.eval_every, "without train.eval_every", "train.patience"),
         (not config.model.lora_rank, "without model.lora_rank", "model.lora_alpha model.lora_targets"),

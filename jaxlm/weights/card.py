@@ -25,6 +25,15 @@ class TrainingSummary:
     data: dict[str, list[str]]  # the sources for "training" and "validation"
     settings: dict[str, Any]
     scores: dict[str, dict[str, Any]]  # by step
+    scored: str = ""  # a digest of the model that the scores are of
+
+
+@dataclasses.dataclass(frozen=True)
+class Base:
+    """What an adapter knows of the model that it was trained on."""
+
+    checksum: str  # of its weights in float32
+    options: dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +50,7 @@ class Usage:
     plugins: dict[str, dict[str, str | None]] = dataclasses.field(default_factory=dict)
     base_model: str = ""  # the Hub id that it descends from
     run: TrainingSummary | None = None
+    adapts: Base | None = None  # only in an adapter's folder
 
     def to_json(self) -> dict[str, Any]:
         """Leaves out what is unset."""

@@ -30,7 +30,7 @@ _LENGTH_BYTES = 8  # a safetensors file starts with the length of its JSON heade
 
 def save_weights(tensors: dict[str, np.ndarray], path: Path) -> None:
     """The same tensors, which must be contiguous, always give the same bytes."""
-    metadata = {"format": "pt", _KEY: _checksum(tensors[name] for name in sorted(tensors))}
+    metadata = {"format": "pt", _KEY: checksum(tensors[name] for name in sorted(tensors))}
     safetensors.numpy.save_file(tensors, path, metadata=metadata)
     with path.open("r+b") as file:  # safetensors writes the metadata's keys in a random order
         length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
@@ -70,7 +70,7 @@ def weights_damage(folder: Path, weights: str = WEIGHTS) -> str | None:
             return None
         with safetensors.safe_open(path, "numpy") as file:
             names = sorted(file.keys())
-        found = _checksum(read_tensor(path, name) for name in names)
+        found = checksum(read_tensor(path, name) for name in names)
         is_sound = found == stored or path.stat().st_ino != before
     except safetensors.SafetensorError:
         is_sound = False
@@ -125,7 +125,7 @@ def _stored_checksum(path: Path) -> str | None:
         return (file.metadata() or {}).get(_KEY)
 
 
-def _checksum(arrays: Iterable[np.ndarray]) -> str:
+def checksum(arrays: Iterable[np.ndarray]) -> str:
     value = 0
     for array in arrays:
         value = zlib.crc32(array.reshape(-1).view(np.uint8).data, value)

@@ -67,7 +67,8 @@ def _fetch_small_files(name: str, revision: str | None) -> Path:
     try:
         patterns: dict[str, Any] = {"allow_patterns": _SMALL_FILES, "ignore_patterns": "*/*"}
         folder = Path(huggingface_hub.snapshot_download(name, revision=revision, **patterns))
-        _fetch(name, folder, [f"{_MORE_TEMPLATES}/*.jinja"])
+        if any(path.startswith(_MORE_TEMPLATES) for path in _listed_files(name, folder)):
+            _fetch(name, folder, [f"{_MORE_TEMPLATES}/*.jinja"])
     except huggingface_hub.errors.IncompleteSnapshotError as error:
         folder = Path(error.snapshot_path)
         cached = {path.name for path in folder.iterdir()}

@@ -11,7 +11,7 @@ import safetensors
 from jaxlm.errors import require
 from jaxlm.models import family_name
 from jaxlm.models.params import Blueprint, Params
-from jaxlm.util.files import read_json, staged_folder, write_json
+from jaxlm.util.files import digest, read_json, staged_folder, write_json
 from jaxlm.weights import checksums, folders, readme
 from jaxlm.weights.card import NATIVE, Card, Usage
 from jaxlm.weights.families import gpt2
@@ -43,19 +43,37 @@ def check_destination(folder: Path) -> None:
     require(is_export or not clashes, refusal)
 
 
-def export(card: Card, params: Params, folder: Path, *, for_transformers: bool = False, dtype: str = "float32") -> None:
-    """Merges any adapters. `for_transformers` folds a head's bias, if transformers needs that."""
+def export(
+    card: Card,
+    params: Params,
+    folder: Path,
+    *,
+    for_transformers: bool = False,
+    dtype: str = "float32",
+    is_scored: bool = False,
+) -> None:
+    """Merges any adapters. `for_transformers` folds a head's bias, if transformers needs that.
+
+    The card's scores go only with the model that got them. `is_scored` says that this is it.
+    """
     dtype = card.dtype if dtype == "source" else dtype
     blueprint, params = card.blueprint.with_default_kernels().merge_adapters(params)
+    card = dataclasses.replace(card, blueprint=blueprint)
+    if (run := card.usage.run) is not None:
+        written = _digest(card, params, dtype)
+        if is_scored:
+            scored = written if dtype == "float32" else _digest(card, params, "float32")
+            run = dataclasses.replace(run, scored=scored)
+        card = card.with_usage(run=run if written == run.scored else dataclasses.replace(run, scores={}))
     if for_transformers and gpt2.has_head_bias(blueprint):
         blueprint, params = gpt2.without_head_bias(blueprint, params)
-    card = dataclasses.replace(card, blueprint=blueprint)
+        card = dataclasses.replace(card, blueprint=blueprint)
     kind, layout = layout_of(blueprint, card)
     with staged_folder(folder) as staged:
         write_json(staged / "config.json", _config(card, kind, layout) | {"dtype": dtype})
         write_weights(dict(layout.export(blueprint, params)), staged / checksums.WEIGHTS, dtype)
         is_of_run = checksums.owning_run(folder) is not None
-        write_companions(card, _library(card), staged, folder if is_of_run else None)
+        write_companions(card, staged, folder if is_of_run else None)
         if is_of_run:
             checksums.list_files(staged)
 
@@ -75,13 +93,16 @@ def write_weights(tensors: dict[str, np.ndarray], path: Path, dtype: str = "floa
     path.chmod(usual_mode)  # safetensors makes it private
 
 
-def write_companions(card: Card, library: str, staged: Path, edited: Path | None) -> None:
-    """The tokenizer, generation config and README. A user's changes to those in `edited` stay."""
+def write_companions(card: Card, staged: Path, edited: Path | None, adapter: Json | None = None) -> None:
+    """The tokenizer, generation config and README. A user's changes to those in `edited` stay.
+
+    `adapter` is PEFT's config, if the folder is an adapter's.
+    """
     card.tokenizer.save(staged)
     if edited is None or not checksums.is_json(edited / checksums.GENERATION):
         write_json(staged / checksums.GENERATION, _generation(card))
     if edited is None or not readme.is_edited(edited / checksums.CARD):
-        (staged / checksums.CARD).write_bytes(readme.text_for(card, library).encode())
+        (staged / checksums.CARD).write_bytes(readme.text_for(card, _library(card), adapter).encode())
 
 
 def holds_weights(card: Card, params: Params, folder: Path) -> bool:
@@ -107,6 +128,15 @@ def layout_of(blueprint: Blueprint, card: Card) -> tuple[str, Layout]:
         return NATIVE, native_layout(blueprint)
     kind = card.foreign["model_type"] if card.foreign.get("model_type") in kinds else kinds[0]
     return kind, LAYOUTS[kind]
+
+
+def _digest(card: Card, params: Params, dtype: str) -> str:
+    """Identifies a model as it would be once its weights were stored in `dtype`."""
+    kind, layout = layout_of(card.blueprint, card)
+    config = card.blueprint.config
+    options = dataclasses.asdict(config) if kind == NATIVE else layout.foreign_config(config)
+    rounded = (np.asarray(params[name]).astype(jnp.dtype(dtype), copy=False) for name in sorted(params))
+    return digest(options, checksums.checksum(np.ascontiguousarray(x, np.float32) for x in rounded))
 
 
 def _library(card: Card) -> str:

@@ -22,7 +22,7 @@ from jaxlm.weights.card import NATIVE, Card, Usage, blueprint_of
 from jaxlm.weights.download import download
 from jaxlm.weights.families import gpt2, llama, pegasus, recursive, t5
 from jaxlm.weights.layout import Json, Layout
-from jaxlm.weights.tensors import ADAPTER_CONFIG, Tensor, from_state_dict, load_torch, open_tensors, stored_dtype
+from jaxlm.weights.tensors import ADAPTER_CONFIG, Tensor, from_state_dict, grown, load_torch, open_tensors, stored_dtype
 from jaxlm.weights.wrappers import unwrapped
 
 # By model_type. A model is exported in the first that can hold it, unless it came in another.
@@ -61,25 +61,20 @@ class Stored:
         Matrices and tables are held in `dtype`, and the rest in float32.
         """
         blueprint = blueprint or self.card.blueprint
-        shapes, kinds = blueprint.held_shapes(dtype), blueprint.kinds
+        shapes = blueprint.held_shapes(dtype)
         params, sums = {}, {}
         # A tensor is held twice while it is converted, so the largest go first.
         for name in sorted(self.tensors, key=lambda name: -np.prod(self.tensors[name].shape)):
             value = np.asarray(self.tensors.pop(name).read(), np.float32, order="C")
             sums[name] = zlib.crc32(value.data)
             if value.shape != shapes[name].shape:
-                value = _grown(value, kinds[name].axes.index("vocab"), shapes[name].shape)
+                # transformers starts a new token's `final_logits_bias` at zero.
+                value = grown(value, shapes[name].shape, with_zeros=name == "logits_bias")
             value = value.astype(shapes[name].dtype, copy=False)
             placed = place(name, value) if place else jax.device_put(value)
             params[name] = jax.block_until_ready(placed)
         self.checksum = digest(sums)
         return params
-
-
-def _grown(value: np.ndarray, axis: int, shape: tuple[int, ...]) -> np.ndarray:
-    """New tokens get the mean of the old ones. Its logit takes almost no probability."""
-    mean = value.mean(axis, keepdims=True, dtype=np.float64).astype(np.float32)
-    return np.concatenate([value, mean.repeat(shape[axis] - value.shape[axis], axis)], axis)
 
 
 def open_folder(
@@ -128,8 +123,18 @@ def native_layout(blueprint: Blueprint) -> Layout:
     return Layout(family=blueprint.family, options={}, names=lambda config: names, stores_kernels_as_we_do="")
 
 
+def refuse_quantised(config: Json, where: str) -> None:
+    original = config.get("_name_or_path")
+    require(
+        not config.get("quantization_config"),
+        f"{where} is quantised, and its quantization_config is not supported. Use the 16-bit model "
+        f"that it was made from{f', perhaps {original}' if original else ''}. For an adapter, set "
+        f"base_model_name_or_path in its {ADAPTER_CONFIG} to that model's Hub id or folder.",
+    )
+
+
 def _layout_for(config: Json, where: str) -> Layout:
-    require(not config.get("quantization_config"), f"{where}: quantization_config is not supported.")
+    refuse_quantised(config, where)
     kind = config.get("model_type")
     # The recursive script's checkpoints may have any model_type.
     if "simple_recursion_steps" in config or kind == "recursive_language_model":
@@ -153,7 +158,7 @@ def _match(
     tensors = ties.spread(layout, described.config, tensors)
     if adapter is not None:
         log.info(f"Merging the LoRA adapter in {where}.")
-        tensors = adapter.applied(layout, tensors)
+        tensors = adapter.applied(layout, tensors, tables)
     options, tensors = ties.gathered(layout, described.config, tensors, where)
     if adapter is not None and tables[0] in tensors:  # it has them if tokens were added
         options["vocab_size"] = tensors[tables[0]].shape[0]
@@ -210,7 +215,7 @@ def _generation_keys(config: Json) -> Json:
     return {key: value for key, value in config.items() if re.fullmatch(pattern, key)}
 
 
-def download_model(name: str) -> Path:
+def download_model(name: str, revision: str | None = None) -> Path:
     def check(folder: Path) -> None:
         if (folder / ADAPTER_CONFIG).is_file():
             PeftAdapter(folder, name)
@@ -220,4 +225,4 @@ def download_model(name: str) -> Path:
         if config.get("model_type") != NATIVE:
             _layout_for(config, name)  # refuse an architecture before its gigabytes arrive
 
-    return download(name, check)
+    return download(name, check, revision)

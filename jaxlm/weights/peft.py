@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from jaxlm.errors import require
-from jaxlm.models.params import Params
+from jaxlm.models.params import TOKEN_TABLES, Params
 from jaxlm.util.files import staged_folder, write_json
 from jaxlm.weights import checksums, export, folders
+from jaxlm.weights.adapter import TOKEN_ROWS
 from jaxlm.weights.card import NATIVE, Card
 from jaxlm.weights.tensors import ADAPTER_CONFIG, ADAPTER_FILES
 
@@ -37,26 +38,23 @@ def has_peft_form(card: Card) -> bool:
     return export.layout_of(card.blueprint, card)[0] != NATIVE
 
 
-def export_adapter(card: Card, params: Params, folder: Path, base: str, *, with_tables: bool = False) -> None:
-    """`base` is a Hub id or a folder. `with_tables` is for an embedding that has grown."""
+def export_adapter(card: Card, params: Params, folder: Path, base: str, revision: str | None) -> None:
+    """`base` is a Hub id with its `revision`, or a folder. The card's usage says what it adapts."""
     blueprint, modules = card.blueprint, _foreign_modules(card)
     plain = blueprint.without_adapters()
-    layout = export.layout_of(plain, card)[1]
-    table = layout.table(plain)
+    table = export.layout_of(plain, card)[1].table(plain)
     adapted = [layer for layer in modules if f"{layer}.adapter.down" in params]
-    tensors = {}
+    tensors, token_indices = _trained_rows(card, params)
     for layer in adapted:
         down, up = (np.asarray(params[f"{layer}.adapter.{part}"]) for part in ("down", "up"))
         tensors[f"{_PREFIX}{modules[layer]}.lora_A.weight"] = down.T  # [rank, in]
         tensors[f"{_PREFIX}{modules[layer]}.lora_B.weight"] = up.T  # [out, rank]
-    if with_tables:
-        tables = layout.token_tables(blueprint.config)
-        tensors |= {_PREFIX + name: x for name, x in layout.export(plain, params) if name in tables}
     alpha = round(blueprint.lora_scale * blueprint.lora_rank, 9)
     config = {
         "peft_type": "LORA",
         "task_type": "SEQ_2_SEQ_LM" if blueprint.family.is_encoder_decoder else "CAUSAL_LM",
         "base_model_name_or_path": base,
+        "revision": revision,
         "r": blueprint.lora_rank,
         "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
         "lora_dropout": 0.0,
@@ -65,12 +63,34 @@ def export_adapter(card: Card, params: Params, folder: Path, base: str, *, with_
         "fan_in_fan_out": not table[f"{adapted[0]}.kernel"][1],
         "inference_mode": True,
     }
+    if token_indices:
+        config["trainable_token_indices"] = token_indices
     with staged_folder(folder) as staged:
         write_json(staged / ADAPTER_CONFIG, config)
         export.write_weights(tensors, staged / ADAPTER_FILES[0])
         write_json(staged / folders.ADAPTER_USAGE, card.usage.section())
-        export.write_companions(dataclasses.replace(card, blueprint=plain), "peft", staged, folder)
+        export.write_companions(dataclasses.replace(card, blueprint=plain), staged, folder, config)
         checksums.list_files(staged)
+
+
+def _trained_rows(card: Card, params: Params) -> tuple[dict[str, np.ndarray], dict[str, list[int]]]:
+    """The tensors that give PEFT the rows that differ from the base's, and those rows' ids."""
+    blueprint, plain = card.blueprint, card.blueprint.without_adapters()
+    assert card.usage.adapts is not None
+    new = range(card.usage.adapts.options["vocab_size"], blueprint.config.vocab_size)
+    ids = sorted({*blueprint.lora_rows, *new})
+    if not ids:
+        return {}, {}
+    params = dict(params)
+    params |= {name: blueprint.take_merged(params, name) for name in TOKEN_TABLES.keys() & params.keys()}
+    layout, is_tied = export.layout_of(plain, card)[1], blueprint.config.tie_head
+    names = layout.token_tables(blueprint.config)
+    tables = {name: x for name, x in layout.export(plain, params) if name in names}
+    # PEFT ties rows by the config alone, and misses an encoder-decoder's copies. Those go whole.
+    if layout.copies or card.foreign.get("tie_word_embeddings", is_tied) != is_tied:
+        return {_PREFIX + name: x for name, x in tables.items()}, {}
+    rows = {name.removesuffix(".weight"): x[ids] for name, x in tables.items()}
+    return {f"{_PREFIX}{name}.{TOKEN_ROWS}": x for name, x in rows.items()}, dict.fromkeys(rows, ids)
 
 
 def _foreign_modules(card: Card) -> dict[str, str]:

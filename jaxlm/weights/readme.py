@@ -4,6 +4,7 @@ import json
 import re
 import zlib
 from pathlib import Path
+from typing import Any
 
 from jaxlm.models import family_name
 from jaxlm.util.files import write_text
@@ -13,14 +14,14 @@ _SEAL = "<!-- jaxlm keeps this card up to date until you edit it. {:08x} -->\n"
 _SCORES = ("loss", "perplexity", "bits_per_byte", "accuracy", "rouge1", "rouge2", "rougeL")
 
 
-def text_for(card: Card, library: str) -> str:
-    """`library` is what opens the folder beside jaxlm: "transformers", "peft", or just "jaxlm"."""
+def text_for(card: Card, library: str, adapter: dict[str, Any] | None = None) -> str:
+    """`library` opens the model: "transformers", or just "jaxlm". `adapter` is PEFT's config."""
     usage, blueprint = card.usage, card.blueprint
-    lines = ["---", f"library_name: {library}"]
+    lines = ["---", f"library_name: {'peft' if adapter else library}"]
     if usage.base_model:
         lines.append(f"base_model: {usage.base_model}")
     lines += ["tags: [jaxlm]", "---", ""]
-    kind = "LoRA adapter for a" if library == "peft" else "A"
+    kind = "LoRA adapter for a" if adapter else "A"
     lines.append(f"{kind} {family_name(blueprint.family)} model with {blueprint.size:,} parameters.")
     if usage.base_model:
         lines.append(f"It starts from {_code(usage.base_model)}, whose licence applies to it.")
@@ -32,7 +33,9 @@ def text_for(card: Card, library: str) -> str:
     for name, record in usage.plugins.items():
         file = _code(record["file"] or "code")
         lines.append(f"It needs the plugin {file} that registers `{name}`: import that first.")
-    lines += ["", "## Use", "", "```python", *_snippet(card, library), "```"]
+    lines += ["", "## Use", "", "```python", *_snippet(card), "```"]
+    if library == "transformers":
+        lines += ["", "```python", *_transformers_snippet(card, adapter), "```"]
     if usage.run:
         lines += _training(usage.run)
     text = "\n".join([*lines, "", ""])
@@ -55,7 +58,7 @@ def mend(path: Path, text: str) -> None:
         write_text(path, text)
 
 
-def _snippet(card: Card, library: str) -> list[str]:
+def _snippet(card: Card) -> list[str]:
     chats = card.tokenizer.has_chat_template
     prompt = _prompt(card, "Hello" if chats else "Once upon a time")
     lines = ["import jaxlm", "", 'folder = "."  # this folder, or its id on the Hub']
@@ -64,21 +67,23 @@ def _snippet(card: Card, library: str) -> list[str]:
         lines.append("print(jaxlm.load(folder).chat(messages, max_new_tokens=20))")
     else:
         lines.append(f"print(jaxlm.load(folder).generate([{json.dumps(prompt, ensure_ascii=False)}])[0])")
-    if library == "jaxlm":
-        return lines
+    return lines
+
+
+def _transformers_snippet(card: Card, adapter: dict[str, Any] | None) -> list[str]:
     task = "Seq2SeqLM" if card.blueprint.family.is_encoder_decoder else "CausalLM"
-    opener = f"peft.AutoPeftModelFor{task}" if library == "peft" else f"transformers.AutoModelFor{task}"
-    return [
-        *lines,
-        "```",
-        "",
-        "```python",
-        *(f"import {name}" for name in dict.fromkeys([library, "transformers"])),
-        "",
-        'folder = "."',
-        f"model = {opener}.from_pretrained(folder)",
-        "tokenizer = transformers.AutoTokenizer.from_pretrained(folder)",
-    ]
+    opener = f"transformers.AutoModelFor{task}.from_pretrained"
+    lines = ["import transformers", "", 'folder = "."']
+    lines.append("tokenizer = transformers.AutoTokenizer.from_pretrained(folder)")
+    if adapter is None:
+        return [*lines, f"model = {opener}(folder)"]
+    lines.append(f"base = {json.dumps(adapter['base_model_name_or_path'], ensure_ascii=False)}")
+    revision = f', revision="{adapter["revision"]}"' if adapter["revision"] else ""
+    lines.append(f'model = {opener}(base{revision}, dtype="float32")')
+    size = card.blueprint.config.vocab_size
+    if card.usage.adapts and card.usage.adapts.options["vocab_size"] < size:
+        lines.append(f"model.resize_token_embeddings({size})")
+    return ["import peft", *lines, "model = peft.PeftModel.from_pretrained(model, folder)"]
 
 
 def _prompt(card: Card, wanted: str) -> str:
@@ -104,6 +109,8 @@ def _training(run: TrainingSummary) -> list[str]:
         for step, row in run.scores.items():
             cells = ["" if row.get(name) is None else f"{row[name]:.4f}" for name in names]
             lines.append(f"| {step} | {' | '.join(cells)} |")
+    elif run.data["validation"]:
+        lines += ["", "These weights have no scores: they are not exactly those that the run validated."]
     return lines
 
 

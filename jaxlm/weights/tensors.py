@@ -38,6 +38,16 @@ def stored_dtype(tensors: Mapping[str, Tensor]) -> str:
     return found.pop() if len(found) == 1 else "float32"
 
 
+def grown(value: np.ndarray, shape: tuple[int, ...], *, with_zeros: bool = False) -> np.ndarray:
+    """With room for new tokens. They get the old ones' mean, whose logit takes little probability."""
+    for axis, size in enumerate(shape):
+        if size > value.shape[axis]:
+            mean = value.mean(axis, keepdims=True, dtype=np.float64).astype(value.dtype)
+            new = np.zeros_like(mean) if with_zeros else mean
+            value = np.concatenate([value, new.repeat(size - value.shape[axis], axis)], axis)
+    return value
+
+
 def first_file(folder: Path, names: Sequence[str]) -> Path | None:
     return next((folder / name for name in names if (folder / name).is_file()), None)
 

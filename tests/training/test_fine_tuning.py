@@ -86,11 +86,33 @@ def test_added_tokens_do_not_disturb_the_model_and_the_export_stays_tied(pairs_f
     np.testing.assert_allclose(lm.logits(ids), oracles.logits(model, ids), atol=1e-4)
 
 
-def test_lora_warns_that_it_cannot_learn_added_tokens(trained, text_file, capsys):
-    for tokens in ("", "<yes>,<no>"):
-        changes = {"model__pretrained": str(trained), "model__lora_rank": 2, "tokenizer__special_tokens": tokens}
-        plan("tiny", text_file, **changes)
-        assert ("LoRA freezes the embedding" in capsys.readouterr().err) == bool(tokens)
+def test_a_character_model_goes_on_with_new_characters(trained, tmp_path):
+    (text := tmp_path / "new.txt").write_text("the café sees ñ. " * 40)
+    train("tiny", tmp_path / "run", text, stop_after=0, model__pretrained=str(trained))
+    old, new = jaxlm.load(trained), jaxlm.load(tmp_path / "run")
+    ids, size = old.tokenizer(["the cat"]).input_ids, old.model.config.vocab_size
+    assert new.tokenizer("the catéñ").input_ids[:-2] == ids[0]
+    assert min(new.tokenizer("éñ").input_ids) >= size
+    np.testing.assert_allclose(new.logits(ids)[..., :size], old.logits(ids), atol=1e-6)
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_new_data_may_bring_new_characters(rank, trained, text_file, tmp_path):
+    changes = {"model__pretrained": str(trained), "model__lora_rank": rank} if rank else {}
+    run, text = tmp_path / "run", tmp_path / "more.txt"
+    text.write_text(text_file.read_text())
+    train("tiny", run, text, stop_after=3, **changes)
+    before = np.asarray(jaxlm.load(run / "checkpoints/3").logits([[1, 2]]))
+    text.write_text("éñ" * 200)
+    with pytest.raises(UserError, match="--new_data"):
+        train("tiny", run, text, **changes)
+    train("tiny", run, text, stop_after=4, new_data=True, **changes)
+    after = jaxlm.load(run / "checkpoints/3").logits([[1, 2]])
+    np.testing.assert_allclose(after[..., :-2], before, atol=1e-6)
+    train("tiny", run, text, **changes)
+    lm = jaxlm.load(run)
+    assert lm.generate("é", max_new_tokens=3) == ["ñéñ"]
+    assert lm.evaluate(text, split="validation")["loss"] == pytest.approx(curve(run, "eval/loss")[6], abs=1e-5)
 
 
 def test_prepare_keeps_the_test_split(tmp_path):

@@ -1,14 +1,17 @@
 import threading
 
 import numpy as np
+import optax
 import pytest
 
+import jaxlm
+from jaxlm.errors import UserError
 from jaxlm.parallel.mesh import Mesh
 from jaxlm.store.workdir import Workdir
 from jaxlm.training import saver
 from jaxlm.training.step import Stepper
 from jaxlm.training.validate import Validator
-from tests.helpers import exported, train
+from tests.helpers import exported, sentences, small_config, train, write_jsonl
 
 
 def script_losses(monkeypatch, losses):
@@ -61,3 +64,35 @@ def test_a_save_that_has_begun_is_finished_after_an_error(text_file, tmp_path, m
     with pytest.raises(IndexError):
         train("tiny", tmp_path, text_file, train__eval_every=1)
     assert (tmp_path / "checkpoints/1").is_dir() and (tmp_path / "model").is_dir()
+
+
+def test_another_injected_rate_is_refused(text_file, tmp_path):
+    def fit(rate):
+        optimizer = optax.inject_hyperparams(optax.sgd)(rate)
+        jaxlm.fit(small_config("tiny", text_file).to_json(), tmp_path, optimizer=optimizer, stop_after=0)
+
+    fit(0.1)
+    with pytest.raises(UserError, match=r"a different run.*injected learning rate"):
+        fit(0.01)
+    fit(0.1)
+
+
+def test_an_edited_template_is_refused_but_a_lost_one_is_not_needed(text_file, tmp_path):
+    template = tmp_path / "own.jinja"
+    template.write_text("{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}")
+    changes = {"stop_after": 0, "tokenizer__chat_template": str(template)}
+    train("tiny", tmp_path / "run", text_file, **changes)
+    template.write_text("a " + template.read_text())
+    with pytest.raises(UserError, match=r"a different run.*own\.jinja\) has been edited"):
+        train("tiny", tmp_path / "run", text_file, **changes)
+    template.unlink()
+    train("tiny", tmp_path / "run", text_file, **changes)
+
+
+@pytest.mark.parametrize(("split", "named"), [("", "held out of rows"), ("test", "the test split of rows")])
+def test_the_card_names_the_split_that_was_scored(split, named, tmp_path):
+    (tmp_path / "rows").mkdir()
+    write_jsonl(tmp_path / "rows/train.jsonl", sentences(60))
+    write_jsonl(tmp_path / "rows/test.jsonl", sentences(9, seed=1))
+    train("tiny", tmp_path / "run", tmp_path / "rows", stop_after=0, data__validation_split=split)
+    assert f"Validation data: `{named}`" in (tmp_path / "run/model/README.md").read_text()

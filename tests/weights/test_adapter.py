@@ -19,7 +19,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.fixture(scope="module")
 def bases(tmp_path_factory):
     root = tmp_path_factory.mktemp("bases")
-    return {kind: (oracles.save_random_model(kind, root / kind), root / kind)[1] for kind in oracles.KINDS}
+    for kind in oracles.KINDS:
+        oracles.save_random_model(kind, root / kind)
+    oracles.save_random_model("llama", root / "llama", tie_word_embeddings=True)
+    return {path.name: path for path in root.iterdir()}
 
 
 def save_adapter(base, folder, added_tokens=0, save=None, **options):
@@ -67,6 +70,12 @@ WITH_TABLES = {"save_embedding_layers": True}
         ("bart", {"target_modules": ["v_proj"], "added_tokens": 2, "save": WITH_TABLES}),
         ("t5", {"modules_to_save": ["embed_tokens"]}),
         ("flan-t5", {"target_modules": ["wi_0", "o", "relative_attention_bias", "lm_head"]}),
+        ("llama", {"modules_to_save": ["embed_tokens", "lm_head"], "ensure_weight_tying": True, "added_tokens": 2}),
+        ("llama", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("gpt2", {"modules_to_save": ["wte"], "ensure_weight_tying": True}),
+        ("llama", {"trainable_token_indices": {"embed_tokens": [301, 5, 300]}, "added_tokens": 2}),
+        ("gpt2", {"trainable_token_indices": {"wte": [4, 5], "lm_head": [7]}}),
+        ("bart", {"trainable_token_indices": [300, 301], "added_tokens": 2, "target_modules": ["fc1"]}),
     ],
 )
 def test_an_adapter_opens_on_its_base_and_is_exported_merged(kind, options, bases, tmp_path):
@@ -85,6 +94,18 @@ def test_an_adapter_beside_its_base_is_applied_once(bases, tmp_path):
     assert_same_logits(lm := jaxlm.load(tmp_path), model)
     with pytest.raises(UserError, match="has an adapter"):
         lm.save(tmp_path)
+
+
+def test_a_quantised_base_is_refused_with_the_cure(bases, tmp_path):
+    base = shutil.copytree(bases["llama"], tmp_path / "llama")
+    model = save_adapter(base, tmp_path / "adapter")
+    config = json.loads((base / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+    (base / "config.json").write_text(json.dumps(config))
+    with pytest.raises(UserError, match=r"16-bit model.*set base_model_name_or_path"):
+        jaxlm.load(tmp_path / "adapter")
+    change_config(tmp_path / "adapter", base_model_name_or_path=str(bases["llama"]))
+    assert_same_logits(jaxlm.load(tmp_path / "adapter"), model)
 
 
 def test_an_adapter_in_a_subfolder_is_named(bases, tmp_path, capsys):
@@ -108,7 +129,6 @@ def test_an_adapter_in_a_subfolder_is_named(bases, tmp_path, capsys):
         ({"rank_pattern": {"(": 1}}, "rank_pattern should"),
         ({"base_model_name_or_path": None}, "Set base_model_name_or_path"),
         ({"base_model_name_or_path": "/nowhere/base"}, "base_model_name_or_path.*no model at /nowhere/base"),
-        ({"base_model_name_or_path": "some/model", "revision": "v2"}, "revision='v2'"),
     ],
 )
 def test_an_option_that_cannot_be_applied_is_named(changes, message, bases, tmp_path):

@@ -281,6 +281,10 @@ class Tokenizer:
         return frozenset(i for i, token in self._backend.get_added_tokens_decoder().items() if token.special)
 
     @functools.cached_property
+    def added_ids(self) -> frozenset[int]:
+        return frozenset(self._backend.get_added_tokens_decoder())
+
+    @functools.cached_property
     def fingerprint(self) -> str:
         """Identifies how text is encoded, and chats are."""
         return digest(self._spec, self.eos_id, self.bos_id, self.chat_template)

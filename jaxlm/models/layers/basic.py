@@ -52,6 +52,9 @@ class Adapter(nnx.Module):
             low = x @ down
         return checkpoint_name(low * self.scale, PROJECTION) @ self.up[...]
 
+    def added_to(self, kernel: Array) -> Array:
+        return kernel + (self.scale * self.down[...] @ self.up[...]).reshape(kernel.shape)
+
 
 class Linear(nnx.Module):
     """x @ kernel + bias, computed in the kernel's dtype."""
