@@ -12,7 +12,9 @@ from jaxlm.util import notices
 from jaxlm.weights.card import Card
 from jaxlm.weights.load import Stored
 
-NEAR = 0.25  # of the usual distance from a row to the mean row
+# Of the usual distance from a row to the mean row. SmolLM2's `<|im_end|>` is 0.02 from its
+# unused neighbours in the base, and 0.2 once it has been tuned.
+NEAR = 0.1
 _AT_ONCE = 2**12  # rows
 _IDS_AT_ONCE = 2**22
 

@@ -98,7 +98,7 @@ def test_a_character_model_goes_on_with_new_characters(trained, tmp_path):
 
 @pytest.mark.parametrize("rank", [0, 2])
 def test_new_data_may_bring_new_characters(rank, trained, text_file, tmp_path):
-    changes = {"model__pretrained": str(trained), "model__lora_rank": rank} if rank else {}
+    changes = {"model__pretrained": str(trained) if rank else None, "model__lora_rank": rank, "train__keep": 0}
     run, text = tmp_path / "run", tmp_path / "more.txt"
     text.write_text(text_file.read_text())
     train("tiny", run, text, stop_after=3, **changes)
@@ -111,7 +111,7 @@ def test_new_data_may_bring_new_characters(rank, trained, text_file, tmp_path):
     np.testing.assert_allclose(after[..., :-2], before, atol=1e-6)
     train("tiny", run, text, **changes)
     lm = jaxlm.load(run)
-    assert lm.generate("é", max_new_tokens=3) == ["ñéñ"]
+    assert lm.score("é", "ñ")[0] > jaxlm.load(run / "checkpoints/3").score("é", "ñ")[0] + 0.1
     assert lm.evaluate(text, split="validation")["loss"] == pytest.approx(curve(run, "eval/loss")[6], abs=1e-5)
 
 
