@@ -30,7 +30,7 @@ from jaxlm.evaluation.inside import logits_of, look_inside
 from jaxlm.evaluation.scoring import encode_pairs, score_ids
 from jaxlm.models import Model, family_name
 from jaxlm.models.hybrid import HybridConfig
-from jaxlm.models.params import Params, params_of
+from jaxlm.models.params import Params
 from jaxlm.parallel.mesh import compute_dtype
 from jaxlm.store.open_model import open_model
 from jaxlm.store.workdir import Workdir
@@ -275,7 +275,7 @@ class LanguageModel:
 
     @property
     def _params(self) -> Params:
-        return params_of(self.model)
+        return self._card.blueprint.params_from(self.model)
 
     def _run_data(self) -> RunData | None:
         """Of the run that made this model, if it was loaded from its workdir."""
