@@ -5,13 +5,14 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import jaxlm
 from jaxlm.data.options import DataConfig, TokenizerConfig
 from jaxlm.data.read import sources
 from jaxlm.data.read.documents import Columns, Documents
 from jaxlm.data.text import encoding
 from jaxlm.data.text.tokenizer import Tokenizer
 from jaxlm.data.text.vocabulary import make_tokenizer
-from tests.helpers import plan, sentences, write_jsonl
+from tests.helpers import curve, plan, sentences, train, write_jsonl
 
 
 def trained_on(text, name, **options):
@@ -74,6 +75,20 @@ def test_new_characters_get_new_ids_and_old_ids_stay(recipe, name, pairs_file, t
     ids = ours.encode([text])[0].tolist()
     assert ids == theirs(text, add_special_tokens=False).input_ids
     assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True) == "the catñ 語"
+
+
+def test_a_model_goes_on_with_new_characters_and_keeps_what_it_knew(trained, tmp_path):
+    (text := tmp_path / "new.txt").write_text("the señor sees 語.\n" * 60)
+    train("tiny", tmp_path / "run", text, model__pretrained=str(trained), optim__learning_rate=0.05)
+    old, new = jaxlm.load(trained), jaxlm.load(tmp_path / "run")
+    ids, size = [old.tokenizer("the cat").input_ids], len(old.tokenizer)
+    assert new.tokenizer("ñ語").input_ids == [size, size + 1]
+    assert new.evaluate(text)["loss"] < curve(tmp_path / "run", "eval/loss")[0] - 0.5
+
+    train("tiny", tmp_path / "start", text, stop_after=0, model__pretrained=str(trained))
+    start = jaxlm.load(tmp_path / "start")
+    np.testing.assert_allclose(start.logits(ids)[..., :size], old.logits(ids), atol=1e-6)
+    assert plan("tiny", text, tokenizer__name=str(trained / "model")).card.tokenizer.size == size + 2
 
 
 def test_a_byte_level_tokenizer_knows_its_bytes_and_is_not_changed_by_chunking(monkeypatch):
