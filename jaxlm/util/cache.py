@@ -4,17 +4,15 @@ import contextlib
 import functools
 import os
 import re
-import shutil
 import tempfile
 import uuid
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 
 import filelock
 
 from jaxlm.errors import UserError, first_line
-from jaxlm.util import notices, schema
+from jaxlm.util import files, notices, schema
 from jaxlm.util.console import log
 from jaxlm.util.files import STAGING_PREFIX, cache_dir, digest, read_json, write_json
 from jaxlm.util.markers import NOT_NEGATIVE
@@ -67,7 +65,7 @@ def _trim() -> None:
     total = sum(size for _, size, _ in entries)
     for _, size, path in sorted(entries):
         if total > limit and path not in _in_use and os.access(path.parent, os.W_OK):
-            _remove(path)
+            files.remove(path)
             total -= size
 
 
@@ -94,7 +92,7 @@ def _reuse(folder: Path) -> bool:
 def _make(folder: Path, build: Callable[[Path], None]) -> None:
     folder.parent.mkdir(parents=True, exist_ok=True)
     _sweep(folder.parent)
-    _remove(folder)
+    files.remove(folder)
     staged = folder.with_name(f"{STAGING_PREFIX}{uuid.uuid4().hex[:12]}")
     lock = staged.with_suffix(".lock")
     try:
@@ -110,8 +108,8 @@ def _make(folder: Path, build: Callable[[Path], None]) -> None:
                 if not _reuse(folder):  # otherwise another process has just made it
                     raise
     finally:
-        _remove(staged)
-        _remove(lock)
+        files.remove(staged)
+        files.remove(lock)
 
 
 def _without_cache(kind: str, key: str, build: Callable[[Path], None]) -> Path:
@@ -139,24 +137,10 @@ def _sweep(parent: Path) -> None:
         lock = staged.with_suffix(".lock")
         with contextlib.suppress(filelock.Timeout, PermissionError):  # or another user's
             with filelock.FileLock(lock, blocking=False):
-                _remove(staged)
-            _remove(lock)
-
-
-def _remove(path: Path) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        if path.is_dir():
-            shutil.rmtree(path)
-        else:
-            path.unlink()
+                files.remove(staged)
+            files.remove(lock)
 
 
 def _checksums(folder: Path) -> dict[str, int]:
-    sums = {}
-    for path in (path for path in folder.rglob("*") if path.is_file() and path.name != _SEAL):
-        name = path.relative_to(folder).as_posix()
-        sums[name] = 0
-        with path.open("rb") as file:
-            while block := file.read(2**22):
-                sums[name] = zlib.crc32(block, sums[name])
-    return sums
+    paths = (path for path in folder.rglob("*") if path.is_file() and path.name != _SEAL)
+    return {path.relative_to(folder).as_posix(): files.file_checksum(path) for path in paths}

@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import uuid
+import zlib
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,14 @@ def local_path(name: str | os.PathLike[str]) -> Path:
 def digest(*parts: Any) -> str:
     """A short name for JSON-like values."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def file_checksum(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            value = zlib.crc32(block, value)
+    return value
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -105,13 +114,18 @@ def staged_folder(folder: Path) -> Iterator[Path]:
             target.parent.mkdir(exist_ok=True)
             path.replace(target)
     finally:
-        if staged.exists():
-            shutil.rmtree(staged)
+        remove(staged)
 
 
 def remove_staged(folder: Path) -> None:
     """Clears what killed writers left in a folder. No other process may be writing there."""
     for path in folder.glob(f"{STAGING_PREFIX}*"):
+        remove(path)
+
+
+def remove(path: Path) -> None:
+    """A file or a folder, if it is there."""
+    with contextlib.suppress(FileNotFoundError):
         if path.is_dir():
             shutil.rmtree(path)
         else:
