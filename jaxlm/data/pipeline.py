@@ -140,7 +140,7 @@ class TrainingData:
         if config.chat and not self.has_chats:
             outcome = "It is trained on as it stands."
             log.warning(f"data.chat is set, but the data has no chats or pairs. {outcome}")
-        for label in (x.label for x in parts if x.train and x.validation and not x.others):
+        for label in (x.label for x in parts if x.train and x.validation and not x.validation_split):
             held = self.validation[label].lengths.sum()
             share = held / (held + self.train[label].lengths.sum())
             if share > config.validation_fraction + 0.25:

@@ -126,6 +126,12 @@ def test_the_nulls_that_arrow_fills_in_are_not_part_of_a_call_or_a_tool(as_pairs
         assert example.ids.tolist() == theirs.apply_chat_template(row["messages"], tools=row["tools"])["input_ids"]
 
 
+@pytest.mark.parametrize("result", [[], [{"text": "a", "id": 7}], {"error": None}, 0], ids=str)
+def test_a_result_that_is_data_is_shown_whole(result, corpus_of):
+    (example,) = corpus_of([{"messages": [*CALLED[:2], RESULT | {"content": result}, CALLED[3]]}], TOOLS, 400)
+    assert f"tool\n{json.dumps(result)}<|end|>" in text_of(example)
+
+
 def test_a_template_gets_wrapped_tools_or_arguments_as_text_if_it_takes_nothing_else(corpus_of):
     row = {"messages": CALLED, "tools": [FEED[0]["function"]]}
     (example,) = corpus_of([row], TOOLS.replace("tools | tojson", "tools[0].function.name"), 400)

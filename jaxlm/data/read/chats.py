@@ -16,6 +16,8 @@ ROLES = {  # other names for system, user, assistant and tool
 THOUGHTS = "reasoning_content"  # transformers gives it to templates under its other names too
 WEIGHTS = ("weight", "loss_weight", "loss", "loss_mask", "train", "training")
 _THOUGHT_KEYS = (THOUGHTS, "thinking", "reasoning")
+_CALL_KEYS = ("tool_calls", "function_call")
+_PART_TYPES = ("text", "input_text", "output_text", *_THOUGHT_KEYS)
 _CALL_ROLES = ("function_call", "tool_call")  # whose content is the call, as JSON
 _SPELLINGS = (("role", "content"), ("from", "value"))
 _SHAPE = 'a chat should be a list of turns such as {"role": "user", "content": "Hello"}'
@@ -74,7 +76,7 @@ def read_chat(turns: Any, where: str, *, tools: Any = None, template_options: An
     require(is_list, f"{where}: {_SHAPE}.")
     if len({frozenset(turn) for turn in turns}) == 1:
         # So it is in Arrow, which also gives each call the arguments of all others, as nulls.
-        turns = [{key: _without_nulls(x) for key, x in turn.items()} for turn in turns]
+        turns = [{**x, **_without_nulls({key: x.get(key) for key in _CALL_KEYS})} for x in turns]
     read = tuple(_turn(turn, f"{where}, turn {number}") for number, turn in enumerate(turns, 1))
 
     shape = f'{where}: the template\'s options should be an object such as {{"enable_thinking": false}}'
@@ -151,7 +153,7 @@ def _turn(given: Mapping[str, Any], where: str) -> Turn:
     if "masked" in more:  # as torchtune has it
         weights.append(1 - weight_of(more.pop("masked"), f"{where}: masked"))
 
-    calls = [more.pop(key) for key in ("tool_calls", "function_call") if key in more]
+    calls = [more.pop(key) for key in _CALL_KEYS if key in more]
     thoughts = [more.pop(key) for key in _THOUGHT_KEYS if key in more]
     has_content = content_key in given or calls or thoughts
     require(has_content, f"{where} has no {content_key!r}. Its keys are {keys}.")
@@ -159,8 +161,9 @@ def _turn(given: Mapping[str, Any], where: str) -> Turn:
         role, calls, content = "assistant", [content], ""
         if isinstance(calls[0], str):  # thoughts may come first
             content, calls[0] = _THINK_BLOCK.findall(calls[0])[0]
-    if role == "tool" and not isinstance(content, str) and not _are_parts(content):
-        content = json.dumps(content, ensure_ascii=False, default=str)  # a result that is data
+    result = given.get(content_key) if role == "tool" else None
+    if not (isinstance(result, str | None) or _are_parts(result)):  # it is data
+        content = json.dumps(result, ensure_ascii=False, default=str)
     if _are_parts(content):
         thoughts += [_part(x, where) for x in content if x.get("type") in _THOUGHT_KEYS]
         content = "".join(_part(x, where) for x in content if x.get("type") not in _THOUGHT_KEYS)
@@ -175,8 +178,9 @@ def _turn(given: Mapping[str, Any], where: str) -> Turn:
 
 
 def _are_parts(content: Any) -> bool:
-    is_list = isinstance(content, list) and all(isinstance(part, Mapping) for part in content)
-    return is_list and all("text" in part or part.get("type") in ("text", *_THOUGHT_KEYS) for part in content)
+    if not (isinstance(content, list) and content and all(isinstance(x, Mapping) for x in content)):
+        return False
+    return all(part.get("type") in _PART_TYPES or list(part) == ["text"] for part in content)
 
 
 def _part(part: Mapping[str, Any], where: str) -> str:

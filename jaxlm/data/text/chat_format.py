@@ -53,6 +53,7 @@ class ChatFormat:
         self.template = _template_of(tokenizer, None, today)
         self._tools_template = _template_of(tokenizer, [], today)
         self._source = self.template + self._tools_template
+        self._warn = functools.cache(notices.warn)  # once, in a stream too
         self._shown: set[int] = set()  # hashes of the kinds of chat that are rendered whole
         exchange = self.render(Chat((QUESTION, Turn("assistant", MARK))))
         before, mark, after_reply = exchange.rpartition(MARK)
@@ -106,7 +107,7 @@ class ChatFormat:
         """With the roles and the keys for thoughts that this template knows."""
         for name in chat.options:
             if name not in self._source:
-                notices.warn(f"The chat template does not read the option {name!r}.")
+                self._warn(f"The chat template does not read the option {name!r}.")
         numbered = enumerate(chat.turns, 1)
         return chat.with_turns(*(self._fitted_turn(x, f"{where}, turn {n}") for n, x in numbered))
 
@@ -160,7 +161,7 @@ class ChatFormat:
         expected = ("name", "tool_call_id") if turn.role == "tool" else ("tool_calls", THOUGHTS)
         for key in turn.more:
             if key not in expected and key not in template:
-                notices.warn(f"The chat template does not read the key {key!r} of turns.")
+                self._warn(f"The chat template does not read the key {key!r} of turns.")
         # A template that writes a think block of its own would put a second before the content's.
         inline = re.fullmatch(r"(?s)\s*<think>\n?(.*?)\n?</think>\n*(.*)", turn.content)
         if inline and self._has_think_block and THOUGHTS in template and turn.role == "assistant":
