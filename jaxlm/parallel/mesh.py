@@ -1,6 +1,7 @@
 """Where arrays live. One device is a mesh of one: there is no other code path."""
 
 import collections
+import contextlib
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -62,6 +63,10 @@ class Mesh:
         if shape[axis] % self.size:
             return self.replicated
         return NamedSharding(self.grid, PartitionSpec(*[None] * axis, ROWS))
+
+    def tracing(self) -> contextlib.AbstractContextManager:
+        """Under it, operations take the form that they have on these devices, which may be absent."""
+        return jax.sharding.use_abstract_mesh(self.grid.abstract_mesh)
 
     def place_weight(self, name: str, value: np.ndarray, kinds: Mapping[str, Kind]) -> jax.Array:
         return _from_host(value, self.shardings({name: value}, kinds)[name])

@@ -10,8 +10,9 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxlm import ops
+from jaxlm.models.layers.remat import PROJECTION
 from jaxlm.models.layers.roles import Role, initial_std, normal, weight
-from jaxlm.models.layers.stack import PROJECTION, Stacked
+from jaxlm.models.layers.stack import Stacked
 from jaxlm.ops import bfloat16_cpu, kernels, shards
 
 FEW_ROWS = 16  # as in decoding

@@ -1,7 +1,8 @@
 """Runs a list of blocks: one after another or, where a deep stack repeats itself, as a loop."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,12 +11,12 @@ from jax import Array, lax
 
 from jaxlm.models.layers import watch
 from jaxlm.models.layers.mixer import Context, Mixer, Source, nth_key
+from jaxlm.models.layers.remat import keeping_input, keeping_products
 from jaxlm.ops import kernels
 from jaxlm.ops.stacking import stack, unstack
 
 # A loop compiles once, but copies its weights and gradients. Up to this depth, that does not pay.
 MOST_UNROLLED = 16
-PROJECTION = "projection"  # names the results of `Linear` layers, for activation checkpointing
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -81,11 +82,13 @@ def run_stack(
         scan = remat = False
         watch.show("input", blocks[0], lambda: x)
 
-    def run(layer: _Layer, x: Array, number: int | Array) -> tuple[Array, Any]:
+    def run(layer: _Layer, x: Array, number: int | Array, in_loop: bool = False) -> tuple[Array, Any]:
         key = nth_key(context.key, first_key + number)
         own = context._replace(key=key, source=layer.source or context.source)
-        call = jax.checkpoint(_call) if remat else _call
-        y, state = call(_with_slices(layer.block), x, layer.state, own)
+        call = _with_slices(layer.block)
+        if remat:
+            call = functools.partial(keeping_input, call, in_loop=in_loop)
+        y, state = call(x, layer.state, own)
         watch.show("output", layer.block, lambda: y)
         return y, state
 
@@ -93,7 +96,7 @@ def run_stack(
         pattern, first = repeat
         states = []
         for i, layer in enumerate(pattern):
-            x, state = run(layer, x, first + i)
+            x, state = run(layer, x, first + i, in_loop=True)
             states.append(state)
         return x, states
 
@@ -103,7 +106,7 @@ def run_stack(
         looped = repeats * period
         pattern = [_as_one(layers[i:looped:period]) for i in range(period)]
         is_lean = is_stacked and not remat and kernels.platform() == "cpu"
-        body = _keeping_little(run_pattern) if is_lean else run_pattern
+        body = keeping_products(run_pattern) if is_lean else run_pattern
         with jax.named_scope("blocks"):
             x, ends = lax.scan(body, x, (pattern, jnp.arange(0, looped, period)))
         new_states = [state for states in unstack(ends, repeats) for state in states]
@@ -120,19 +123,6 @@ def period_of(layers: Sequence[Any]) -> int | None:
     forms = list(zip(map(jax.tree.structure, layers), arrays))
     periods = range(1, len(layers) // 2 + 1)
     return next((n for n in periods if forms[n:] == forms[:-n]), None)
-
-
-def _call(block: Mixer, x: Array, state: Any, context: Context) -> tuple[Array, Any]:
-    return block(x, state, context)
-
-
-def _keeping_little(body: Callable[..., Any]) -> Callable[..., Any]:
-    """A loop copies all that it keeps for the backward pass, which slows a CPU by a tenth.
-
-    Keeping only the large products' results, and computing the rest again, wins that back.
-    """
-    policy = jax.checkpoint_policies.save_only_these_names(PROJECTION, "attention")
-    return jax.checkpoint(body, policy=policy, prevent_cse=False)
 
 
 def _as_one(layers: list[_Layer]) -> _Layer:

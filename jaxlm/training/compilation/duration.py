@@ -102,7 +102,9 @@ class Duration:
         if self._target is not None:  # where a run would check kernels, which takes their device
             chooser = autotune.ByCompiling(mesh, self._rates, backward=False)
             own_rows = abstract_batch((len(batch.inputs) // mesh.size,), self._plan.data.shape)
-            for call in autotune.calls_of(objective, blueprint, own_rows, dtype, training=False):
+            with mesh.tracing():
+                calls = autotune.calls_of(objective, blueprint, own_rows, dtype, training=False)
+            for call in calls:
                 known = program.choices.get(call.name)
                 fused = kernels.candidates(call, mesh.platform)
                 choices[call.name] = known or autotune.choose(chooser, call, fused)

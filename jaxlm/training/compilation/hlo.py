@@ -62,7 +62,7 @@ def kernels_of(text: str) -> list[Kernel]:
             elif collective := _COLLECTIVE.fullmatch(opcode):
                 sent = _sent(instruction, is_start=bool(collective[2]))
                 yield Kernel(launches, sent, 0, False, collective[1])
-            elif opcode == "fusion":
+            elif opcode in ("fusion", "fusion-start"):
                 yield _fused(launches, computations[instruction.callees[0]])
             elif not _is_free(instruction):
                 yield _alone(launches, instruction)

@@ -182,10 +182,11 @@ class Program:
 
     @functools.cached_property
     def _calls(self) -> dict[Call, str]:
-        calls = {}
+        objective, calls = self._plan.given.objective, {}
         for shape in self._plan.data.shapes:
             batch = abstract_batch((self.division.rows,), shape)
-            calls |= autotune.calls_of(self._plan.given.objective, self.blueprint, batch, self.dtype)
+            with self._mesh.tracing():
+                calls |= autotune.calls_of(objective, self.blueprint, batch, self.dtype)
         return calls
 
     def _pick_kernels(self) -> None:
