@@ -10,7 +10,7 @@ from jaxlm.data.batch import Piece, Shape, collate
 from jaxlm.objectives.base import score
 from jaxlm.objectives.next_token import NextToken
 from jaxlm.testing import check_family
-from tests.helpers import DECODERS, ENCODER_DECODERS, random_weights, small_card
+from tests.helpers import DECODERS, ENCODER_DECODERS, random_weights, relative_error, small_card
 
 every_family = pytest.mark.parametrize("family", DECODERS + ENCODER_DECODERS)
 OPTIONS = {
@@ -44,6 +44,27 @@ def test_rematerialisation_keeps_the_gradient_with_dropout_on(family):
     assert texts[1].count("dot_general") > texts[0].count("dot_general")
     for name in grads[0]:
         np.testing.assert_allclose(grads[0][name], grads[1][name], atol=1e-4, err_msg=name)
+
+
+@pytest.mark.parametrize("platform", ["gpu"], indirect=True)
+def test_a_loop_in_bfloat16_keeps_its_blocks_inputs_in_that_type_and_its_loss_exact(platform):
+    plain = small_card("llama", dropout=0.2, n_layers=3, scan_layers=True).blueprint
+    first, second, shape = pieces(plain)
+    batch, params = collate([[first, second]], (1,), shape), random_weights(plain)
+
+    def loss_and_gradient(blueprint, dtype):
+        loss = functools.partial(score, NextToken(), blueprint, batch=batch, dtype=dtype, key=jax.random.key(0))
+        return jax.jit(jax.value_and_grad(lambda params: loss(params).terms["targets"]))
+
+    recomputed = loss_and_gradient(plain.with_options(remat=True), "bfloat16")
+    program, inputs = str(recomputed.trace(params).jaxpr), f"[3,1,16,{plain.config.d_model}]"
+    assert f"bf16{inputs}" in program and f"f32{inputs}" not in program
+    loss, grads = recomputed(params)
+    kept_loss, kept_grads = loss_and_gradient(plain, "bfloat16")(params)
+    _, exact = loss_and_gradient(plain, "float32")(params)
+    np.testing.assert_allclose(loss, kept_loss, rtol=1e-6)
+    errors = [[relative_error(x[name], exact[name]) for name in exact] for x in (grads, kept_grads)]
+    assert np.mean(errors[0]) < 1.5 * np.mean(errors[1])
 
 
 def test_twelve_layers_keep_their_order():
