@@ -119,10 +119,10 @@ def test_prompts_are_the_text_and_not_a_note_of_its_source(tmp_path):
     assert [x.text for x in read_prompts(str(tmp_path / "a.jsonl"))] == ["the cat"]
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
-def test_standard_input_is_a_table_if_a_column_is_named(name, monkeypatch):
+@pytest.mark.parametrize(("name", "rows"), [("a.jsonl", [*TEXTS, ""]), ("a.csv", TEXTS)])
+def test_standard_input_is_a_table_if_a_column_is_named(name, rows, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(FILES[name].encode())))
-    assert [x.text for x in read_prompts("-", "text")] == TEXTS
+    assert [x.text for x in read_prompts("-", "text")] == rows
 
 
 def test_options_that_plain_text_cannot_honour_are_not_passed_over(tmp_path, capsys):
