@@ -19,7 +19,6 @@ from jaxlm.store.migrate import records
 from jaxlm.store.record import Reference
 from jaxlm.store.workdir import Workdir, is_workdir
 from jaxlm.util import notices
-from jaxlm.util.console import quiet
 from jaxlm.util.files import read_json
 from jaxlm.weights import checksums, folders, load
 from jaxlm.weights.adapter import PeftAdapter
@@ -172,12 +171,8 @@ def _require_base(folder: Path, adapter: PeftAdapter, known: Base | None) -> Non
     load.refuse_quantised(read_json(folder / "config.json"), "That")
     if known is None:
         return
-    with quiet():
-        base = load.open_folder(folder, "That", Usage(), None, str(adapter.folder))
-    change = changed_option(known, base.card.blueprint)
-    if change is None:
-        base.read(place=lambda name, value: None)
-        change = None if base.checksum == known.checksum else "its weights have changed"
+    blueprint, checksum = load.identify(folder, str(folder))
+    change = changed_option(known, blueprint) if checksum == known.checksum else "its weights have changed"
     cure = "Name a copy of the model as it was."
     require(not change, f"That is not the model that it was trained on: {change}. {cure}")
 

@@ -25,7 +25,8 @@ def rows_to_train(
     """`so_far`, then new tokens, those `named`, and the data's that are reserved or untrained."""
     if base is None:
         return so_far
-    size, added = base.card.tokenizer.size, base.card.tokenizer.added_ids
+    size = base.card.tokenizer.size
+    added = {i for i in base.card.tokenizer.added_ids if i < base.card.blueprint.config.vocab_size}
     used = _used(data, card.blueprint.config.vocab_size)
     if len(data.train) < len(data.splits.parts):  # a stream may hold any of them
         used[list(added)] = True
@@ -66,7 +67,7 @@ def _reserved(base: Card, card: Card, data: TrainingData) -> set[int]:
     return set(tokenizer.added_ids) - {*stops, tokenizer.bos_id, tokenizer.unknown_id}
 
 
-def _look_untrained(table: np.ndarray, ids: np.ndarray, added: frozenset[int]) -> list[int]:
+def _look_untrained(table: np.ndarray, ids: np.ndarray, added: set[int]) -> list[int]:
     """Rows that get no training fade to zero, or drift together, or were all set to the mean.
 
     So these are the `ids` whose rows are near zero, the mean, the last row or an added token's.
@@ -74,7 +75,7 @@ def _look_untrained(table: np.ndarray, ids: np.ndarray, added: frozenset[int]) -
     sample = np.asarray(table[:: len(table) // _AT_ONCE + 1], np.float32)
     mean = sample.mean(0)
     reach = NEAR * np.median(np.linalg.norm(sample - mean, axis=1))
-    spare = [i for i in sorted({*added, len(table) - 1}) if i < len(table)]
+    spare = sorted({*added, len(table) - 1})
     marks = np.vstack([np.asarray(table[spare], np.float32) - mean, -mean, 0 * mean])
     found = []
     for chunk in np.array_split(ids, len(ids) // _AT_ONCE + 1):

@@ -112,6 +112,14 @@ def open_folder(
     return Stored(card, tensors, homes[0].absolute(), has_adapter=adapter is not None)
 
 
+def identify(folder: Path, where: str) -> tuple[Blueprint, str]:
+    """The model in a folder of transformers', and the checksum that `Stored.read` would give."""
+    config = read_json(folder / "config.json")
+    blueprint, tensors = _match(_layout_for(config, where), config, open_tensors(folder), where)
+    sums = {name: zlib.crc32(np.asarray(x.read(), np.float32, order="C").data) for name, x in tensors.items()}
+    return blueprint, digest(sums)
+
+
 def _note_unused(tokenizer: str | None, where: str) -> None:
     if tokenizer is not None:
         log.info(f"{where} has its own tokenizer, so {tokenizer} is not used.")
