@@ -12,6 +12,7 @@ from jaxlm.util.files import staged_folder, write_json
 from jaxlm.weights import checksums, export, folders
 from jaxlm.weights.adapter import TOKEN_ROWS
 from jaxlm.weights.card import NATIVE, Card
+from jaxlm.weights.layout import Json
 from jaxlm.weights.tensors import ADAPTER_CONFIG, ADAPTER_FILES
 
 _PREFIX = "base_model.model."
@@ -44,7 +45,7 @@ def export_adapter(card: Card, params: Params, folder: Path, base: str, revision
     plain = blueprint.without_adapters()
     table = export.layout_of(plain, card)[1].table(plain)
     adapted = [layer for layer in modules if f"{layer}.adapter.down" in params]
-    tensors, token_indices = _trained_rows(card, params)
+    tensors, options = _trained_rows(card, params)
     for layer in adapted:
         down, up = (np.asarray(params[f"{layer}.adapter.{part}"]) for part in ("down", "up"))
         tensors[f"{_PREFIX}{modules[layer]}.lora_A.weight"] = down.T  # [rank, in]
@@ -62,9 +63,8 @@ def export_adapter(card: Card, params: Params, folder: Path, base: str, revision
         "target_modules": _target_modules([modules[x] for x in adapted], list(modules.values())),
         "fan_in_fan_out": not table[f"{adapted[0]}.kernel"][1],
         "inference_mode": True,
+        **options,
     }
-    if token_indices:
-        config["trainable_token_indices"] = token_indices
     with staged_folder(folder) as staged:
         write_json(staged / ADAPTER_CONFIG, config)
         export.write_weights(tensors, staged / ADAPTER_FILES[0])
@@ -73,8 +73,8 @@ def export_adapter(card: Card, params: Params, folder: Path, base: str, revision
         checksums.list_files(staged)
 
 
-def _trained_rows(card: Card, params: Params) -> tuple[dict[str, np.ndarray], dict[str, list[int]]]:
-    """The tensors that give PEFT the rows that differ from the base's, and those rows' ids."""
+def _trained_rows(card: Card, params: Params) -> tuple[dict[str, np.ndarray], Json]:
+    """The tensors that give PEFT the rows that differ from the base's, and its options for them."""
     blueprint, plain = card.blueprint, card.blueprint.without_adapters()
     assert card.usage.adapts is not None
     new = range(card.usage.adapts.options["vocab_size"], blueprint.config.vocab_size)
@@ -88,9 +88,12 @@ def _trained_rows(card: Card, params: Params) -> tuple[dict[str, np.ndarray], di
     tables = {name: x for name, x in layout.export(plain, params) if name in names}
     # PEFT ties rows by the config alone, and misses an encoder-decoder's copies. Those go whole.
     if layout.copies or card.foreign.get("tie_word_embeddings", is_tied) != is_tied:
-        return {_PREFIX + name: x for name, x in tables.items()}, {}
+        # Resizing ties Flan-T5's head in transformers, so an untied one asks for a copy of its own.
+        options = {} if is_tied else {"modules_to_save": ["lm_head"]}
+        return {_PREFIX + name: x for name, x in tables.items()}, options
     rows = {name.removesuffix(".weight"): x[ids] for name, x in tables.items()}
-    return {f"{_PREFIX}{name}.{TOKEN_ROWS}": x for name, x in rows.items()}, dict.fromkeys(rows, ids)
+    tensors = {f"{_PREFIX}{name}.{TOKEN_ROWS}": x for name, x in rows.items()}
+    return tensors, {"trainable_token_indices": dict.fromkeys(rows, ids)}
 
 
 def _foreign_modules(card: Card) -> dict[str, str]:

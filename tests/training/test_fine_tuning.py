@@ -96,7 +96,7 @@ def test_a_character_model_goes_on_with_new_characters(trained, tmp_path):
     np.testing.assert_allclose(new.logits(ids)[..., :size], old.logits(ids), atol=1e-6)
 
 
-@pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.parametrize("rank", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_new_data_may_bring_new_characters(rank, trained, text_file, tmp_path):
     changes = {"model__pretrained": str(trained) if rank else None, "model__lora_rank": rank, "train__keep": 0}
     run, text = tmp_path / "run", tmp_path / "more.txt"

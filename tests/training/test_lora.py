@@ -122,6 +122,7 @@ def test_frozen_bfloat16_weights_stay_so(llama_run, pairs_file, tmp_path):
     assert f"{min(curve(tmp_path, 'eval/loss').values()):.4f}" in (tmp_path / "model/README.md").read_text()
 
 
+@pytest.mark.slow
 def test_the_full_chat_recipe_exports_what_it_scored(llama_run, pairs_file, tmp_path):
     changes = {"model__pretrained": str(llama_run.parent / "base"), "optim__learning_rate": 2e-4, "train__steps": 3}
     train("chat:full", tmp_path, pairs_file, data__seq_len=64, **changes)
