@@ -65,9 +65,13 @@ class TrainingData:
         return self.batching == "padded" or is_one_text
 
     @property
+    def has_streams(self) -> bool:
+        return len(self.train) < len(self.splits.parts)
+
+    @property
     def has_chats(self) -> bool:
         corpora = [*self.train.values(), *self.validation.values()]
-        streams_chats = self.splits.config.chat and len(self.train) < len(self.splits.parts)
+        streams_chats = self.splits.config.chat and self.has_streams
         return streams_chats or any(corpus.has_chats for corpus in corpora)
 
     @property

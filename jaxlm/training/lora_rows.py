@@ -28,7 +28,7 @@ def rows_to_train(
     size = base.card.tokenizer.size
     added = {i for i in base.card.tokenizer.added_ids if i < base.card.blueprint.config.vocab_size}
     used = _used(data, card.blueprint.config.vocab_size)
-    if len(data.train) < len(data.splits.parts):  # a stream may hold any of them
+    if data.has_streams:  # a stream may hold any of them
         used[list(added)] = True
     used_ids = np.flatnonzero(used[:size])
 

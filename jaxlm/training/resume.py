@@ -69,6 +69,10 @@ class EarlierRun:
         """Whether the tokens or the data's keys have changed, which takes --new_data."""
         then = self.record.fingerprints
         split = next((x for x, now in data.fingerprints.items() if now != then[x]), None)
+        if split is None and self._has_changed_stream(data):
+            if not self.allows_new_data:
+                raise self.refusal("the files of data.mixture have changed", offers_new_data=True)
+            return True
         if split is None:
             return any(map(_is_of_data, self._changes(config, values)))
         if not self.workdir.has_tokenizer:
@@ -126,6 +130,11 @@ class EarlierRun:
             for key in now
             if key in then and key not in free and then[key] != now[key]
         }
+
+    def _has_changed_stream(self, data: TrainingData) -> bool:
+        """A stream's tokens are never all known, so its files stand for them."""
+        then = self.record.file_hashes
+        return data.has_streams and then is not None and then["train"] != data.file_hashes()["train"]
 
     def _why_tokens_differ(self, split: str, config: RunConfig, data: TrainingData) -> str:
         source = self._source_of(split, config)

@@ -48,6 +48,18 @@ def test_changed_files_are_refused_until_the_flag_is_given(paused, capsys):
     assert list(curve(run)) == [1, 2, 3, 4, 5, 6]
 
 
+def test_a_stream_whose_files_have_changed_is_refused_until_the_flag_is_given(tmp_path):
+    rows, held = write_jsonl(tmp_path / "rows.jsonl", FIRST), write_jsonl(tmp_path / "held.jsonl", SECOND[:5])
+    keys = {"data__mixture": [{"source": str(rows), "streaming": True}], "data__validation": str(held)}
+    train("tiny", tmp_path / "run", None, stop_after=2, **keys)
+    train("tiny", tmp_path / "run", None, stop_after=3, **keys)
+    write_jsonl(rows, FIRST[::-1])  # of the same size
+    with pytest.raises(UserError, match=r"have changed.*--new_data"):
+        train("tiny", tmp_path / "run", None, **keys)
+    train("tiny", tmp_path / "run", None, stop_after=4, new_data=True, **keys)
+    assert train("tiny", tmp_path / "run", None, **keys).history.step == 6
+
+
 def test_the_weights_and_the_optimiser_go_on_whole(tmp_path):
     """With one row repeated, every batch is the same, so other data must give the same run."""
 

@@ -31,6 +31,7 @@ class Stream:
     _has_warned: bool = False
 
     def resumed_at(self, saved: Position) -> Position:
+        # Resuming refuses changed files, but a run of format 2 has no record of their hashes.
         if saved.file_sizes not in (None, self.start.file_sizes):
             name = self.config.train
             log.warning(f"The files of {name} have changed, so the run goes on with other rows.")
