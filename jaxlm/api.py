@@ -64,7 +64,7 @@ class LanguageModel:
         if isinstance(config, HybridConfig):
             facts.append(f"mixers={'+'.join(config.mixers)}")
         facts += [f"{key}={getattr(config, key)}" for key in ("d_model", "n_layers", "vocab_size")]
-        facts.append(self.model.product_dtype.name)
+        facts.append(blueprint.quantized or self.model.product_dtype.name)
         if self._name:
             facts.append(f"from {self._name!r}")
         return f"LanguageModel({', '.join(facts)})"
@@ -331,19 +331,24 @@ def load(model: PathLike, *, tokenizer: PathLike | None = None, dtype: str = "au
     Args:
         tokenizer: a Hub id or a folder, for a checkpoint that has none.
         dtype: "float32" or "bfloat16", for holding and multiplying the large weights. "auto" is
-            bfloat16 for a checkpoint that is stored so, on an accelerator that has it.
+            bfloat16 for a checkpoint that is stored so, on an accelerator that has it. "int8"
+            holds them in 8 bits.
         options: model options that leave the weights alone, such as `halt_threshold`.
     """
     process.avoid_unwritable_xla_caches()
-    known = "auto", "float32", "bfloat16", "bf16"
-    require(dtype in known, f"dtype must be auto, float32 or bfloat16, not {dtype!r}.")
+    known = "auto", "float32", "bfloat16", "bf16", "int8"
+    require(dtype in known, f"dtype must be auto, float32, bfloat16 or int8, not {dtype!r}.")
     stored = open_model(os.fspath(model), None if tokenizer is None else os.fspath(tokenizer))
     card = _with_options(stored.card, options)
-    held = "float32" if dtype == "auto" and card.dtype != "bfloat16" else compute_dtype(dtype)
-    size = sum(x.size * x.dtype.itemsize for x in card.blueprint.held_shapes(held).values())
-    cure = "Use dtype=bfloat16, a smaller model or a larger machine."
+    if dtype == "int8":
+        card = dataclasses.replace(card, blueprint=dataclasses.replace(card.blueprint, quantized=dtype))
+        held = compute_dtype("auto")
+    else:
+        held = "float32" if dtype == "auto" and card.dtype != "bfloat16" else compute_dtype(dtype)
+    size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(card.blueprint.held_shapes(held)))
+    cure = "Use dtype=bfloat16 or int8, a smaller model or a larger machine."
     require_room(size, f"The weights of {model}", cure)
-    return LanguageModel(card, stored.read(dtype=held), model)
+    return LanguageModel(card, stored.read(card.blueprint, dtype=held), model)
 
 
 def _with_options(card: Card, options: dict[str, Any]) -> Card:

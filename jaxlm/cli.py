@@ -53,7 +53,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(
             "--dtype",
             default="auto",
-            choices=("auto", "float32", "bfloat16", "bf16"),
+            choices=("auto", "float32", "bfloat16", "bf16", "int8"),
             help="To hold the weights in. auto keeps a bfloat16 checkpoint so on an accelerator.",
         )
 

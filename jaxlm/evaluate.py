@@ -119,13 +119,14 @@ def _load(args: argparse.Namespace, options: dict[str, Any]) -> "LanguageModel":
     from jaxlm.ops import kernels
     from jaxlm.parallel.mesh import compute_dtype
 
-    dtype = args.dtype if kernels.matmul_precision() else compute_dtype(args.dtype)
+    is_left_open = args.dtype == "auto" and not kernels.matmul_precision()
+    dtype = compute_dtype("auto") if is_left_open else args.dtype
     lm = load(args.model, tokenizer=args.tokenizer, dtype=dtype, **options)
     precision = lm.model.product_dtype.name
     with kernels.inference(precision):
         if precision == "float32" and kernels.may_round_to_bfloat16():
             precision = "float32 weights, TF32 products and attention in bfloat16"
-    log.info(f"Precision: {precision}")
+    log.info(f"Precision: {precision}" + (", from int8 weights" if dtype == "int8" else ""))
     return lm
 
 

@@ -22,6 +22,18 @@ T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 1
 LLAMA = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "max_position_embeddings": 256}
 LLAMA |= {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": None, "bos_token_id": 0}
 LLAMA_TYPES = ["llama", "mistral", "qwen2", "qwen3", "smollm3"]
+# Uneven sizes, so that no two axes can be mistaken for each other.
+UNEVEN = LLAMA | {"hidden_size": 24, "intermediate_size": 20, "num_hidden_layers": 3}
+DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 5, "linear_value_head_dim": 7}
+WINDOWS = {"sliding_window": 4, "sliding_window_pattern": 2}
+PUBLISHED = {
+    "qwen3_5_text": UNEVEN | DELTA | {"head_dim": 16, "linear_conv_kernel_dim": 3, "full_attention_interval": 2},
+    "gemma3_text": UNEVEN
+    | {"head_dim": 10, "sliding_window": 4, "sliding_window_pattern": 2, "query_pre_attn_scalar": 30},
+    "lfm2": UNEVEN | {"full_attn_idxs": [1], "block_multiple_of": 8, "block_ffn_dim_multiplier": 1.5},
+    "gpt_neox": {x: y for x, y in UNEVEN.items() if x != "num_key_value_heads"} | {"num_attention_heads": 2},
+}
+DECODER_TYPES = [*LLAMA_TYPES, *PUBLISHED]
 KINDS = ["gpt2", "pegasus", "bart", "t5", "flan-t5"]
 
 
@@ -41,6 +53,7 @@ def save_random_model(kind, folder, **changes):
         "t5": ("t5", T5),
         "flan-t5": ("t5", T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
         **{name: (name, LLAMA) for name in LLAMA_TYPES},
+        **{name: (name, options) for name, options in PUBLISHED.items()},
     }[kind]
     torch.manual_seed(0)
     model = (
@@ -52,7 +65,9 @@ def save_random_model(kind, folder, **changes):
         for name, value in [*model.named_parameters(), *model.named_buffers()]:
             if value.requires_grad or name == "final_logits_bias":
                 # T5 does not scale its scores, so its queries are smaller: a sharp softmax magnifies rounding.
-                value.add_(torch.randn_like(value) * (0.15 if name.endswith(".q.weight") else 0.3))
+                # So do Qwen3.5's norms. At 0.3, PyTorch's own float32 is 1e-4 from its float64.
+                is_touchy = name.endswith(".q.weight") or kind == "qwen3_5_text"
+                value.add_(torch.randn_like(value) * (0.15 if is_touchy else 0.3))
     if kind == "pegasus":  # a legacy .bin with no position tables
         model.config.save_pretrained(folder)
         model.generation_config.save_pretrained(folder)
@@ -64,7 +79,7 @@ def save_random_model(kind, folder, **changes):
 
 
 def auto_class(name):
-    is_decoder = any(word in Path(name).name.lower() for word in ("gpt2", "smollm", *LLAMA_TYPES))
+    is_decoder = any(word in Path(name).name.lower() for word in ("gpt2", "smollm", "pythia", *DECODER_TYPES))
     return transformers.AutoModelForCausalLM if is_decoder else transformers.AutoModelForSeq2SeqLM
 
 
@@ -133,7 +148,7 @@ def _byte_tokenizer(kind, folder):
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
-    is_decoder = kind in ("gpt2", *LLAMA_TYPES)
+    is_decoder = kind in ("gpt2", *DECODER_TYPES)
     special = ["<|endoftext|>"] if is_decoder else ["<pad>", "</s>", "<s>"]
     alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
     trainer = tokenizers.trainers.BpeTrainer(

@@ -2,10 +2,14 @@
 
 from jaxlm.models.base import Model, ModelConfig, Output, Tokens
 from jaxlm.models.decoder import Decoder
+from jaxlm.models.gemma3 import Gemma3
+from jaxlm.models.gpt_neox import NeoX
 from jaxlm.models.hybrid import Hybrid
+from jaxlm.models.lfm2 import LFM2
 from jaxlm.models.llama import Llama
 from jaxlm.models.mingru import MinGRU, MinLSTM
 from jaxlm.models.pegasus import Bart, Pegasus
+from jaxlm.models.qwen3_5 import Qwen35
 from jaxlm.models.recursive import Recursive
 from jaxlm.models.t5 import T5
 from jaxlm.models.transformer import Transformer
@@ -16,6 +20,10 @@ FAMILIES: dict[str, type[Model]] = {
     "minlstm": MinLSTM,
     "transformer": Transformer,
     "llama": Llama,
+    "qwen3_5": Qwen35,
+    "gemma3": Gemma3,
+    "lfm2": LFM2,
+    "gpt_neox": NeoX,
     "pegasus": Pegasus,
     "bart": Bart,
     "t5": T5,

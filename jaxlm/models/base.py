@@ -8,6 +8,8 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxlm.models.layers import Embed
+from jaxlm.ops import quantized
 from jaxlm.ops.head import Head
 from jaxlm.util.markers import ADJUSTABLE, COUNT, FRACTION, KERNEL, MAY_CHANGE, Range
 
@@ -174,6 +176,10 @@ class Model(nnx.Module):
     def next_logits(self, hidden: Array) -> Array:
         """The head on a few rows, [rows, width] -> [rows, vocab], for decoding."""
         head = self.head()
+        if isinstance(self.embed, Embed) and self.embed.is_quantized:  # then so is any other head
+            is_tied = self.lm_head is None
+            held = (self.embed.embedding if is_tied else self.lm_head.kernel).get_value()
+            return head.completed(quantized.product(hidden, held, is_table=is_tied), hidden)
         if self.lm_head is not None:
             return head(hidden)
         # The embedding goes on the left. On the right, a CPU reads it up to four times slower.

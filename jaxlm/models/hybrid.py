@@ -19,7 +19,8 @@ from jaxlm.util.markers import NOT_NEGATIVE
 class HybridConfig(AttentionConfig):
     mixers: Annotated[
         tuple[str, ...],
-        "The pattern that repeats over n_layers: mingru, minlstm, attention, window, delta or your own.",
+        "The pattern that repeats over n_layers: mingru, minlstm, attention, window, gated_attention, "
+        "delta, conv_delta, short_conv or your own.",
     ] = ("mingru", "attention")
     n_heads: Annotated[Count, "Heads of attention and of the delta rule."] = 4
     attention_dropout: Annotated[Rate, "Dropout on attention weights. None means model.dropout."] = 0.0
@@ -38,7 +39,7 @@ class HybridConfig(AttentionConfig):
         if not 0 < len(self.mixers) <= self.n_layers:
             allowed = f"It needs from 1 to model.n_layers ({self.n_layers})."
             raise ValueError(f"model.mixers has {len(self.mixers)} entries. {allowed}")
-        if self.rope_theta and {"attention", "window"} & set(self.mixers):
+        if self.rope_theta and {"attention", "window", "gated_attention"} & set(self.mixers):
             self.require_even_heads()
 
 

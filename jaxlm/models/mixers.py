@@ -1,4 +1,4 @@
-"""What each name in `model.mixers` builds. Ours all have about 4 x d_model^2 weights."""
+"""What each name in `model.mixers` builds. Ours have 4 to 5 x d_model^2 weights."""
 
 import functools
 import inspect
@@ -7,7 +7,7 @@ from typing import Any
 
 from flax import nnx
 
-from jaxlm.models.layers import Attention, GatedDelta, Mixer, Recurrence, Rotary
+from jaxlm.models.layers import Attention, ConvolvedDelta, GatedDelta, Mixer, Recurrence, Rotary, ShortConv
 from jaxlm.models.layers.recurrent import MinGRUCell, MinLSTMCell
 from jaxlm.models.layers.roles import initial_std
 
@@ -31,10 +31,24 @@ def window(config: Any, *, rngs: nnx.Rngs) -> Mixer:
     return _attention(config, config.window, rngs)
 
 
+def gated_attention(config: Any, *, rngs: nnx.Rngs) -> Mixer:
+    return _attention(config, None, rngs, gated=True, qk_norm_eps=1e-6)
+
+
 def delta(config: Any, *, rngs: nnx.Rngs) -> Mixer:
     width, key_dim = config.d_model, max(config.head_dim // 2, 1)
     std = initial_std(width)
     return GatedDelta(width, config.n_heads, key_dim, config.head_dim, std=std, rngs=rngs)
+
+
+def conv_delta(config: Any, *, rngs: nnx.Rngs) -> Mixer:
+    width, heads, key_dim = config.d_model, config.n_heads, max(config.head_dim // 2, 1)
+    sizes = width, heads, key_dim, config.head_dim
+    return ConvolvedDelta(*sizes, key_heads=heads, taps=4, std=initial_std(width), rngs=rngs)
+
+
+def short_conv(config: Any, *, rngs: nnx.Rngs) -> Mixer:
+    return ShortConv(config.d_model, 3, std=initial_std(config.d_model), rngs=rngs)
 
 
 def _recurrence(config: Any, cell: type[MinGRUCell], inner: int, rngs: nnx.Rngs) -> Mixer:
@@ -42,7 +56,7 @@ def _recurrence(config: Any, cell: type[MinGRUCell], inner: int, rngs: nnx.Rngs)
     return Recurrence(config.d_model, inner, cell, out_std=std, impl=config.scan, rngs=rngs)
 
 
-def _attention(config: Any, window: int | None, rngs: nnx.Rngs) -> Mixer:
+def _attention(config: Any, window: int | None, rngs: nnx.Rngs, **options: Any) -> Mixer:
     return Attention(
         config.d_model,
         config.n_heads,
@@ -53,12 +67,14 @@ def _attention(config: Any, window: int | None, rngs: nnx.Rngs) -> Mixer:
         bias=False,
         rngs=rngs,
         **config.attention_options(),
+        **options,
     )
 
 
+SHIPPED = (mingru, minlstm, attention, window, gated_attention, delta, conv_delta, short_conv)
 # `jaxlm.register` adds to it. Each takes the width (or the hybrid's options, if it calls them
 # `config`), `rngs`, and any options of its own as keywords.
-MIXERS: dict[str, Callable[..., Mixer]] = {x.__name__: x for x in (mingru, minlstm, attention, window, delta)}
+MIXERS: dict[str, Callable[..., Mixer]] = {x.__name__: x for x in SHIPPED}
 
 
 class MixerEntry(str):

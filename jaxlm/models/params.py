@@ -17,14 +17,16 @@ from flax import nnx
 
 from jaxlm.errors import UserError
 from jaxlm.models.base import Model, ModelConfig
-from jaxlm.models.layers import Adapter, Linear, Role, lora
+from jaxlm.models.layers import Adapter, Embed, Linear, Role, lora
 from jaxlm.models.layers.roles import Kind, kind_of
 from jaxlm.models.layers.stack import MOST_UNROLLED, Stacked, period_of
+from jaxlm.ops.quantized import Quantized
 from jaxlm.ops.shards import Shard
 from jaxlm.util.markers import KERNEL, marked
 
 Params = dict[str, Any]
 LAYER = "layer"  # the first axis of each of `Blueprint.stacks`
+PACKED = "packed"  # the inputs of a quantised matrix, which its scales do not follow one to one
 # The weights that have a row or a column for each token, and what LoRA adds to some of those.
 TOKEN_TABLES = {
     "embed.embedding": "embed.adapter.rows",
@@ -45,6 +47,7 @@ class Blueprint:
     lora_scale: float = 1.0
     lora_layers: tuple[str, ...] | None = None  # None means all the `adaptable_layers`
     lora_rows: tuple[int, ...] = ()  # the tokens whose rows of the `TOKEN_TABLES` are trained
+    quantized: str = ""  # "int8" or "nf4", for frozen matrices
 
     @property
     @_cached
@@ -61,6 +64,8 @@ class Blueprint:
     def kinds(self) -> Mapping[str, Kind]:
         """The role and axes of each weight, and of each of the `stacks`."""
         kinds = {name: kind_of(name, variable) for name, variable in self._variables.items()}
+        for name in self._quantized_kernels:
+            kinds[name] = Kind(Role.MATRIX, (PACKED, "out"))
         for stack, names in self.stacks.items():
             role, axes = kinds[names[0]]
             kinds[stack] = Kind(role, (LAYER, *axes))
@@ -125,20 +130,25 @@ class Blueprint:
         """Those of the `adaptable_layers` that are Flax's own."""
         return set(self.adaptable_layers) - _linear_layers(self.abstract).keys()
 
-    def held_shapes(self, dtype: str) -> dict[str, jax.ShapeDtypeStruct]:
-        """The `shapes` of a frozen model, whose large weights are held in `dtype`."""
-        return {
-            name: x.update(dtype=dtype) if self.kinds[name].role.may_be_held_cast else x
-            for name, x in self.shapes.items()
-        }
+    def held_shapes(self, dtype: str) -> Params:
+        """The `shapes` of a frozen model, whose large weights are held in `dtype`, or quantised."""
+        return dict(self._held_shapes(dtype))
 
-    def frozen_shapes(self, dtype: str) -> dict[str, jax.ShapeDtypeStruct]:
-        """The frozen weights as training holds them: in `stacks`, the large ones in `dtype`."""
+    def held(self, name: str, value: Any, dtype: str) -> Any:
+        """A weight in float32, as a frozen model holds it."""
+        if name in self._quantized_kernels:
+            return Quantized.of(value, self.quantized, dtype)
+        if name in self._quantized_tables:
+            return Quantized.of(value, "int8", dtype, is_table=name == "embed.embedding")
+        return value.astype(dtype, copy=False) if self.kinds[name].role.may_be_held_cast else value
+
+    def frozen_shapes(self, dtype: str) -> Params:
+        """The frozen weights as training holds them: as in `held_shapes`, and in `stacks`."""
         held = self.held_shapes(dtype)
         shapes = {name: held[name] for name in self.frozen}
         for stack, names in self.stacks.items():
             layers = [shapes.pop(name) for name in names]
-            shapes[stack] = jax.ShapeDtypeStruct((len(names), *layers[0].shape), layers[0].dtype)
+            shapes[stack] = jax.tree.map(lambda *x: x[0].update(shape=(len(x), *x[0].shape)), *layers)
         return shapes
 
     def by_layer(self, params: Mapping[str, Any]) -> Params:
@@ -146,13 +156,13 @@ class Blueprint:
         params = dict(params)
         for stack in self.stacks.keys() & params.keys():
             layers = params.pop(stack)
-            if isinstance(layers, jax.ShapeDtypeStruct):
-                layers = [jax.ShapeDtypeStruct(layers.shape[1:], layers.dtype)] * len(layers)
-            params.update(zip(self.stacks[stack], layers, strict=True))
+            for i, name in enumerate(self.stacks[stack]):
+                params[name] = jax.tree.map(functools.partial(_layer, i), layers)
         return params
 
     def without_adapters(self) -> Self:
-        return dataclasses.replace(self, lora_rank=0, lora_scale=1.0, lora_layers=None, lora_rows=())
+        """The model that an export holds, which is not quantised either."""
+        return type(self)(self.family, self.config)
 
     def with_options(self, **options: Any) -> Self:
         return dataclasses.replace(self, config=dataclasses.replace(self.config, **options))
@@ -196,7 +206,7 @@ class Blueprint:
 
     def merge_adapters(self, params: Params) -> tuple[Self, Params]:
         """The same model without LoRA: each adapter is added to its weight, on the host."""
-        stacks = {name: np.asarray(params[name]) for name in self.stacks if name in params}
+        stacks = {name: jax.device_get(params[name]) for name in self.stacks if name in params}
         params, plain = self.by_layer(params | stacks), self.without_adapters()
         return plain, {name: self.take_merged(params, name) for name in plain.shapes}
 
@@ -233,6 +243,34 @@ class Blueprint:
     def _parameters(self) -> list[str]:
         return [name for name, x in self._variables.items() if isinstance(x, nnx.Param)]
 
+    @property
+    @_cached
+    def _quantized_kernels(self) -> set[str]:
+        kernels = {f"{name}.kernel" for name in _linear_layers(self.abstract)}
+        frozen = self.frozen if self.lora_rank else self._parameters
+        names = kernels.intersection(frozen) if self.quantized else ()
+        return {x for x in names if kind_of(x, self._variables[x]).role is Role.MATRIX}
+
+    @property
+    def _quantized_tables(self) -> tuple[str, ...]:
+        """Decoding reads the whole head for each token. Training leaves it as it is."""
+        model = self.abstract
+        is_plain = type(model).head is Model.head and type(model.embed) is Embed
+        is_plain &= model.lm_head is None or type(model.lm_head) is Linear
+        if self.quantized and is_plain and not self.lora_rank:
+            return "embed.embedding", "lm_head.kernel"
+        return ()
+
+    @_cached
+    def _held_shapes(self, dtype: str) -> Params:
+        shapes = self.shapes
+        for name, x in shapes.items():
+            if name in self._quantized_kernels or name in self._quantized_tables:
+                shapes[name] = jax.eval_shape(functools.partial(self.held, name, dtype=dtype), x)
+            elif self.kinds[name].role.may_be_held_cast:
+                shapes[name] = x.update(dtype=dtype)
+        return shapes
+
     def _looped_blocks(self, path: str) -> list[range]:
         """For each place in the pattern that a list of blocks repeats, its blocks' numbers."""
         blocks = list(operator.attrgetter(path)(self.abstract))
@@ -268,6 +306,12 @@ class Blueprint:
     def _adapter_for(self, layer: Any, rngs: nnx.Rngs) -> Adapter:
         d_in, d_out = lora.matrix_shape(layer.kernel.shape)
         return Adapter(d_in, d_out, self.lora_rank, self.lora_scale, rngs=rngs)
+
+
+def _layer(number: int, layers: Any) -> Any:
+    if isinstance(layers, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(layers.shape[1:], layers.dtype)
+    return layers[number]
 
 
 def params_of(model: Model) -> Params:

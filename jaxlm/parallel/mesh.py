@@ -12,7 +12,8 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jaxlm.errors import require
 from jaxlm.models.layers.roles import Axes, Kind, guessed_kind
-from jaxlm.models.params import LAYER
+from jaxlm.models.params import LAYER, PACKED
+from jaxlm.ops.quantized import Quantized
 
 DATA, FSDP = "data", "fsdp"
 ROWS = (DATA, FSDP)  # a batch's rows are split over all devices
@@ -43,20 +44,21 @@ class Mesh:
         if not self.splits_weights:
             return None
         preferred = [axes.index(name) for name in SHARDING_RULES if name in axes]
-        others = [axis for axis, name in enumerate(axes) if name != LAYER]
+        others = [axis for axis, name in enumerate(axes) if name not in (LAYER, PACKED)]
         return next((axis for axis in preferred + others if shape[axis] % self._shards == 0), None)
 
     def shardings(self, tree: Any, kinds: Mapping[str, Kind]) -> Any:
         """For a tree of weights or optimiser state, whose last keys are the weights' names."""
 
-        def of_leaf(path: tuple, x: Any) -> NamedSharding:
+        def of_leaf(path: tuple, x: Any) -> Any:
             name = jax.tree_util.keystr(path[-1:], simple=True)
             kind = kinds.get(name)
             if kind is None or len(kind.axes) != x.ndim:  # such as Adafactor's means over an axis
                 kind = guessed_kind(name, x.ndim)
-            return NamedSharding(self.grid, split_along(self.split_axis(x.shape, kind.axes)))
+            sharding = NamedSharding(self.grid, split_along(self.split_axis(x.shape, kind.axes)))
+            return jax.tree.map(lambda _: sharding, x)
 
-        return jax.tree.map_with_path(of_leaf, tree)
+        return jax.tree.map_with_path(of_leaf, tree, is_leaf=lambda x: isinstance(x, Quantized))
 
     def by_rows(self, shape: tuple[int, ...], axis: int) -> NamedSharding:
         """Rows that the devices do not divide go to them all, and each takes what is its own."""
@@ -68,8 +70,8 @@ class Mesh:
         """Under it, operations take the form that they have on these devices, which may be absent."""
         return jax.sharding.use_abstract_mesh(self.grid.abstract_mesh)
 
-    def place_weight(self, name: str, value: np.ndarray, kinds: Mapping[str, Kind]) -> jax.Array:
-        return _from_host(value, self.shardings({name: value}, kinds)[name])
+    def place_weight(self, name: str, value: Any, kinds: Mapping[str, Kind]) -> Any:
+        return jax.tree.map(_from_host, jax.device_get(value), self.shardings({name: value}, kinds)[name])
 
     def place_batch(self, batch: Any) -> Any:
         """Places [..., rows, time]. A plain [rows, time] gains empty rows, up to a multiple."""

@@ -14,10 +14,13 @@ from jaxlm.weights.load import Stored
 
 # The weights settle these, and a config may spell them in several ways.
 _SIZES = {"vocab_size", "max_positions", "d_ff", "d_head", "n_kv_heads"}
+_ROTARY = ("rope_factor", "rope_original_positions", "yarn")  # stretching changes these
 
 
-def reference_to(name: str, stored: Stored) -> Reference:
-    """`stored` must have been read, which gives it its checksum."""
+def reference_to(name: str, stored: Stored, blueprint: Blueprint) -> Reference:
+    """`stored` must have been read, which gives it its checksum. `blueprint` is the run's."""
+    own, run = stored.card.blueprint.config, blueprint.config
+    stretched = [x for x in _ROTARY if getattr(own, x, None) != getattr(run, x, None)]
     return Reference(
         name=name,
         path=str(stored.path),
@@ -25,13 +28,14 @@ def reference_to(name: str, stored: Stored) -> Reference:
         has_adapter=stored.has_adapter,
         vocab_size=stored.card.blueprint.config.vocab_size,
         checksum=stored.checksum,
+        unstretched={key: getattr(own, key) for key in stretched},
     )
 
 
 def base_of(reference: Reference, blueprint: Blueprint) -> Base:
     """`blueprint` is that of the run, whose vocabulary may have grown."""
     options = dataclasses.asdict(blueprint.config) | {"vocab_size": reference.vocab_size}
-    return Base(reference.checksum, options)
+    return Base(reference.checksum, options | reference.unstretched)
 
 
 def changed_option(base: Base, found: Blueprint) -> str | None:
@@ -49,7 +53,7 @@ def name_for_peft(base: Reference, adapter: Path) -> str | None:
     """What an adapter names as its base, fit to be published. None if PEFT could not open that."""
     path, adapter = Path(base.path).resolve(), adapter.resolve()
     is_checkpoint = path.parent.name == "checkpoints" and Workdir.of_model(path)
-    if base.has_adapter or path.is_file() or is_checkpoint:
+    if base.has_adapter or path.is_file() or is_checkpoint or base.unstretched:
         return None
     if base.is_on_hub:
         return base.name

@@ -13,7 +13,8 @@ import numpy as np
 
 from jaxlm.data.text.tokenizer import Tokenizer
 from jaxlm.errors import UserError, require
-from jaxlm.models.params import Blueprint, Params
+from jaxlm.models.params import TOKEN_TABLES, Blueprint, Params
+from jaxlm.ops import quantized
 from jaxlm.store.bases import base_of, changed_option, reference_to
 from jaxlm.store.migrate import records
 from jaxlm.store.record import Reference
@@ -30,8 +31,11 @@ from jaxlm.weights.tensors import ADAPTER_CONFIG, ADAPTER_FILES, Tensor, grown
 _NAME_THE_BASE = "Set model.pretrained to a copy of the model that the run began with."
 
 
-def open_model(name: str | Path, tokenizer: str | Path | None = None) -> Stored:
-    """`tokenizer`, a Hub id or a folder, is for a model that has none of its own."""
+def open_model(name: str | Path, tokenizer: str | Path | None = None, *, needs_weights: bool = True) -> Stored:
+    """`tokenizer`, a Hub id or a folder, is for a model that has none of its own.
+
+    Without `needs_weights` none are downloaded, and the result may have no tensors.
+    """
     path, where = Path(name).expanduser(), str(name)
     tokenizer = folders.tokenizer_source(tokenizer)
     if _holds_checkpoints(path.resolve()):
@@ -41,7 +45,7 @@ def open_model(name: str | Path, tokenizer: str | Path | None = None) -> Stored:
     if path.is_file() and not folders.stands_for_its_folder(path):
         return load.open_torch_file(path, tokenizer)
 
-    folder = _locate(where)
+    folder = _locate(where, with_weights=needs_weights)
     hub_id = "" if path.exists() else where
     adapter = PeftAdapter(folder, where) if folders.has_adapter(folder) else None
     folders.warn_of_adapters_inside(folder)
@@ -58,7 +62,7 @@ def open_model(name: str | Path, tokenizer: str | Path | None = None) -> Stored:
     if adapter is not None:
         usage = dataclasses.replace(usage, run=None)  # that run made only the base
         usage = dataclasses.replace(records.usage(own, where, base=usage), adapts=None)
-    return load.open_folder(folder, where, usage, adapter, tokenizer)
+    return load.open_folder(folder, where, usage, adapter, tokenizer, needs_weights=needs_weights)
 
 
 def saved_usage(folder: Path, where: object) -> Usage:
@@ -93,7 +97,7 @@ def read_reference(
     require(stored.checksum == reference.checksum, other)
     if _is_as_named(reference, name):
         return dataclasses.replace(reference, path=str(stored.path)), weights
-    return reference_to(name, stored), weights
+    return reference_to(name, stored, blueprint), weights
 
 
 def _is_as_named(reference: Reference, name: str) -> bool:
@@ -107,11 +111,11 @@ def _last_found(reference: Reference) -> Path:
     return path
 
 
-def _locate(name: str, revision: str | None = None) -> Path:
+def _locate(name: str, revision: str | None = None, *, with_weights: bool = True) -> Path:
     """The folder that holds a model or an adapter, checked for damage."""
     path = Path(name).expanduser()
     if not path.exists():
-        return load.download_model(name, revision)
+        return load.download_model(name, revision, with_weights=with_weights)
     folder = path.parent if path.is_file() else path
     if (workdir := checksums.owning_run(folder)) is not None:
         return _model_of_run(workdir)
@@ -202,7 +206,11 @@ def _open_checkpoint(folder: Path) -> Stored:
     if (base := record.base) is not None:
         base_name = base.path if Path(base.path).exists() else base.name
         tokenizer = record.config["tokenizer.name"]
-        _, frozen = read_reference(base, base_name, card.blueprint, tokenizer, _on_host, "float32")
+        # Rounded as the run held them.
+        kind = record.config["model.frozen_dtype"]
+        held = dataclasses.replace(card.blueprint, lora_rank=1, quantized=kind if kind in quantized.KINDS else "")
+        dtype = "bfloat16" if kind == "bfloat16" else "float32"
+        _, frozen = read_reference(base, base_name, held, tokenizer, _on_host, dtype)
         weights |= frozen
 
     rank = record.config["model.lora_rank"]
@@ -216,7 +224,9 @@ def _open_checkpoint(folder: Path) -> Stored:
             name in weights and weights[name].shape == x.shape,
             f"{folder} has no {name} of shape {list(x.shape)}, which its model now needs.",
         )
-        tensors[name] = Tensor(x.shape, functools.partial(adapted.take_merged, weights, name))
+        read = functools.partial(adapted.take_merged, weights, name)
+        # A LoRA run reads its base's tables twice. Other weights are let go once they are read.
+        tensors[name] = Tensor(x.shape, functools.cache(read) if name in TOKEN_TABLES else read)
     return Stored(card, tensors, folder, has_adapter=bool(rank))
 
 

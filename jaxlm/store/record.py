@@ -34,6 +34,7 @@ class Reference:
     has_adapter: bool  # of its own, merged into it
     vocab_size: int
     checksum: str  # of its weights in float32
+    unstretched: dict[str, Any] = dataclasses.field(default_factory=dict)  # options that the run changed
 
     @property
     def commit(self) -> str | None:

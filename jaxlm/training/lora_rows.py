@@ -50,7 +50,8 @@ def _used(data: TrainingData, vocab_size: int) -> np.ndarray:
     for corpus in data.train.values():
         for i in range(0 if corpus.is_generated else len(corpus)):
             example = corpus[i]
-            for start in range(0, len(example.ids), _IDS_AT_ONCE):
+            first = 0 if example.source is None else 1  # every model has met its start token
+            for start in range(first, len(example.ids), _IDS_AT_ONCE):
                 used[example.ids[start : start + _IDS_AT_ONCE]] = True
             if example.source is not None:
                 used[example.source] = True

@@ -9,6 +9,8 @@ from jaxlm.decoding.chat import ends_of_turn
 from jaxlm.errors import require
 from jaxlm.models import FAMILIES
 from jaxlm.models.params import Blueprint
+from jaxlm.models.rotary_options import RotaryConfig
+from jaxlm.ops import quantized
 from jaxlm.training.options import RunConfig
 from jaxlm.util import schema
 from jaxlm.util.markers import ADJUSTABLE, marked
@@ -40,15 +42,18 @@ def from_scratch(config: RunConfig, tokenizer: Tokenizer) -> Card:
 
 
 def from_pretrained(config: RunConfig, card: Card) -> Card:
-    """With the config's adjustable options."""
+    """With the config's adjustable options, and stretched to any longer context that it asks for."""
     options = dataclasses.asdict(card.blueprint.config)
     adjustable = marked(type(card.blueprint.config), ADJUSTABLE)
     if "dropout" in config.model_options:  # it then sets every rate that the config does not name
         options |= {name: None for name in adjustable if name.endswith("_dropout")}
     options |= {name: value for name, value in config.model_options.items() if name in adjustable}
     family = card.blueprint.family
-    blueprint = Blueprint(family, schema.build(family.Config, options, "model."))
-    return dataclasses.replace(card, blueprint=blueprint)
+    model = schema.build(family.Config, options, "model.")
+    positions = config.model_options.get("max_positions", 0)
+    if isinstance(model, RotaryConfig) and positions > (model.max_positions or positions):
+        model = model.stretched(positions)
+    return dataclasses.replace(card, blueprint=Blueprint(family, model))
 
 
 def with_tokenizer(card: Card, tokenizer: Tokenizer) -> Card:
@@ -85,7 +90,7 @@ def with_usage(config: RunConfig, card: Card, *, bos: bool) -> Card:
 
 def with_adapters(config: RunConfig, card: Card, rows: tuple[int, ...], adapts_stock: bool) -> Card:
     """`adapts_stock` is False for a run that began when Flax's own layers took no adapter."""
-    rank = config.model.lora_rank
+    rank, held = config.model.lora_rank, config.model.frozen_dtype
     if not rank:
         return card
     layers = peft.chosen_layers(card, config.model.lora_targets)
@@ -97,6 +102,7 @@ def with_adapters(config: RunConfig, card: Card, rows: tuple[int, ...], adapts_s
         lora_scale=config.model.lora_alpha / rank,
         lora_layers=layers,
         lora_rows=rows,
+        quantized=held if held in quantized.KINDS else "",
     )
     return dataclasses.replace(card, blueprint=blueprint)
 

@@ -12,13 +12,19 @@ from jaxlm.util.markers import COUNT, FRACTION, MAY_CHANGE, NOT_NEGATIVE, Range
 class ModelChoice:
     """The keys of the `model` section that belong to no family."""
 
-    family: Annotated[str, "mingru, minlstm, transformer, llama, hybrid, recursive, pegasus, bart, t5 or your own."] = (
-        "transformer"
-    )
+    family: Annotated[
+        str,
+        "mingru, minlstm, hybrid, transformer, llama, qwen3_5, gemma3, lfm2, gpt_neox, recursive, "
+        "pegasus, bart, t5 or your own.",
+    ] = "transformer"
     pretrained: Annotated[str | None, "A model to start from. It decides the family, sizes and tokenizer."] = None
     lora_rank: Annotated[int, "Above 0, freeze the weights and train LoRA adapters of this rank.", NOT_NEGATIVE] = 0
     lora_alpha: Annotated[float, "Adapters are scaled by lora_alpha / lora_rank.", NOT_NEGATIVE] = 16.0
     lora_targets: Annotated[tuple[str, ...], "The layers to adapt, as in q_proj,v_proj or mlp. Empty means all."] = ()
+    frozen_dtype: Annotated[
+        Literal["auto", "float32", "bfloat16", "int8", "nf4"],
+        "Of a pretrained model's frozen matrices. auto is bfloat16 if they are stored and computed so.",
+    ] = "auto"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

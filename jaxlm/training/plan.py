@@ -64,7 +64,9 @@ class Plan:
         return frozenset()
 
     def frozen_dtype(self, compute_dtype: str) -> str:
-        """They stay in bfloat16 if they came so and are computed so, which loses nothing."""
+        """Of those not quantised. bfloat16 loses nothing if they came so and are computed so."""
+        if (asked := self.config.model.frozen_dtype) in ("float32", "bfloat16"):
+            return asked
         if self.base_weights and self.card.dtype == compute_dtype == "bfloat16":
             return "bfloat16"
         return "float32"
@@ -90,12 +92,17 @@ def make_plan(
     *,
     recipe: Recipe | None = None,
     new_data: bool = False,
+    is_dry_run: bool = False,
 ) -> Plan:
     """`text` stands in for data.train. A run in `workdir` gives the model, and must match."""
+    held = config.model.frozen_dtype
+    require(held == "auto" or config.model.lora_rank, f"model.frozen_dtype={held} needs model.lora_rank.")
+    has_base = config.model.pretrained or is_dry_run  # whose sizes may stand for such a model's
+    require(held == "auto" or has_base, f"model.frozen_dtype={held} needs model.pretrained.")
     earlier = EarlierRun.find(workdir, new_data)
     if earlier is not None:
         config = earlier.as_begun(config)
-    card, splits, pretrained = _plan_model(config, earlier, text, given)
+    card, splits, pretrained = _plan_model(config, earlier, text, given, is_dry_run)
     values = _values(config, card)
     if earlier is not None:
         earlier.require_same_keys(config, values)
@@ -159,13 +166,13 @@ def _continued(now: RunRecord, then: RunRecord, is_on_new_data: bool) -> RunReco
 
 
 def _plan_model(
-    config: RunConfig, earlier: EarlierRun | None, text: str | None, given: Given
+    config: RunConfig, earlier: EarlierRun | None, text: str | None, given: Given, is_dry_run: bool
 ) -> tuple[Card, DataSplits, Stored | None]:
     """The family decides how the data is read, and the data may decide the tokenizer."""
     card = None if earlier is None else _card_of_run(config, earlier)
     pretrained = None
     if card is None and config.model.pretrained:
-        pretrained = open_model(config.model.pretrained, config.tokenizer.name)
+        pretrained = open_model(config.model.pretrained, config.tokenizer.name, needs_weights=not is_dry_run)
         card = pretrained.card
     family = FAMILIES[config.model.family] if card is None else card.blueprint.family
     splits = DataSplits(

@@ -95,7 +95,7 @@ class Start:
             stored = plan.pretrained or open_model(name, plan.config.tokenizer.name)
             weights = stored.read(plan.card.blueprint, stepper.place_weight, stepper.frozen_dtype)
             if plan.base_weights:
-                self.base = reference_to(name, stored)
+                self.base = reference_to(name, stored, plan.card.blueprint)
         return stepper.initial_state(np.uint32(plan.config.seed), weights)
 
     def _saved(self, stepper: Stepper, step: int) -> TrainState:

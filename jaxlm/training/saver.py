@@ -140,5 +140,7 @@ class Saver:
         export(card, params, workdir.model, dtype=self._dtype, is_scored=True)
         if self._base is not None and self._peft_base is not None:
             card = card.with_usage(adapts=base_of(self._base, card.blueprint))
-            peft.export_adapter(card, params, workdir.adapter, self._peft_base, self._base.commit)
+            is_rounded = self._plan.config.model.frozen_dtype not in ("auto", "float32", card.dtype)
+            base = self._peft_base, self._base.commit
+            peft.export_adapter(card, params, workdir.adapter, *base, is_rounded=is_rounded)
         workdir.note_export(step)

@@ -19,6 +19,7 @@ from jaxlm.models.params import Blueprint, Params
 from jaxlm.objectives.base import Objective, Sums, full_precision, score
 from jaxlm.objectives.next_token import NextToken
 from jaxlm.ops import kernels
+from jaxlm.ops.stacking import stack
 from jaxlm.parallel.fsdp import Device, Sharing, trainable_shapes
 from jaxlm.parallel.mesh import Mesh
 from jaxlm.training.optimizers import ShippedOptimizer, Slots, UsersOptimizer
@@ -236,16 +237,17 @@ class Stepper:
         frozen = dict(frozen)
         for name, layers in self._blueprint.stacks.items():
             arrays = [frozen.pop(layer) for layer in layers]
-            stack = jax.jit(jnp.stack, out_shardings=self.abstract.frozen[name].sharding)
-            frozen[name] = stack(arrays).block_until_ready()
-            for array in arrays:
+            shardings = jax.tree.map(lambda x: x.sharding, self.abstract.frozen[name])
+            frozen[name] = jax.block_until_ready(jax.jit(stack, out_shardings=shardings)(arrays))
+            for array in jax.tree.leaves(arrays):
                 array.delete()
             release_freed_memory()
         return frozen
 
     def _placed(self, name: str, value: Any) -> Array:
-        is_placed = isinstance(getattr(value, "sharding", None), jax.sharding.NamedSharding)
-        return value if is_placed else self.place_weight(name, np.asarray(value))
+        sharding = getattr(jax.tree.leaves(value)[0], "sharding", None)
+        is_placed = isinstance(sharding, jax.sharding.NamedSharding)
+        return value if is_placed else self.place_weight(name, value)
 
     def _around(self, trainable: Params) -> TrainState:
         """These weights, with the optimiser's and the model's initial states."""

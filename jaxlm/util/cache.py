@@ -17,7 +17,7 @@ from jaxlm.util.console import log
 from jaxlm.util.files import STAGING_PREFIX, cache_dir, digest, read_json, write_json
 from jaxlm.util.markers import NOT_NEGATIVE
 
-KINDS = ("tokens", "tokenizers", "corpora", "programs")  # its folders; JAX manages the last
+KINDS = ("kernels", "tokens", "tokenizers", "corpora", "programs")  # its folders; JAX manages the last
 DEFAULT_GB = 20.0
 _SEAL = ".seal.json"
 # Only such names are deleted, in case JAXLM_CACHE names a folder that holds other things too.

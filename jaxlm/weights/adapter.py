@@ -71,7 +71,7 @@ class PeftAdapter:
         spellings = {name.removeprefix(layout.prefix): name for name in base}
         factors: dict[str, dict[str, Tensor]] = collections.defaultdict(dict)  # by module
         own_copies, token_rows = {}, {}
-        saved = self._tensors()
+        saved = layout.own_tensors(self._tensors())
         for name, tensor in saved.items():
             if found := re.fullmatch(r"(.*?)\.(lora_.*)", name):
                 require(found[2] in _FACTORS, f"{self._where} has the tensor {name}, which is not supported. {_CURE}")

@@ -9,6 +9,7 @@ from jaxlm.data.text.tokenizer import Tokenizer
 from jaxlm.errors import require, suggest
 from jaxlm.models import FAMILIES
 from jaxlm.models.params import Blueprint
+from jaxlm.models.rotary_options import RotaryConfig
 from jaxlm.util import schema
 
 # Our section of any config.json, and the model_type of families that transformers lacks.
@@ -82,10 +83,10 @@ class Card:
         model = self.blueprint.abstract
         config, most, prefix = model.config, model.max_positions, self.usage.prefix
         if not model.is_encoder_decoder:
-            require(
-                most is None or seq_len <= most,
-                f"seq_len is {seq_len}, but the model has only {most} positions.",
-            )
+            problem = f"seq_len is {seq_len}, but the model has only {most} positions."
+            if isinstance(config, RotaryConfig):
+                problem += f" A run can stretch it, with model.max_positions={seq_len}."
+            require(most is None or seq_len <= most, problem)
             return Limits(config.vocab_size, seq_len, prefix=prefix, bos=self.usage.bos, **more)
         source, target = seq_len, target_len or seq_len
         if most:

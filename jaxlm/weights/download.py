@@ -29,7 +29,9 @@ _SMALL_FILES = [
 _MORE_TEMPLATES = "additional_chat_templates"  # the only subfolder that belongs to a model
 
 
-def download(name: str, check: Callable[[Path], None], revision: str | None = None) -> Path:
+def download(
+    name: str, check: Callable[[Path], None], revision: str | None = None, *, with_weights: bool = True
+) -> Path:
     """Fetches a model's configs and tokenizer. If `check` accepts them, its weights in one format.
 
     A PEFT adapter comes too. If that is all there is, `check` finds no config.json.
@@ -49,6 +51,8 @@ def download(name: str, check: Callable[[Path], None], revision: str | None = No
     formats = [WEIGHT_FILES, ADAPTER_FILES] if has_adapter else [WEIGHT_FILES]
     weights = [path for choices in formats for path in _preferred(choices, files, folder)]
     require(weights, f"{name} has no weights: it needs model.safetensors or pytorch_model.bin.")
+    if not (with_weights or has_adapter):
+        return folder
     missing = [path for path in weights if not (folder / path).is_file()]
     require(
         all(path.endswith(".safetensors") for path in missing) or importlib.util.find_spec("torch"),

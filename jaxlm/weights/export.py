@@ -2,6 +2,7 @@
 
 import dataclasses
 import errno
+import shutil
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import numpy as np
 import safetensors
 
 from jaxlm.errors import require
-from jaxlm.models import family_name
+from jaxlm.models import Hybrid, MinGRU, MinLSTM, family_name, mixers
 from jaxlm.models.params import Blueprint, Params
 from jaxlm.util.files import digest, read_json, staged_folder, write_json
 from jaxlm.weights import checksums, folders, readme
@@ -21,6 +22,7 @@ from jaxlm.weights.tensors import open_file
 
 DTYPES = ("float32", "bfloat16", "float16", "source")  # source: as the model was imported
 _SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+MODELING = "modeling_jaxlm"  # the PyTorch file beside this one. jaxlm never imports it.
 _WRITTEN = ("config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "README.md")
 # Keys of an imported config that describe the old files.
 _STALE = {"_name_or_path", "auto_map", "dtype", "torch_dtype", "transformers_version"}
@@ -72,6 +74,8 @@ def export(
     with staged_folder(folder) as staged:
         write_json(staged / "config.json", _config(card, kind, layout) | {"dtype": dtype})
         write_weights(dict(layout.export(blueprint, params)), staged / checksums.WEIGHTS, dtype)
+        if _has_modeling_file(blueprint):
+            shutil.copyfile(Path(__file__).with_name(f"{MODELING}.py"), staged / f"{MODELING}.py")
         is_of_run = checksums.owning_run(folder) is not None
         write_companions(card, staged, folder if is_of_run else None)
         if is_of_run:
@@ -139,7 +143,15 @@ def _digest(card: Card, params: Params, dtype: str) -> str:
     return digest(options, checksums.checksum(np.ascontiguousarray(x, np.float32) for x in rounded))
 
 
+def _has_modeling_file(blueprint: Blueprint) -> bool:
+    entries = getattr(blueprint.config, "mixers", ())
+    is_shipped = blueprint.family in (MinGRU, MinLSTM, Hybrid)
+    return is_shipped and all(x.builder in mixers.SHIPPED and x == x.builder.__name__ for x in entries)
+
+
 def _library(card: Card) -> str:
+    if _has_modeling_file(card.blueprint):
+        return readme.WITH_CODE
     return "jaxlm" if layout_of(card.blueprint, card)[0] == NATIVE else "transformers"
 
 
@@ -153,6 +165,10 @@ def _config(card: Card, kind: str, layout: Layout) -> Json:
     if kind == NATIVE:
         options = dataclasses.asdict(card.blueprint.config)
         config: Json = {"family": family_name(card.blueprint.family), "options": options}
+        if _has_modeling_file(card.blueprint):
+            classes = {"AutoConfig": "JaxlmConfig", "AutoModelForCausalLM": "JaxlmForCausalLM"}
+            config["auto_map"] = {auto: f"{MODELING}.{name}" for auto, name in classes.items()}
+            config |= {"architectures": ["JaxlmForCausalLM"], "vocab_size": options["vocab_size"]}
     else:
         generation = _generation(card)
         dropped = {*_STALE, *layout.aliases, *layout.replaced}

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,21 @@ _ALWAYS_REQUIRED = {"is_causal": True}  # transformers reads it from any model's
 Json = dict[str, Any]
 
 
+class Form(NamedTuple):
+    """How PyTorch arranges a kind of weight. Both directions give views."""
+
+    to_theirs: Callable[[np.ndarray], np.ndarray]
+    to_ours: Callable[[np.ndarray], np.ndarray]
+
+
+SAME = Form(lambda x: x, lambda x: x)
+_FORMS = {
+    "kernel": Form(np.transpose, np.transpose),
+    # [taps, width] with the latest first, and [width, 1, taps] with the latest last.
+    "taps": Form(lambda x: x[::-1].T[:, None], lambda x: x[:, 0].T[::-1]),
+}
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Layout:
     """In a name table, {} stands for a block's number."""
@@ -46,6 +61,9 @@ class Layout:
     write_options: Callable[[Any], Json] = lambda ours: {}
     names: Callable[[Any], Mapping[str, str]]  # our config -> {our layer or tensor: theirs}
     prefix: str = ""  # some files put it before their names, and some do not
+    # From another spelling of a tensor's name to that of `names`, or to "" if it is left out.
+    respelt: Callable[[str], str] = lambda name: name
+    in_files: Mapping[str, str] = dataclasses.field(default_factory=dict)  # if not as in `names`
     copies: tuple[str, ...] = ()  # other names of the embedding: the encoder's and the decoder's
     unties_copies: bool = False  # with an untied head, transformers needs those in the file too
     ignored: str = "(?!)"  # matches buffers that hold no weights
@@ -85,8 +103,8 @@ class Layout:
         theirs = {self.options[ours][0]: value for ours, value in values.items()}
         return {"architectures": [self.architecture], **theirs, **self.write_options(config)}
 
-    def table(self, blueprint: Blueprint) -> dict[str, tuple[str, bool]]:
-        """Each of our tensors' foreign name, and whether it is transposed there."""
+    def table(self, blueprint: Blueprint) -> dict[str, tuple[str, Form]]:
+        """Each of our tensors' foreign name, and its form there."""
         names, table = self.names(blueprint.config), {}
         for ours in blueprint.shapes:
             pattern, numbers = re.sub(r"\d+", "{}", ours), re.findall(r"\d+", ours)
@@ -95,7 +113,7 @@ class Layout:
             theirs = names.get(ours) or names.get(pattern) or f"{names[layer]}.{ending}"
             theirs = theirs.format(*numbers)
             is_as_ours = re.match(self.stores_kernels_as_we_do, theirs)
-            table[ours] = theirs, leaf == "kernel" and not is_as_ours
+            table[ours] = theirs, SAME if is_as_ours else _FORMS.get(leaf, SAME)
         return table
 
     def match(self, blueprint: Blueprint, tensors: Mapping[str, Tensor], where: str) -> dict[str, Tensor]:
@@ -103,12 +121,12 @@ class Layout:
         unused = {name.removeprefix(self.prefix): name for name in tensors}
         computed, shapes = self.computed(blueprint.config), blueprint.shapes
         matched, missing = {}, []
-        for ours, (theirs, transposed) in self.table(blueprint).items():
+        for ours, (theirs, form) in self.table(blueprint).items():
             copies = self.embedding_copies(blueprint) if ours == "embed.embedding" else []
             keys = [name.removeprefix(self.prefix) for name in (theirs, *copies)]
             found = [unused.pop(key) for key in keys if key in unused]
             if found:
-                matched[ours] = _as_ours(tensors, found, shapes[ours].shape, transposed, where)
+                matched[ours] = _as_ours(tensors, found, shapes[ours].shape, form, where)
             elif ours in computed:
                 matched[ours] = Tensor(shapes[ours].shape, computed[ours].copy)
             else:
@@ -118,6 +136,10 @@ class Layout:
         require(not missing, f"{where} lacks {_some(missing)}.{instead}")
         require(not unexpected, f"{where} has {_some(unexpected)} that its config does not account for.")
         return matched
+
+    def own_tensors(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """A file's tensors as `names` spells them, without those of other parts, such as vision."""
+        return {own: tensor for name, tensor in tensors.items() if (own := self.respelt(name))}
 
     def token_tables(self, config: Any) -> list[str]:
         """The names of the embedding, of its copies and of the head."""
@@ -131,11 +153,11 @@ class Layout:
         return [*copies, head] if blueprint.config.tie_head else list(copies)
 
     def export(self, blueprint: Blueprint, params: Mapping[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
-        for ours, (theirs, transposed) in self.table(blueprint).items():
+        for ours, (theirs, form) in self.table(blueprint).items():
             value = np.asarray(params[ours])
             if ours == "logits_bias":
                 value = value[None]
-            yield theirs, value.T if transposed else value
+            yield self.in_files.get(theirs, theirs), form.to_theirs(value)
         if self.unties_copies and not blueprint.config.tie_head:
             for name in self.embedding_copies(blueprint):
                 yield self.prefix + name, np.asarray(params["embed.embedding"])
@@ -150,9 +172,10 @@ def foreign_activation(ours: str) -> str:
     return next(theirs for theirs, name in ACTIVATIONS.items() if name == ours)
 
 
-def _as_ours(tensors: Mapping[str, Tensor], names: list[str], shape: tuple, transposed: bool, where: str) -> Tensor:
+def _as_ours(tensors: Mapping[str, Tensor], names: list[str], shape: tuple, form: Form, where: str) -> Tensor:
     """The tensor that a file holds under one or more names."""
-    expected, copies = shape[::-1] if transposed else shape, [tensors[name] for name in names]
+    expected = form.to_theirs(np.broadcast_to(0, shape)).shape
+    copies = [tensors[name] for name in names]
     for name, tensor in zip(names, copies):
         fits = tensor.shape == expected or (len(shape) <= 1 and tensor.shape == (1, *shape))
         require(fits, f"{where}: {name} has shape {list(tensor.shape)}, but the config implies {list(expected)}.")
@@ -164,7 +187,7 @@ def _as_ours(tensors: Mapping[str, Tensor], names: list[str], shape: tuple, tran
         for name, copy in zip(names[1:], copies[1:]):
             is_tied = np.array_equal(value, copy.read())
             require(is_tied, f"{where}: {name} differs from {names[0]}, but they must be tied.")
-        return value.T if transposed else value.reshape(shape)
+        return form.to_ours(value).reshape(shape)
 
     return Tensor(shape, read)
 

@@ -20,9 +20,18 @@ from jaxlm.weights import checksums, folders, ties
 from jaxlm.weights.adapter import PeftAdapter
 from jaxlm.weights.card import NATIVE, Card, Usage, blueprint_of
 from jaxlm.weights.download import download
-from jaxlm.weights.families import gpt2, llama, pegasus, recursive, t5
+from jaxlm.weights.families import gemma3, gpt2, gpt_neox, lfm2, llama, pegasus, qwen3_5, recursive, t5
 from jaxlm.weights.layout import Json, Layout
-from jaxlm.weights.tensors import ADAPTER_CONFIG, Tensor, from_state_dict, grown, load_torch, open_tensors, stored_dtype
+from jaxlm.weights.tensors import (
+    ADAPTER_CONFIG,
+    Tensor,
+    from_state_dict,
+    grown,
+    has_all_shards,
+    load_torch,
+    open_tensors,
+    stored_dtype,
+)
 from jaxlm.weights.wrappers import unwrapped
 
 # By model_type. A model is exported in the first that can hold it, unless it came in another.
@@ -33,6 +42,10 @@ LAYOUTS = {
     "qwen2": llama.QWEN2,
     "qwen3": llama.QWEN3,
     "smollm3": llama.SMOLLM3,
+    "qwen3_5_text": qwen3_5.QWEN3_5,
+    "gemma3_text": gemma3.GEMMA3,
+    "lfm2": lfm2.LAYOUT,
+    "gpt_neox": gpt_neox.GPT_NEOX,
     "pegasus": pegasus.PEGASUS,
     "bart": pegasus.BART,
     "t5": t5.T5,
@@ -58,10 +71,10 @@ class Stored:
     ) -> Params:
         """Reads the weights, once, and grows them to any larger vocabulary in `blueprint`.
 
-        Matrices and tables are held in `dtype`, and the rest in float32.
+        Matrices and tables are held in `dtype`, or quantised, and the rest in float32.
         """
         blueprint = blueprint or self.card.blueprint
-        shapes = blueprint.held_shapes(dtype)
+        shapes = blueprint.shapes
         params, sums = {}, {}
         # A tensor is held twice while it is converted, so the largest go first.
         for name in sorted(self.tensors, key=lambda name: -np.prod(self.tensors[name].shape)):
@@ -70,7 +83,7 @@ class Stored:
             if value.shape != shapes[name].shape:
                 # transformers starts a new token's `final_logits_bias` at zero.
                 value = grown(value, shapes[name].shape, with_zeros=name == "logits_bias")
-            value = value.astype(shapes[name].dtype, copy=False)
+            value = blueprint.held(name, value, dtype)
             placed = place(name, value) if place else jax.device_put(value)
             params[name] = jax.block_until_ready(placed)
         self.checksum = digest(sums)
@@ -78,25 +91,37 @@ class Stored:
 
 
 def open_folder(
-    folder: Path, where: str, usage: Usage, adapter: PeftAdapter | None, tokenizer_name: str | None
+    folder: Path,
+    where: str,
+    usage: Usage,
+    adapter: PeftAdapter | None,
+    tokenizer_name: str | None,
+    *,
+    needs_weights: bool = True,
 ) -> Stored:
     """`usage` is what the store has read from our section of config.json."""
-    config = read_json(folder / "config.json")
+    config = _read_config(folder)
     is_ours = bool(config.pop(NATIVE, None))
     # An adapter's files win over its base's.
     homes = [folder] if adapter is None else [adapter.folder, folder]
     generation = _generation(homes, config)
 
     layout = None if config.get("model_type") == NATIVE else _layout_for(config, where)
-    tensors = open_tensors(folder)
+    has_weights = needs_weights or adapter is not None or has_all_shards(folder)
+    tensors = open_tensors(folder) if has_weights else {}
     dtype = stored_dtype(tensors)
     if layout is None:
         require(adapter is None, f"{where} has a PEFT adapter, but transformers has no such model for it to adapt.")
         plugins.check(usage.plugins, where)
         blueprint = blueprint_of(str(config.get("family")), config.get("options", {}))
-        tensors = native_layout(blueprint).match(blueprint, tensors, where)
-    else:
+        tensors = native_layout(blueprint).match(blueprint, tensors, where) if has_weights else {}
+    elif has_weights:
         blueprint, tensors = _match(layout, config, tensors, where, adapter)
+    else:
+        blueprint = layout.blueprint(config, where)
+    if not has_weights:
+        log.info(f"The weights of {where} are not on this machine, so only its config is read.")
+        dtype = config.get("dtype") or config.get("torch_dtype") or dtype
 
     home = next(filter(folders.has_tokenizer, homes), None)
     if home is not None:
@@ -114,10 +139,17 @@ def open_folder(
 
 def identify(folder: Path, where: str) -> tuple[Blueprint, str]:
     """The model in a folder of transformers', and the checksum that `Stored.read` would give."""
-    config = read_json(folder / "config.json")
+    config = _read_config(folder)
     blueprint, tensors = _match(_layout_for(config, where), config, open_tensors(folder), where)
     sums = {name: zlib.crc32(np.asarray(x.read(), np.float32, order="C").data) for name, x in tensors.items()}
     return blueprint, digest(sums)
+
+
+def _read_config(folder: Path) -> Json:
+    config = read_json(folder / "config.json")
+    if config.get("model_type") == "qwen3_5" and not config.get("quantization_config"):
+        return qwen3_5.text_config(config)
+    return config
 
 
 def _note_unused(tokenizer: str | None, where: str) -> None:
@@ -162,7 +194,7 @@ def _match(
     _warn_of_unused_keys(layout, config, where)
     tables = layout.token_tables(described.config)
     names = [name for name, _ in layout.table(described).values()]
-    tensors = unwrapped(tensors, [*names, *tables], layout.prefix, where)
+    tensors = unwrapped(layout.own_tensors(tensors), [*names, *tables], layout.prefix, where)
     tensors = ties.spread(layout, described.config, tensors)
     if adapter is not None:
         log.info(f"Merging the LoRA adapter in {where}.")
@@ -223,14 +255,14 @@ def _generation_keys(config: Json) -> Json:
     return {key: value for key, value in config.items() if re.fullmatch(pattern, key)}
 
 
-def download_model(name: str, revision: str | None = None) -> Path:
+def download_model(name: str, revision: str | None = None, *, with_weights: bool = True) -> Path:
     def check(folder: Path) -> None:
         if (folder / ADAPTER_CONFIG).is_file():
             PeftAdapter(folder, name)
             if not (folder / "config.json").is_file():
                 return
-        config = read_json(folder / "config.json")
+        config = _read_config(folder)
         if config.get("model_type") != NATIVE:
             _layout_for(config, name)  # refuse an architecture before its gigabytes arrive
 
-    return download(name, check, revision)
+    return download(name, check, revision, with_weights=with_weights)

@@ -12,7 +12,7 @@ from jaxlm.util.files import staged_folder, write_json
 from jaxlm.weights import checksums, export, folders
 from jaxlm.weights.adapter import TOKEN_ROWS
 from jaxlm.weights.card import NATIVE, Card
-from jaxlm.weights.layout import Json
+from jaxlm.weights.layout import SAME, Json
 from jaxlm.weights.tensors import ADAPTER_CONFIG, ADAPTER_FILES
 
 _PREFIX = "base_model.model."
@@ -39,8 +39,13 @@ def has_peft_form(card: Card) -> bool:
     return export.layout_of(card.blueprint, card)[0] != NATIVE
 
 
-def export_adapter(card: Card, params: Params, folder: Path, base: str, revision: str | None) -> None:
-    """`base` is a Hub id with its `revision`, or a folder. The card's usage says what it adapts."""
+def export_adapter(
+    card: Card, params: Params, folder: Path, base: str, revision: str | None, *, is_rounded: bool = False
+) -> None:
+    """`base` is a Hub id with its `revision`, or a folder. The card's usage says what it adapts.
+
+    `is_rounded` says that the run held the base in fewer bits than it is stored in.
+    """
     blueprint, modules = card.blueprint, _foreign_modules(card)
     plain = blueprint.without_adapters()
     table = export.layout_of(plain, card)[1].table(plain)
@@ -61,7 +66,7 @@ def export_adapter(card: Card, params: Params, folder: Path, base: str, revision
         "lora_dropout": 0.0,
         "bias": "none",
         "target_modules": _target_modules([modules[x] for x in adapted], list(modules.values())),
-        "fan_in_fan_out": not table[f"{adapted[0]}.kernel"][1],
+        "fan_in_fan_out": table[f"{adapted[0]}.kernel"][1] is SAME,
         "inference_mode": True,
         **options,
     }
@@ -69,6 +74,8 @@ def export_adapter(card: Card, params: Params, folder: Path, base: str, revision
         write_json(staged / ADAPTER_CONFIG, config)
         export.write_weights(tensors, staged / ADAPTER_FILES[0])
         write_json(staged / folders.ADAPTER_USAGE, card.usage.section())
+        if is_rounded and card.usage.run:  # the adapter opens over the base as it is stored
+            card = card.with_usage(run=dataclasses.replace(card.usage.run, scores={}))
         export.write_companions(dataclasses.replace(card, blueprint=plain), staged, folder, config)
         checksums.list_files(staged)
 
@@ -85,7 +92,8 @@ def _trained_rows(card: Card, params: Params) -> tuple[dict[str, np.ndarray], Js
     params |= {name: blueprint.take_merged(params, name) for name in TOKEN_TABLES.keys() & params.keys()}
     layout, is_tied = export.layout_of(plain, card)[1], blueprint.config.tie_head
     names = layout.token_tables(blueprint.config)
-    tables = {name: x for name, x in layout.export(plain, params) if name in names}
+    exported = {layout.respelt(name): x for name, x in layout.export(plain, params)}
+    tables = {name: x for name, x in exported.items() if name in names}
     # PEFT ties rows by the config alone, and misses an encoder-decoder's copies. Those go whole.
     if layout.copies or card.foreign.get("tie_word_embeddings", is_tied) != is_tied:
         # Resizing ties Flan-T5's head in transformers, so an untied one asks for a copy of its own.

@@ -11,12 +11,15 @@ from jaxlm.util.files import write_text
 from jaxlm.weights.card import Card, TrainingSummary
 
 _SEAL = "<!-- jaxlm keeps this card up to date until you edit it. {:08x} -->\n"
+WITH_CODE = "transformers, with the export's own code"
 _SCORES = ("loss", "perplexity", "bits_per_byte", "accuracy", "rouge1", "rouge2", "rougeL")
 
 
 def text_for(card: Card, library: str, adapter: dict[str, Any] | None = None) -> str:
-    """`library` opens the model: "transformers", or just "jaxlm". `adapter` is PEFT's config."""
+    """`library` opens the model: "transformers", `WITH_CODE` or "jaxlm". `adapter` is PEFT's config."""
     usage, blueprint = card.usage, card.blueprint
+    has_code = library == WITH_CODE
+    library = "transformers" if has_code else library
     lines = ["---", f"library_name: {'peft' if adapter else library}"]
     if usage.base_model:
         lines.append(f"base_model: {usage.base_model}")
@@ -28,6 +31,8 @@ def text_for(card: Card, library: str, adapter: dict[str, Any] | None = None) ->
     elif usage.run and usage.run.base:
         base = _code(usage.run.base)
         lines.append(f"It starts from the local model {base}, whose licence applies to it.")
+    if library == "jaxlm":
+        lines.append("It needs jaxlm: transformers does not have its architecture.")
     if usage.prefix:
         lines.append(f"Its prompts begin with {_code(usage.prefix)}, which jaxlm adds for you.")
     for name, record in usage.plugins.items():
@@ -35,7 +40,7 @@ def text_for(card: Card, library: str, adapter: dict[str, Any] | None = None) ->
         lines.append(f"It needs the plugin {file} that registers `{name}`: import that first.")
     lines += ["", "## Use", "", "```python", *_snippet(card), "```"]
     if library == "transformers":
-        lines += ["", "```python", *_transformers_snippet(card, adapter), "```"]
+        lines += ["", "```python", *_transformers_snippet(card, adapter, has_code), "```"]
     if usage.run:
         lines += _training(usage.run)
     text = "\n".join([*lines, "", ""])
@@ -70,13 +75,14 @@ def _snippet(card: Card) -> list[str]:
     return lines
 
 
-def _transformers_snippet(card: Card, adapter: dict[str, Any] | None) -> list[str]:
+def _transformers_snippet(card: Card, adapter: dict[str, Any] | None, has_code: bool) -> list[str]:
     task = "Seq2SeqLM" if card.blueprint.family.is_encoder_decoder else "CausalLM"
     opener = f"transformers.AutoModelFor{task}.from_pretrained"
     lines = ["import transformers", "", 'folder = "."']
-    lines.append("tokenizer = transformers.AutoTokenizer.from_pretrained(folder)")
+    source = "folder, trust_remote_code=True" if has_code else "folder"
+    lines.append(f"tokenizer = transformers.AutoTokenizer.from_pretrained({source})")
     if adapter is None:
-        return [*lines, f"model = {opener}(folder)"]
+        return [*lines, f"model = {opener}({source})"]
     lines.append(f"base = {json.dumps(adapter['base_model_name_or_path'], ensure_ascii=False)}")
     revision = f', revision="{adapter["revision"]}"' if adapter["revision"] else ""
     lines.append(f'model = {opener}(base{revision}, dtype="float32")')

@@ -52,6 +52,13 @@ def first_file(folder: Path, names: Sequence[str]) -> Path | None:
     return next((folder / name for name in names if (folder / name).is_file()), None)
 
 
+def has_all_shards(folder: Path) -> bool:
+    path = first_file(folder, WEIGHT_FILES)
+    if path is None or path.suffix != ".json":
+        return path is not None
+    return all((folder / name).is_file() for name in shard_names(path))
+
+
 def open_tensors(folder: Path) -> dict[str, Tensor]:
     """The tensors of a model's folder, by their names in the file."""
     path = first_file(folder, WEIGHT_FILES)

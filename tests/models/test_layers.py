@@ -15,12 +15,14 @@ from jaxlm.models.layers import (
     Block,
     CausalConv,
     Context,
+    ConvolvedDelta,
     GatedDelta,
     Linear,
     Norm,
     Recurrence,
     Role,
     Rotary,
+    ShortConv,
     run_stack,
 )
 from jaxlm.models.params import Blueprint
@@ -33,6 +35,8 @@ from tests.release.own_family import Near, NearConfig
 X = np.random.default_rng(0).normal(size=(2, 12, 16)).astype(np.float32)
 WHOLE = Context(*Tokens.whole(np.zeros((2, 12), int))[1:])
 MIXERS = {
+    "convolved delta": lambda rngs: ConvolvedDelta(16, 4, 3, 5, key_heads=2, taps=3, std=0.3, rngs=rngs),
+    "short convolution": lambda rngs: ShortConv(16, 3, std=0.3, bias=True, rngs=rngs),
     "attention": lambda rngs: Attention(
         16,
         4,

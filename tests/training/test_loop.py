@@ -142,7 +142,7 @@ def damage(checkpoint, how):
     content, seal = bytearray(largest.read_bytes()), checkpoint / SEAL
     content[len(content) // 2] ^= 1
     if how == "progress":
-        seal.write_text(seal.read_text().replace('"next_index": 4', '"next_index": 5'))
+        seal.write_text(seal.read_text().replace('"step": 4', '"step": 5'))
     elif how == "missing":
         largest.unlink()
     else:

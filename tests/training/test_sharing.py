@@ -40,6 +40,7 @@ def test_a_group_of_shards_stays_inside_a_host_where_it_fits(hosts, per_host, fs
 def test_collectives_count_their_larger_side_in_every_round_of_a_loop():
     text = """
 %body (p: (s32[], f32[2,4])) -> (s32[], f32[2,4]) {
+  %p = (s32[], f32[2,4]) parameter(0)
   %x = f32[2,4]{1,0} get-tuple-element(%p), index=1
   %started = (f32[2,4]{1,0}, f32[16,4]{1,0}) all-gather-start(%x), dimensions={0}
   %whole = f32[16,4]{1,0} all-gather-done(%started)
@@ -49,6 +50,7 @@ def test_collectives_count_their_larger_side_in_every_round_of_a_loop():
 ENTRY %main (a: bf16[10], b: pred[3]) -> bf16[10] {
   %a = bf16[10]{0} parameter(0)
   %b = pred[3]{0} parameter(1)
+  %start = (s32[], f32[2,4]) parameter(2)
   %loop = (s32[], f32[2,4]) while(%start), condition=%test, body=%body, backend_config={"known_trip_count":{"n":"5"}}
   %begun = ((bf16[10]{0}), bf16[10]{0}) all-reduce-start(%a), to_apply=%add
   ROOT %sum = (bf16[10]{0}, /*index=1*/pred[3]{0}) all-reduce(%a, %b), to_apply=%add

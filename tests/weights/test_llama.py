@@ -17,12 +17,16 @@ from tests.helpers import small_lm, train
 IDS = np.random.default_rng(0).integers(1, 300, (1, 32)).tolist()
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 50.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 48}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+YARN_OPTIONS = {"beta_fast": 6.0, "beta_slow": 0.5, "truncate": False, "mscale": 2.0, "mscale_all_dim": 0.7}
 CASES = {
     "llama3": ("llama", {"rope_parameters": LLAMA3, "head_dim": 16, "tie_word_embeddings": True}),
     "biased": ("llama", {"attention_bias": True, "mlp_bias": True, "rope_scaling": {"type": "linear", "factor": 2.0}}),
     "mistral": ("mistral", {"sliding_window": 5}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 6, "rope_theta": 1e6}),
+    "yarn": ("qwen2", {"rope_scaling": YARN, "hidden_size": 64}),
+    "yarn with options": ("llama", {"rope_scaling": YARN | YARN_OPTIONS, "head_dim": 32}),
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
 }
 
@@ -52,7 +56,7 @@ def test_logits_and_export_match(case, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_scaling has rope_type='yarn'"),
+        ({"rope_scaling": {"type": "longrope", "factor": 4}}, "rope_scaling has rope_type='longrope'"),
         ({"rope_parameters": {"rope_type": "llama3"}}, "rope_parameters lacks 'factor'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
         ({"hidden_act": "xielu"}, "hidden_act='xielu'"),

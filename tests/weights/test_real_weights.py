@@ -50,6 +50,21 @@ def test_logits_decoding_and_export_match(name, tmp_path):
     (tmp_path / "model.safetensors").unlink()  # pytest keeps its folders
 
 
+def test_pythia_is_as_near_to_float64_as_pytorchs_float32_is(tmp_path):
+    name = "EleutherAI/pythia-70m"
+    lm, model = jaxlm.load(name), oracles.auto_class(name).from_pretrained(name, dtype=oracles.torch.float32).eval()
+    prompts, ids = lm.tokenizer(PROMPTS).input_ids, lm.tokenizer([" ".join(ARTICLES)]).input_ids
+    assert lm.generate_ids(prompts, max_new_tokens=24) == oracles.generate(model, prompts, max_new_tokens=24)
+    single = oracles.logits(model, ids)
+    exact = oracles.logits(model.double(), ids)
+    ours, theirs = (np.abs(np.asarray(x) - exact).mean() for x in (lm.logits(ids), single))
+    print(f"{name}: the mean distance from float64's logits is {ours:.1e}, and PyTorch's is {theirs:.1e}")
+    assert ours < 1.25 * theirs  # the distance of each is itself rounding noise
+    lm.save(tmp_path)
+    np.testing.assert_allclose(oracles.logits(oracles.open_strictly(name, tmp_path).double(), ids), exact, atol=1e-6)
+    (tmp_path / "model.safetensors").unlink()
+
+
 def test_a_chat_has_transformers_logits_and_tokens_turn_after_turn():
     lm = jaxlm.load(f"{SMOL}-Instruct")
     model = oracles.auto_class(SMOL).from_pretrained(f"{SMOL}-Instruct", dtype=oracles.torch.float32).eval()

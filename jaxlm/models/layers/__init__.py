@@ -1,12 +1,13 @@
 """The parts that the families are built from."""
 
-from jaxlm.models.layers.attention import Attention, Rotary, ScaledRotary, join_heads, split_heads
+from jaxlm.models.layers.attention import Attention, join_heads, split_heads
 from jaxlm.models.layers.basic import ACTIVATIONS, MLP, Adapter, Embed, Linear, Norm
 from jaxlm.models.layers.block import Block
-from jaxlm.models.layers.delta import GatedDelta
+from jaxlm.models.layers.delta import ConvolvedDelta, GatedDelta
 from jaxlm.models.layers.mixer import Context, Mixer, Source, keys_from
-from jaxlm.models.layers.recurrent import CausalConv, MinGRUCell, MinLSTMCell, Recurrence
+from jaxlm.models.layers.recurrent import CausalConv, MinGRUCell, MinLSTMCell, Recurrence, ShortConv
 from jaxlm.models.layers.roles import Role, normal, weight
+from jaxlm.models.layers.rotary import Rotary, ScaledRotary
 from jaxlm.models.layers.stack import run_stack
 from jaxlm.models.layers.state import KeysValues, LayerCache
 
@@ -18,6 +19,7 @@ __all__ = [
     "Block",
     "CausalConv",
     "Context",
+    "ConvolvedDelta",
     "Embed",
     "GatedDelta",
     "KeysValues",
@@ -31,6 +33,7 @@ __all__ = [
     "Role",
     "Rotary",
     "ScaledRotary",
+    "ShortConv",
     "Source",
     "join_heads",
     "keys_from",

@@ -1,86 +1,20 @@
 """The attention layer of every family."""
 
-import dataclasses
 import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax import Array, lax
 
 from jaxlm import ops
 from jaxlm.models.layers import watch
-from jaxlm.models.layers.basic import FEW_ROWS, Linear, Norm
+from jaxlm.models.layers.basic import Linear, Norm
 from jaxlm.models.layers.mixer import Context
+from jaxlm.models.layers.rotary import Rotary
 from jaxlm.models.layers.state import EmptyCache, KeysValues, LayerCache
-from jaxlm.ops import kernels
 from jaxlm.ops.attention import attention_map
-
-
-@dataclasses.dataclass(frozen=True)
-class Rotary:
-    """Rotary positions (Su et al., 2021)."""
-
-    base: float = 10_000.0
-    fraction: float = 1.0  # of each head that is rotated
-    interleaved: bool = False  # pair neighbouring channels, not those half the rotated width apart
-
-    def frequencies(self, pairs: int) -> Array:
-        return self.base ** (-jnp.arange(pairs) / pairs)
-
-    def __call__(self, x: Array, positions: Array) -> Array:
-        """x is [batch, heads, time, head_dim], and positions [batch, time]."""
-        pairs = int(x.shape[-1] * self.fraction) // 2
-        angles = positions[:, None, :, None] * self.frequencies(pairs)  # [batch, 1, time, pairs]
-        turns_halves = 2 * pairs == x.shape[-1] and not self.interleaved
-        if turns_halves and x.shape[2] > FEW_ROWS and kernels.platform() == "cpu":
-            return _turned_by_product(x, angles)
-        axis = -1 if self.interleaved else -2  # of a pair's two channels
-        signed = jnp.stack([-jnp.sin(angles), jnp.sin(angles)], axis)
-        # XLA would otherwise fuse these into each use, and compute them again for every head.
-        cos, sin = lax.optimization_barrier((jnp.cos(angles), signed))
-        turning, still = x[..., : 2 * pairs], x[..., 2 * pairs :]
-        # Each pair gets an axis. On a CPU, splitting and joining halves is several times slower.
-        paired = turning.reshape(*x.shape[:-1], *((pairs, 2) if self.interleaved else (2, pairs)))
-        turned = paired * jnp.expand_dims(cos, axis) + jnp.flip(paired, axis) * sin
-        return jnp.concatenate([turned.reshape(turning.shape).astype(x.dtype), still], -1)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ScaledRotary(Rotary):
-    """Its frequencies are divided by `factor`, for a longer context than the `original_positions`.
-
-    Without those, all are. With them, as in Llama 3, only the slow ones are: fully up to
-    `low_turns` in that context, not at all from `high_turns` on, and by a blend in between.
-    """
-
-    factor: float = 1.0
-    original_positions: int | None = None
-    low_turns: float = 1.0
-    high_turns: float = 4.0
-
-    def frequencies(self, pairs: int) -> Array:
-        # Rounded as in PyTorch, since a position in the thousands multiplies any difference.
-        exponents = np.arange(pairs, dtype=np.float32) / np.float32(pairs)
-        plain = 1 / (self.base ** exponents.astype(np.float64)).astype(np.float32)
-        kept = np.zeros_like(plain)
-        if self.original_positions is not None:
-            turns = self.original_positions * plain / (2 * np.pi)
-            kept = np.clip((turns - self.low_turns) / (self.high_turns - self.low_turns), 0, 1)
-        return jnp.asarray(kept * plain + (1 - kept) * plain / self.factor)
-
-
-def _turned_by_product(x: Array, angles: Array) -> Array:
-    """Swaps each head's halves with a matrix of ones and zeros: the one way a CPU vectorises."""
-    width = x.shape[-1]
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    cos, sin = jnp.concatenate([cos, cos], -1), jnp.concatenate([-sin, sin], -1)
-    cos, sin = lax.optimization_barrier((cos, sin))
-    x, cos, sin = (array.swapaxes(1, 2) for array in (x, cos, sin))  # a projection's own layout
-    swapped = x.reshape(-1, width) @ np.roll(np.eye(width, dtype=x.dtype), width // 2, 0)
-    return (x * cos + swapped.reshape(x.shape) * sin).astype(x.dtype).swapaxes(1, 2)
 
 
 def split_heads(x: Array, heads: int) -> Array:
@@ -93,6 +27,12 @@ def join_heads(x: Array) -> Array:
     return x.swapaxes(1, 2).reshape(x.shape[0], x.shape[2], -1)
 
 
+def parts_of_heads(x: Array, heads: int, parts: int) -> list[Array]:
+    """[batch, time, heads * parts * head_dim] -> a [batch, time, heads * head_dim] for each part."""
+    by_head = x.reshape(*x.shape[:2], heads, parts, -1)
+    return [lax.collapse(by_head[:, :, :, part], 2) for part in range(parts)]
+
+
 class Attention(nnx.Module):
     """Multi-head attention: as a mixer, to its own input; with `read`, to an encoder's output.
 
@@ -100,6 +40,8 @@ class Attention(nnx.Module):
         kv_heads: fewer heads for keys and values, each shared by a group of query heads.
         window: each token sees only those fewer than this many places away. Its cache is a ring.
         qk_norm_eps: if given, each head's queries and keys pass an RMSNorm.
+        norm_offset: that of those norms.
+        gated: the query's projection also gives a sigmoid gate on each head's output.
         fused: one projection, `qkv`, in place of `query`, `key` and `value`. Not for `read`.
         out_bias: whether the output has a bias, if that differs from the others' `bias`.
         scale: multiplies the scores. 1 / sqrt(head_dim) by default.
@@ -118,6 +60,8 @@ class Attention(nnx.Module):
         window: int | None = None,
         rotary: Rotary | None = None,
         qk_norm_eps: float | None = None,
+        norm_offset: float = 0.0,
+        gated: bool = False,
         fused: bool = False,
         bias: bool = True,
         out_bias: bool | None = None,
@@ -130,6 +74,7 @@ class Attention(nnx.Module):
         self.kv_heads = heads if kv_heads is None else kv_heads
         self.causal, self.window, self.rotary = causal, window, rotary
         self.fused, self.scale, self.dropout, self.impl = fused, scale, dropout_rate, impl
+        self.gated = gated
 
         query_width, key_width = heads * head_dim, self.kv_heads * head_dim
         if fused:
@@ -137,13 +82,15 @@ class Attention(nnx.Module):
         else:
             # Unscaled scores start as small as scaled ones if the queries do.
             query_std = std if scale is None else std * head_dim**-0.5 / scale
-            self.query = Linear(width, query_width, std=query_std, bias=bias, rngs=rngs)
+            outputs = 2 * query_width if gated else query_width
+            self.query = Linear(width, outputs, std=query_std, bias=bias, rngs=rngs)
             self.key = Linear(width, key_width, std=std, bias=bias, rngs=rngs)
             self.value = Linear(width, key_width, std=std, bias=bias, rngs=rngs)
         out_bias = bias if out_bias is None else out_bias
         self.out = Linear(query_width, width, std=std, bias=out_bias, rngs=rngs)
-        self.query_norm = None if qk_norm_eps is None else Norm(head_dim, eps=qk_norm_eps, rms=True)
-        self.key_norm = None if qk_norm_eps is None else Norm(head_dim, eps=qk_norm_eps, rms=True)
+        norm = functools.partial(Norm, head_dim, rms=True, offset=norm_offset)
+        self.query_norm = None if qk_norm_eps is None else norm(eps=qk_norm_eps)
+        self.key_norm = None if qk_norm_eps is None else norm(eps=qk_norm_eps)
 
     def initial_state(self, batch: int, length: int) -> LayerCache:
         if self.window is not None and self.causal:  # a ring
@@ -152,7 +99,9 @@ class Attention(nnx.Module):
 
     def __call__(self, x: Array, state: Any, context: Context) -> tuple[Array, LayerCache | None]:
         with jax.named_scope("attention"):
-            queries, keys, values = self._projections(x)
+            queries, keys, values = self.projections(x)
+            if self.gated:
+                queries, gate = parts_of_heads(queries, self.heads, 2)
             queries = self._heads(queries, self.query_norm)
             keys = self._heads(keys, self.key_norm)
             if self.rotary is not None:
@@ -160,7 +109,10 @@ class Attention(nnx.Module):
                 keys = self.rotary(keys, context.positions)
             new = KeysValues(keys, self._heads(values))
             seen, mask, state = self._in_view(new, state, context)
-            return self._attend(queries, seen, mask, context.bias, context.key), state
+            mixed = self._attend(queries, seen, mask, context.bias, context.key)
+            if self.gated:
+                mixed *= jax.nn.sigmoid(gate)
+            return self.out(mixed), state
 
     def _in_view(
         self, new: KeysValues, cache: LayerCache | None, context: Context
@@ -198,7 +150,7 @@ class Attention(nnx.Module):
             rows = x.reshape(sources, -1, x.shape[-1])
             queries = self._heads(self.query(rows), self.query_norm)
             mask = ops.Mask(context.segments.reshape(sources, -1), key_segments, consecutive=True)
-            return self._attend(queries, seen, mask, None, context.key).reshape(x.shape)
+            return self.out(self._attend(queries, seen, mask, None, context.key)).reshape(x.shape)
 
     def _heads(self, x: Array, norm: Norm | None = None) -> Array:
         """A projection [batch, time, n * head_dim] -> [batch, n, time, head_dim]."""
@@ -206,7 +158,7 @@ class Attention(nnx.Module):
         return x if norm is None else norm(x.astype(jnp.float32)).astype(x.dtype)
 
     def _attend(self, queries: Array, seen: KeysValues, mask: ops.Mask, bias: Array | None, key: Array | None) -> Array:
-        """[batch, heads, time, head_dim] -> [batch, time, width]."""
+        """[batch, heads, time, head_dim] -> [batch, time, heads * head_dim]."""
         watch.show("attention", self, lambda: attention_map(queries, seen.keys, mask, bias, self.scale))
         mixed = ops.attention(
             queries,
@@ -218,9 +170,10 @@ class Attention(nnx.Module):
             dropout_key=key,
             impl=self.impl,
         )
-        return self.out(join_heads(mixed))
+        return join_heads(mixed)
 
-    def _projections(self, x: Array) -> list[Array]:
+    def projections(self, x: Array) -> list[Array]:
+        """The queries, keys and values, each [batch, time, its heads * head_dim]."""
         if not self.fused:
             return [self.query(x), self.key(x), self.value(x)]
         first_key = self.heads * self.head_dim

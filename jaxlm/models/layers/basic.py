@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from jaxlm import ops
 from jaxlm.models.layers.remat import PROJECTION
 from jaxlm.models.layers.roles import Role, initial_std, normal, weight
 from jaxlm.models.layers.stack import Stacked
-from jaxlm.ops import bfloat16_cpu, kernels, shards
+from jaxlm.ops import bfloat16_cpu, kernels, quantized, shards
 
 FEW_ROWS = 16  # as in decoding
 _BANDS = (96, 128, 64)  # rows of a kernel that a CPU's core reads at a time, by preference
@@ -80,6 +81,8 @@ class Linear(nnx.Module):
 
 
 def _product(rows: Array, kernel: Array | shards.Shard) -> Array:
+    if isinstance(getattr(kernel, "part", kernel), quantized.Quantized):
+        return _quantized_product(rows, kernel)
     if isinstance(kernel, shards.Shard):
         return shards.product(rows, kernel)
     if bfloat16_cpu.applies_to(kernel):
@@ -90,6 +93,11 @@ def _product(rows: Array, kernel: Array | shards.Shard) -> Array:
         return _one_row_product(rows, kernel)
     # XLA's usual product repacks the kernel, which few rows do not repay. A transposed one doesn't.
     return jnp.einsum("ir,io->ro", lax.optimization_barrier(rows.T), kernel)
+
+
+@jax.checkpoint  # or the backward pass would keep every kernel at its full width
+def _quantized_product(rows: Array, kernel: Any) -> Array:
+    return quantized.product(rows, shards.gathered(kernel))
 
 
 def _one_row_product(row: Array, kernel: Array) -> Array:
@@ -111,16 +119,21 @@ class Embed(nnx.Module):
 
     def __call__(self, ids: Array) -> Array:
         """int [...] -> float32 [..., width]."""
-        return self.embedding[...][ids].astype(jnp.float32)
+        table = self.embedding.get_value() if self.is_quantized else self.embedding[...]
+        return table[ids].astype(jnp.float32)
+
+    @property
+    def is_quantized(self) -> bool:
+        return isinstance(self.embedding.get_value(), quantized.Quantized)
 
 
 class Norm(nnx.Module):
-    """LayerNorm, or RMSNorm (no centring and no bias) if `rms`."""
+    """LayerNorm, or RMSNorm (no centring and no bias) if `rms`. It scales by `offset + scale`."""
 
-    def __init__(self, width: int, *, eps: float = 1e-5, rms: bool = False) -> None:
-        self.scale = weight(jnp.ones(width), Role.VECTOR, ("width",))
+    def __init__(self, width: int, *, eps: float = 1e-5, rms: bool = False, offset: float = 0.0) -> None:
+        self.scale = weight(jnp.ones(width) - offset, Role.VECTOR, ("width",))
         self.bias = None if rms else weight(jnp.zeros(width), Role.VECTOR, ("width",))
-        self.eps = eps
+        self.eps, self.offset = eps, offset
 
     def __call__(self, x: Array) -> Array:
         with jax.named_scope("norm"):
@@ -129,7 +142,8 @@ class Norm(nnx.Module):
     def _normalised(self, x: Array) -> Array:
         if self.bias is not None:
             x = x - x.mean(-1, keepdims=True)
-        x = x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.eps) * self.scale[...]
+        scale = self.scale[...] + self.offset if self.offset else self.scale[...]
+        x = x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.eps) * scale
         return x if self.bias is None else x + self.bias[...]
 
 

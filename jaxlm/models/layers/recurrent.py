@@ -3,6 +3,8 @@
 Their gates read only the input, never the previous state, so a whole sequence is one linear scan.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -19,10 +21,10 @@ SHUT = -1e4  # a gate logit at which the state passes a step exactly as it is
 class CausalConv(nnx.Module):
     """A depthwise convolution that looks back within a document. Its state is its last inputs."""
 
-    def __init__(self, width: int, taps: int, *, rngs: nnx.Rngs) -> None:
+    def __init__(self, width: int, taps: int, *, bias: bool = True, rngs: nnx.Rngs) -> None:
         # Row j weighs the input j steps back.
         self.taps = normal(rngs, initial_std(taps), taps, width, role=Role.FILTER, axes=("taps", "width"))
-        self.bias = normal(rngs, 0, width, role=Role.VECTOR, axes=("width",))
+        self.bias = normal(rngs, 0, width, role=Role.VECTOR, axes=("width",)) if bias else None
 
     def initial_state(self, batch: int, length: int = 0) -> Array:
         taps, width = self.taps.shape
@@ -38,11 +40,28 @@ class CausalConv(nnx.Module):
             if history is not None:  # it goes right before the first real token
                 at = rows, first[:, None] + recent
                 inputs = inputs.at[at].set(history.astype(x.dtype), unique_indices=True)
-            y = self.bias[...]
+            y: Any = 0 if self.bias is None else self.bias[...]
             for back, tap in enumerate(self.taps[...]):
                 earlier = inputs[:, reach - back : reach - back + length]
                 y += jnp.where(context.positions[..., None] >= back, earlier, 0) * tap
             return y, inputs[rows, end[:, None] + recent]
+
+
+class ShortConv(nnx.Module):
+    """LFM2's mixer: a short convolution between two gates, with no activation."""
+
+    def __init__(self, width: int, taps: int, *, std: float, bias: bool = False, rngs: nnx.Rngs) -> None:
+        self.gates_and_value = Linear(width, 3 * width, std=std, bias=bias, rngs=rngs)
+        self.conv = CausalConv(width, taps, bias=bias, rngs=rngs)
+        self.out = Linear(width, width, std=std, bias=bias, rngs=rngs)
+
+    def initial_state(self, batch: int, length: int = 0) -> Array:
+        return self.conv.initial_state(batch)
+
+    def __call__(self, x: Array, history: Array | None, context: Context) -> tuple[Array, Array]:
+        before, after, value = jnp.split(self.gates_and_value(x).astype(jnp.float32), 3, -1)
+        mixed, history = self.conv(before * value, history, context)
+        return self.out(after * mixed), history
 
 
 class MinGRUCell(nnx.Module):

@@ -20,6 +20,7 @@ Json = dict[str, Any]
 _ADDED_KEYS = {
     "train.eval_carry_state": False,
     "model.lora_targets": [],
+    "model.frozen_dtype": "auto",
     "data.validate_on_test": True,
     "data.shuffle_shards": 0,
 }

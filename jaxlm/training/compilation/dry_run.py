@@ -31,7 +31,7 @@ class Forecast:
     ) -> None:
         self._mesh = mesh = Mesh(config.parallel.fsdp, None if target is None else target.devices())
         with contextlib.nullcontext() if target is None else target.standing_in():
-            self._plan = make_plan(config, workdir, mesh=mesh, new_data=new_data)
+            self._plan = make_plan(config, workdir, mesh=mesh, new_data=new_data, is_dry_run=True)
             self._program = Program(self._plan, mesh, self._plan.record.kernels, target)
             self._program.prepare()
             self._duration = Duration(self._plan, mesh, self._program, target)
