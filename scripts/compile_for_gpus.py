@@ -21,6 +21,7 @@ sys.path.append(str(Path(__file__).with_name("benchmarks")))
 
 from full_models import offline_settings
 
+from jaxlm.models.mixers import SHIPPED
 from jaxlm.training.compilation.gpus import GPUS
 
 
@@ -44,10 +45,10 @@ def _gpt2(rows: int, length: int, gpus: int = 1) -> Case:
     return Case("gpt2", settings | {"parallel.fsdp": gpus}, gpus)
 
 
-MIXERS = "mingru,minlstm,attention,window,delta"
+MIXERS = [mixer.__name__ for mixer in SHIPPED]
 SMALL = {
     "minGRU": _small("mingru", d_inner=256),
-    "hybrid": _small("hybrid", mixers=MIXERS, n_layers=5, n_heads=2, window=64),
+    "hybrid": _small("hybrid", mixers=",".join(MIXERS), n_layers=len(MIXERS), n_heads=2, window=64),
     "GPT-2": _small("gpt2", n_heads=2),
     "Llama with LoRA": _small("chat", pretrained=None, n_heads=2, n_kv_heads=1),
     "Pegasus": _small("pegasus", n_heads=2),

@@ -110,6 +110,7 @@ def compiling(setup="cache_compilations", programs=3, **settings):
     return folder, done.stderr
 
 
+@pytest.mark.slow
 def test_compiled_programs_keep_to_their_limit_and_damaged_ones_are_not_used(root):
     compiling(programs=20, JAXLM_CACHE_GB="2e-4")
     programs = list(root.glob("programs/*-cache"))

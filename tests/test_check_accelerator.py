@@ -22,6 +22,7 @@ def test_it_runs_small_on_a_cpu(checks, tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_a_crash_or_a_hang_does_not_stop_the_rest(tmp_path, monkeypatch):
     worker = "import sys, time\ntime.sleep(60) if 'hang' in sys.argv[1] else sys.exit('No device.')"
     (tmp_path / "worker.py").write_text(worker)

@@ -17,6 +17,7 @@ from jaxlm.errors import UserError
 from tests.helpers import curve, sentences, small_lm, train, train_flags, write_jsonl
 
 
+@pytest.mark.slow
 def test_a_run_names_its_workdir_and_the_commands_that_it_prints_work(text_file, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     flags = train_flags("tiny", None, text_file, train__sample_every=6)[2:]

@@ -63,6 +63,7 @@ def test_a_callback_sees_every_line_and_stops_the_run_at_its_own_step(documents_
     assert held_out["loss"] == pytest.approx(curve(tmp_path / "whole", "eval/loss")[6])
 
 
+@pytest.mark.slow
 def test_patience_counts_across_a_pause_and_a_stopped_run_is_finished(text_file, tmp_path):
     changes = {"optim__learning_rate": 0.0, "train__eval_every": 1, "train__patience": 3}
     train("tiny", tmp_path / "whole", text_file, **changes)

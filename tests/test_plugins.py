@@ -39,6 +39,7 @@ def plugin(tmp_path):
     forget()
 
 
+@pytest.mark.slow
 def test_the_manuals_mixer_trains_resumes_and_generates_and_is_missed_when_absent(plugin, text_file, tmp_path, capsys):
     file = plugin(MIXER)
     check_family("average")

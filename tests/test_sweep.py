@@ -51,6 +51,7 @@ def test_a_mistake_in_every_run_is_refused_before_any(varied, message, text_file
     assert message in capsys.readouterr().err and not any(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_killing_a_sweep_ends_its_trainer(text_file, tmp_path):
     """The plugin holds the trainer still, at a known place, for longer than the test waits."""
     plugin = tmp_path / "waits.py"

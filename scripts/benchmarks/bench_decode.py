@@ -1,8 +1,10 @@
 """Times decoding against transformers: decoders greedily and t5-small by beam search. The tokens must be the same.
 
 With `--gguf`, SmolLM2 also meets llama.cpp, whose `llama-bench` times itself on as many tokens, and chooses none.
+`--int8` instead times SmolLM2 in int8, against our own float32 and that file. It needs no PyTorch.
 """
 
+import argparse
 import functools
 import json
 import os
@@ -56,12 +58,31 @@ def against_llama_cpp(work: str, ours: Callable[[], object], gguf: str, prompt: 
     return Comparison(work, "llama.cpp", in_turn({"ours": ours, "theirs": run_theirs}, rounds)["ours"], theirs)
 
 
+def time_int8(args: argparse.Namespace) -> None:
+    work, results = "SmolLM2-135M, greedy, batch 1", benchmarking.Results(args)
+    name, texts, _ = CASES[work]
+    models = {dtype: jaxlm.load(name, dtype=dtype) for dtype in ("int8", "float32")}
+    prompts = models["int8"].tokenizer(texts).input_ids
+    lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+    sides = {dtype: functools.partial(lm.generate_ids, prompts, **lengths) for dtype, lm in models.items()}
+    in_turn(sides, 1)  # compiles
+    seconds = in_turn(sides, args.rounds)
+    note = f"{NEW_TOKENS / statistics.median(seconds['int8']):.1f} tokens/s"
+    results.add(Comparison(work, "our float32", seconds["int8"], seconds["float32"], "s", note))
+    if args.gguf:
+        results.add(against_llama_cpp(work, sides["int8"], args.gguf, len(prompts[0]), args.rounds))
+
+
 def main() -> None:
     flags = benchmarking.parser(__doc__, rounds=5)
     flags.add_argument("--alone", action="store_true", help="Time only jaxlm, where PyTorch is not installed.")
     flags.add_argument("--only", default="", metavar="WORD", help="Time only the cases that have it in their name.")
     flags.add_argument("--gguf", metavar="FILE", help="SmolLM2-135M, converted for llama.cpp.")
+    flags.add_argument("--int8", action="store_true", help="Time 8-bit weights against float32.")
     args = flags.parse_args()
+    if args.int8:
+        time_int8(args)
+        return
     results = None if args.alone else benchmarking.Results(args)
     for work, (name, texts, own) in ((work, case) for work, case in CASES.items() if args.only in work):
         lm, options = jaxlm.load(name), own | {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}

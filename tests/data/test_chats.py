@@ -109,6 +109,7 @@ def test_a_system_turn_that_moves_to_the_latest_question_is_trained_on_as_it_is_
         assert theirs.decode(example.ids) == theirs.apply_chat_template(chat[:i], tokenize=False) + replies(example)
 
 
+@pytest.mark.slow
 def test_a_stream_says_what_it_drops(tmp_path, capsys):
     data = write_jsonl(tmp_path / "a.jsonl", [{"messages": chat} for chat in (CHAT[:2], CHAT[:1])])
     changes = {"data__mixture": [{"source": str(data), "streaming": True}], "data__validation_fraction": 0}

@@ -30,6 +30,7 @@ def test_logits_of_many_lengths_compile_few_shapes_and_agree():
     np.testing.assert_allclose([row[0, -1] for row in rows], rows[-1][0], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_table_of_ngrams_bans_what_reading_the_text_bans(monkeypatch):
     lm, options = small_lm("mingru"), {"max_new_tokens": 300, "no_repeat_ngram_size": 3, "eos_token_id": ()}
     prompts = [[1, 2, 3, 1, 2], [4]]

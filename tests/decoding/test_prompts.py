@@ -45,6 +45,7 @@ def test_a_prompts_unknown_characters_are_named(capsys):
     assert "'{', '}'" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_fine_tuned_encoder_decoder_writes_at_its_trained_lengths_in_generate_and_evaluate(tmp_path, capsys):
     small_lm("t5").save(tmp_path / "base")
     sources = ["the cat sees a dog near the old red bird", "a dog"]

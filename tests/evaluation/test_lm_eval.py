@@ -118,6 +118,7 @@ def theirs(tasks, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_long_prompts_and_documents_are_cut_as_lm_eval_cuts_them(ours, theirs, tmp_path):
     model, names = saved(tmp_path, sentencepiece("metaspace")), "guess,bare,read,write"
     assert ours(model, names, "--num_fewshot=5", "--seq_len=24") == theirs(model, names, 5, max_length=24)

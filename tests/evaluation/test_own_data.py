@@ -19,6 +19,7 @@ def loss_of_whole_passes(lm, texts):
     return -np.concatenate([x[np.arange(len(x)), ids[1:]] for x, ids in zip(scores, rows)]).mean()
 
 
+@pytest.mark.slow
 def test_the_own_text_recipe_validates_and_is_evaluated_with_its_state_carried(text_file, tmp_path):
     train("mingru", tmp_path, text_file, train__export="last")
     lm, text = jaxlm.load(tmp_path), text_file.read_text()

@@ -31,6 +31,7 @@ def pieces(blueprint):
     return Piece(IDS[0, :4], IDS[0, 1:5], sources[0]), Piece(IDS[1, :9], IDS[1, 1:10], sources[1]), shape
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["mingru", "transformer", "recursive", "t5"])
 def test_rematerialisation_keeps_the_gradient_with_dropout_on(family):
     plain = small_card(family, dropout=0.2, n_layers=1).blueprint
@@ -46,6 +47,7 @@ def test_rematerialisation_keeps_the_gradient_with_dropout_on(family):
         np.testing.assert_allclose(grads[0][name], grads[1][name], atol=1e-4, err_msg=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("platform", ["gpu"], indirect=True)
 def test_a_loop_in_bfloat16_keeps_its_blocks_inputs_in_that_type_and_its_loss_exact(platform):
     plain = small_card("llama", dropout=0.2, n_layers=3, scan_layers=True).blueprint

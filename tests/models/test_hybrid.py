@@ -19,6 +19,7 @@ def test_the_pattern_repeats_and_every_mixer_has_about_as_many_weights():
         assert size == pytest.approx(4 * 128**2, rel=0.02)
 
 
+@pytest.mark.slow
 def test_a_pattern_without_attention_carries_its_state_and_resumes_exactly_under_lora(documents_file, tmp_path):
     changes = {"model__mixers": "delta,minlstm", "model__n_layers": 2, "data__batching": "streams"}
     changes |= {"model__lora_rank": 2, "model__conv_width": 2}

@@ -158,6 +158,7 @@ def gradient(blueprint, batch, dtype="float32", key=None):
     return functools.partial(jax.jit(jax.grad(loss)), batch=batch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["mingru", "transformer", "t5"])
 def test_scanned_layers_give_the_unrolled_gradient_with_dropout_on(family):
     blueprint = small_card(family, dropout=0.2).blueprint

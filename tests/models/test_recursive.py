@@ -133,6 +133,7 @@ def test_experts_compute_fewer_tokens_and_their_threshold_learns_only_from_its_o
     assert grads["router.threshold.kernel"].any((1, 2)).tolist() == [False, True]
 
 
+@pytest.mark.slow
 def test_experts_evaluate_causally_at_mixed_depths():
     check_family("recursive", routing="expert", depths=(3,), n_layers=1)
     assert len(np.unique(depths(small_lm("recursive", routing="expert").model, IDS))) > 2

@@ -56,6 +56,7 @@ def compare_with_trainer(name, tmp_path, rate):
     assert np.mean(expected[-4:]) < np.mean(expected[:4]) - 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gpt2", "pegasus", "bart", "flan-t5", "llama"])
 def test_twenty_steps_give_trainers_loss_curve(kind, tmp_path):
     oracles.save_random_model(kind, tmp_path / kind.replace("gpt2", "small-gpt2"))
@@ -135,6 +136,7 @@ def test_ids_prepared_without_an_eos_can_be_used_beside_documents(text_file, doc
     assert data.tokenizer.eos_id is None
 
 
+@pytest.mark.slow
 def test_pegasus_positions_are_computed_and_never_trained(pairs_file, tmp_path):
     oracles.save_random_model("pegasus", tmp_path / "base", d_model=4)
     train("pegasus", tmp_path / "run", pairs_file, model__pretrained=str(tmp_path / "base"), optim__weight_decay=0.5)
@@ -143,6 +145,7 @@ def test_pegasus_positions_are_computed_and_never_trained(pairs_file, tmp_path):
         np.testing.assert_allclose(table[1], [0.8415, 0.0100, 0.5403, 1.0000], atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["pegasus", "bart", "t5"])
 def test_a_model_trained_from_scratch_opens_in_transformers(family, pairs_file, tmp_path):
     train("pegasus", tmp_path, pairs_file, model__family=family, data__prefix="the ", train__steps=2)
@@ -154,6 +157,7 @@ def test_a_model_trained_from_scratch_opens_in_transformers(family, pairs_file, 
     assert lm.generate(["cat", "the cat"]) == expected * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["mingru", "recursive", "gpt2", "pegasus"])
 def test_lora_is_merged_on_export(recipe, pairs_file, tmp_path):
     train(recipe, tmp_path / "base", pairs_file, train__steps=2, data__batching="padded")
@@ -166,6 +170,7 @@ def test_lora_is_merged_on_export(recipe, pairs_file, tmp_path):
     assert merged == pytest.approx(min(curve(tmp_path / "run", "eval/loss").values()), abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["gpt2", "pegasus"])
 def test_prepared_data_trains_as_the_raw_data_does(recipe, pairs_file, text_file, tmp_path):
     config, _, *flags = train_flags(recipe, None, pairs_file)
@@ -183,6 +188,7 @@ def test_prepared_data_trains_as_the_raw_data_does(recipe, pairs_file, text_file
         plan(recipe, tmp_path / "ids", model__pretrained=str(tmp_path / "other"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("strategy", "evaluated"), [("steps", [0, 5, 10, 14]), ("epoch", [0, 7, 14]), ("no", [0, 14])])
 def test_the_script_takes_the_old_flags(strategy, evaluated, pairs_file, tmp_path, monkeypatch):
     oracles.save_random_model("gpt2", tmp_path / "base")

@@ -62,6 +62,7 @@ def test_hosts_agree_by_name(monkeypatch):
     assert not hosts.first_host_says(lambda: 1 / 0)
 
 
+@pytest.mark.slow
 def test_samples_and_rouge_decode_from_weights_that_are_on_the_device(pairs_file, tmp_path, monkeypatch):
     """Several hosts gather them as NumPy arrays, which each call of the loop would upload."""
     seen, run = [], loop.run

@@ -42,6 +42,7 @@ def test_a_run_in_three_parts_equals_an_unbroken_one(documents_file, tmp_path):
     assert losses[30] < 0.7 * losses[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_base", [True, False])
 def test_lora_on_stacked_frozen_weights_samples_resumes_and_exports_as_on_single_ones(has_base, text_file, tmp_path):
     """Without a base, the checkpoints hold the frozen weights, by layer."""
@@ -227,6 +228,7 @@ def test_a_failure_ends_the_run_and_it_can_be_resumed(failing, paused, trained, 
     assert_same_run(paused, trained)
 
 
+@pytest.mark.slow
 def test_ragged_rows_compile_once_for_each_bucket(tmp_path, monkeypatch):
     traced, counts = [], NextToken.counts
     monkeypatch.setattr(NextToken, "counts", lambda self, x: traced.append(x.inputs.shape) or counts(self, x))
@@ -239,6 +241,7 @@ def test_ragged_rows_compile_once_for_each_bucket(tmp_path, monkeypatch):
     assert sorted(traced) == [(8, 16), (8, 32)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["gpt2", "pegasus"])
 def test_an_overfitted_model_writes_its_target_and_stops(recipe, tmp_path):
     data = write_jsonl(
@@ -253,6 +256,7 @@ def test_an_overfitted_model_writes_its_target_and_stops(recipe, tmp_path):
     assert recipe == "gpt2" or curve(tmp_path / "run", "eval/rougeLsum")[150] == 100
 
 
+@pytest.mark.slow
 def test_a_mixture_logs_its_shares_and_each_sources_loss_and_resumes(documents_file, text_file, tmp_path):
     sources = [
         {"source": str(documents_file), "name": "a", "weight": 3, "streaming": True},
@@ -273,6 +277,7 @@ def test_a_mixture_logs_its_shares_and_each_sources_loss_and_resumes(documents_f
     assert sum(last["eval/depth_histogram"]) == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_sequence_routing_trains_unpacked_and_is_labelled_non_causal(documents_file, tmp_path, capsys):
     outcome = train("recursive", tmp_path, documents_file, model__routing="sequence", data__batching="packed")
     assert outcome.plan.data.batching == "padded"

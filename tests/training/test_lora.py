@@ -54,6 +54,7 @@ def test_peft_opens_our_adapter_and_we_open_its(llama_run, tmp_path):
     np.testing.assert_allclose(jaxlm.load(tmp_path).logits(IDS), oracles.logits(adapted, IDS), atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:.*(missing adapter keys|fan_in_fan_out|Unexpected keyword)")
 @pytest.mark.parametrize(
     ("kind", "changes", "modules"),
@@ -105,6 +106,7 @@ def test_a_checkpoint_refers_to_its_base_which_may_move_but_not_change(llama_run
     assert weights.read_bytes() == (llama_run / "adapter/adapter_model.safetensors").read_bytes()
 
 
+@pytest.mark.slow
 def test_frozen_bfloat16_weights_stay_so(llama_run, pairs_file, tmp_path):
     changes = lora(llama_run.parent / "base", train__precision="bf16", train__export_dtype="source")
     train("gpt2", tmp_path, pairs_file, stop_after=3, **changes)
@@ -248,6 +250,7 @@ def test_a_base_model_learns_to_end_its_turn(tmp_path):
         np.testing.assert_allclose(jaxlm.load(tmp_path / "run" / folder).logits(ids), expected, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:.*(missing adapter keys|Unexpected keyword)")
 def test_new_tokens_are_learnt_under_an_untied_head(llama_run, tmp_path, monkeypatch):
     rows = [{"prompt": x, "completion": "<yes>"} for x in sentences(60, most=3)]

@@ -43,6 +43,7 @@ def variant(trained, folder, seed=0, rate=0.01, losses=(3.0, 2.0), validation="s
     return str(folder)
 
 
+@pytest.mark.slow
 def test_a_run_writes_a_report_with_its_models_own_metrics(documents_file, tmp_path):
     train("recursive", tmp_path, documents_file, train__sample_every=6, train__sample_tokens=8)
     page = Page(tmp_path / "report.html")

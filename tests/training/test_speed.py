@@ -17,6 +17,7 @@ def test_flops_are_six_a_matrix_weight_and_token_plus_attention(family, options,
     assert step_flops(small_card(family, **options).blueprint, batch) == 3 * 2 * length * per_token
 
 
+@pytest.mark.slow
 def test_a_run_logs_its_utilisation_and_writes_a_trace(text_file, tmp_path):
     plan, _ = train("tiny", tmp_path, text_file, train__peak_tflops=1e-3, train__profile_at=5)
     per_token = step_flops(plan.card.blueprint, collate([], (1,), Shape(16))) / 16

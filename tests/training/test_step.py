@@ -103,6 +103,7 @@ def test_a_run_trains_on_and_is_validated_by_the_objective_that_it_is_given(text
     assert not curve(tmp_path, "eval/perplexity")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["transformer", "mingru", "recursive"])
 def test_bfloat16_keeps_weights_optimiser_and_loss_in_float32(family):
     blueprint = small_card(family, n_layers=1).blueprint
@@ -148,6 +149,7 @@ def test_a_step_neither_copies_nor_returns_frozen_weights():
     assert memory.temp_size_in_bytes < 0.6 * 4 * base.size  # a loop may slice out one block's
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "name"), [("transformer", "adamw"), ("pegasus", "adafactor")])
 def test_a_step_needs_scratch_memory_for_little_but_the_gradient(family, name):
     blueprint = small_card(family, d_model=256, d_ff=1024, vocab_size=8192, tie_head=family == "pegasus").blueprint
