@@ -6,9 +6,11 @@ from jaxlm.config import SECTIONS, keys
 from jaxlm.data.options import Ingredient
 from jaxlm.decoding.options import GenerationOptions
 from jaxlm.models import FAMILIES
+from jaxlm.models.rotary_options import RotaryConfig
 from jaxlm.util import schema
 from jaxlm.util.markers import ADJUSTABLE, MAY_CHANGE, Mark, marked
 
+MODEL = "model."
 INTRODUCTION = """# Config reference
 
 <!-- Made by `python scripts/config_reference.py > docs/config.md`. Edit that, or the options' definitions. -->
@@ -22,7 +24,7 @@ replaces the recipe's `train.steps`.
 
 With `model.pretrained`, the checkpoint decides the family, sizes and tokenizer. Only the options that each family
 lists as adjustable then apply, and None keeps the checkpoint's value. `evaluate`, `generate`, `chat` and
-`convert` take the same ones as `--model.KEY=VALUE`.
+`convert` take the same ones as `--model.KEY=VALUE`. A run can also raise a rotary model's `max_positions`.
 """
 
 
@@ -56,6 +58,10 @@ def reference() -> str:
         names = [name for name, cls in FAMILIES.items() if cls.Config is family]
         options = {x: option for x, option in own[names[0]].items() if x not in common}
         note = f"{names_with(family, ADJUSTABLE, 'Adjustable')}\n{resumable(family)}"
+        if issubclass(family, RotaryConfig) and names != ["llama"]:
+            same = [x for x, option in options.items() if own["llama"].get(x) == option]
+            note += f"\nAs for llama: {', '.join(f'`{x.removeprefix(MODEL)}`' for x in same)}."
+            options = {x: option for x, option in options.items() if x not in same}
         parts.append(table(f"model, for {' and '.join(names)}", options, note))
     for section, cls in SECTIONS.items():
         options = {x: option for x, option in shared.items() if x.startswith(f"{section}.")}
