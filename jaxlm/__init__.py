@@ -16,7 +16,7 @@ def __getattr__(name: str) -> Any:
     """Imports on first use, so that `jaxlm.ops` and `--help` do not pay for the rest."""
     import importlib
 
-    if name in ("errors", "models", "ops", "testing"):
+    if name in ("errors", "models", "objectives", "ops", "testing"):
         return importlib.import_module(f"jaxlm.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'jaxlm' has no attribute {name!r}")

@@ -369,6 +369,7 @@ def fit(
     data: Any = None,
     callbacks: Sequence[Callable[[dict[str, Any]], Any]] = (),
     optimizer: Any = None,
+    objective: Any = None,
     stop_after: int | None = None,
     new_data: bool = False,
 ) -> LanguageModel:
@@ -381,6 +382,7 @@ def fit(
         data: rows in its place: strings or dicts, a Dataset, a DataFrame, or a dict of splits.
         callbacks: each gets every line of metrics. True from one saves and pauses the run.
         optimizer: an optax transformation of a flat dict of weights, in place of all of `optim`.
+        objective: one of your own, in place of objective.name.
         stop_after: save and pause at this step.
         new_data: let the run in `workdir` go on although its data has changed.
     """
@@ -416,7 +418,7 @@ def fit(
         text=text,
         stop_after=stop_after,
         new_data=new_data,
-        given=Given(splits, callbacks, optimizer),
+        given=Given(splits, callbacks, optimizer, objective),
     )
     return load(path)
 

@@ -87,7 +87,7 @@ def main(argv: Sequence[str]) -> None:
     if args.json:
         cli.print_json(result)
     elif args.tasks is None:
-        columns = [result.pop(f"{x}_by_position", []) for x in ("tokens", "loss", "accuracy")]
+        columns: list[Any] = [result.pop(f"{x}_by_position", []) for x in ("tokens", "loss", "accuracy")]
         _print_table(result)
         if args.by_position:
             _print_positions(*columns)

@@ -1,4 +1,4 @@
-"""Registers a user's families and mixers, and records which of that code a model needs.
+"""Registers a user's families, mixers and objectives, and records which of that code a model needs.
 
 The record is only ever compared. No code is imported because a workdir or an export names it.
 """
@@ -20,33 +20,41 @@ from jaxlm import models
 from jaxlm.errors import UserError, first_line, require
 from jaxlm.models.mixers import MIXERS, MixerEntry, parameters_of
 from jaxlm.models.params import Blueprint
+from jaxlm.objectives import own
 from jaxlm.util import schema
 from jaxlm.util.console import log
 
 Code = TypeVar("Code")
 Records = dict[str, dict[str, str | None]]  # by name: "file" and "sha256", None in a notebook
 
-_SHIPPED = frozenset({*models.FAMILIES, *MIXERS})
+_SHIPPED = frozenset({*models.FAMILIES, *MIXERS, "next_token", "dpo", "distill"})
 _records: Records = {}
 
 
 def register(name: str, family_or_mixer: Code) -> Code:
     """Makes a `Model` class a value of `model.family`, or any other module one of `model.mixers`.
 
+    An objective, or its class, becomes a value of `objective.name`.
     A name of your own may be registered again, as when a notebook's cell is run twice.
     """
     is_plain = isinstance(name, str) and re.fullmatch(r"[A-Za-z][\w-]*", name)
     require(is_plain, f"register takes a name of letters, digits, _ and -, and then a class. {name!r} is no such name.")
     require(name not in _SHIPPED, f"jaxlm has its own {name!r}. Register yours under another name.")
     cls: Any = family_or_mixer
-    require(isinstance(cls, type) and issubclass(cls, nnx.Module), f"{name} must be a subclass of nnx.Module.")
+    caller = Path(sys._getframe(1).f_code.co_filename)
+    if own.is_objective(cls):
+        own.REGISTERED[name] = cls
+        _records[name] = code_record(cls if isinstance(cls, type) else type(cls), caller)
+        return family_or_mixer
+    is_module = isinstance(cls, type) and issubclass(cls, nnx.Module)
+    require(is_module, f"{name} must be a subclass of nnx.Module, or an objective with `counts` and `__call__`.")
     is_family = issubclass(cls, models.Model)
     (_check_family if is_family else _check_mixer)(cls)
     if name in models.FAMILIES:
         models.REPLACED[models.FAMILIES.pop(name)] = name
     MIXERS.pop(name, None)
     (models.FAMILIES if is_family else MIXERS)[name] = cls
-    _records[name] = _record(cls, Path(sys._getframe(1).f_code.co_filename))
+    _records[name] = code_record(cls, caller)
     return family_or_mixer
 
 
@@ -84,6 +92,10 @@ def records_for(blueprint: Blueprint) -> Records:
     return {name: _records[name] for name in names if name in _records}
 
 
+def record_of(name: str) -> Records:
+    return {name: _records[name]}
+
+
 def require_present(recorded: Mapping[str, Any], where: object) -> None:
     for name, record in recorded.items():
         if name not in models.FAMILIES and name not in MIXERS:
@@ -96,13 +108,17 @@ def require_present(recorded: Mapping[str, Any], where: object) -> None:
 def check(recorded: Mapping[str, Any], where: object) -> None:
     """Refuses a model whose code is missing, and warns if that has changed."""
     require_present(recorded, where)
+    warn_of_changes(recorded, _records, where)
+
+
+def warn_of_changes(recorded: Mapping[str, Any], present: Records, where: object) -> None:
     for name, record in recorded.items():
-        now = _records.get(name, record)
+        now = present.get(name, record)
         if record["sha256"] and now["sha256"] and record["sha256"] != now["sha256"]:
             log.warning(f"The plugin {now['file'] or 'code'} has changed since {where} used it for {name!r}.")
 
 
-def _record(cls: type, registering_file: Path) -> dict[str, str | None]:
+def code_record(cls: type, registering_file: Path = Path()) -> dict[str, str | None]:
     """The hash covers the files that register and define a class, whatever their line endings."""
     defining_file = Path(getattr(sys.modules.get(cls.__module__), "__file__", None) or "")
     files = [path for path in dict.fromkeys([registering_file, defining_file]) if path.is_file()]

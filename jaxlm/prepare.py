@@ -22,6 +22,7 @@ def main(argv: Sequence[str]) -> None:
     from jaxlm.training.plan import make_plan
 
     data = make_plan(freeze(load_config(args.config, choose_variant(args.config)), overrides)).data
+    require(not data.splits.has_sides, "Preference pairs cannot be prepared. Train on them as they are.")
     save_prepared(data, args.output)
     print("\n".join([*data.describe(), f"Wrote {args.output}"]))
 

@@ -90,6 +90,7 @@ def test_the_chat_recipe_learns_and_replies(tmp_path):
         ("data", "capitals-ids/train"),
         ("python", "rhyme/config.json"),
         ("runs", "both.html"),
+        ("objectives", "runs/focal/model"),
         ("own-code", "runs/average/model"),
     ],
 )

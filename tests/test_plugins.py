@@ -12,6 +12,7 @@ from jaxlm.config import freeze
 from jaxlm.errors import UserError
 from jaxlm.models import FAMILIES
 from jaxlm.models.mixers import MIXERS
+from jaxlm.objectives.own import REGISTERED
 from jaxlm.testing import check_family
 from tests.helpers import assert_same_run, train_flags
 
@@ -21,7 +22,7 @@ MIXER, FAMILY, _ = re.findall(r"^```python file=\w+.py\n(.*?)^```", MANUAL, re.M
 
 def forget():
     for name in list(plugins._records):
-        for table in (plugins._records, FAMILIES, MIXERS):
+        for table in (plugins._records, FAMILIES, MIXERS, REGISTERED):
             table.pop(name, None)
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxlm.data.options import REJECTED
 from jaxlm.data.text.encoding import IGNORED, Example
 from jaxlm.util.arithmetic import round_up
 
@@ -39,6 +40,15 @@ class Piece(NamedTuple):
     @property
     def size(self) -> tuple[int, int]:
         return len(self.inputs), 0 if self.source is None else len(self.source)
+
+    @property
+    def sides(self) -> list["Piece"]:
+        """The chosen and the rejected side of a preference pair. Anything else is one piece."""
+        (places,) = np.nonzero(self.targets == REJECTED)
+        if not len(places):
+            return [self]
+        parts = slice(places[0]), slice(places[0] + 1, None)
+        return [Piece(self.inputs[part], self.targets[part]) for part in parts]
 
 
 Row = list[Piece]
@@ -79,7 +89,8 @@ def collate(rows: Sequence[Row], leading: tuple[int, ...], shape: Shape) -> Batc
     decoder[3] = IGNORED
     for i, row in enumerate(rows):
         at = source_at = 0
-        for segment, piece in enumerate(row, 1):
+        pieces = [side for whole in row for side in whole.sides]
+        for segment, piece in enumerate(pieces, 1):
             length, source_length = piece.size
             _lay(decoder[:, i, at : at + length], piece.inputs, segment, piece.first_position)
             decoder[3, i, at : at + length] = piece.targets

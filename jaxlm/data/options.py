@@ -9,6 +9,7 @@ from jaxlm.errors import UserError, require
 from jaxlm.util.markers import COUNT, FRACTION, MAY_CHANGE, NOT_NEGATIVE, POSITIVE, SEED
 
 IGNORED = -100  # the label of a position without loss
+REJECTED = -101  # in a preference pair, the label of the rejected side's first token
 
 
 def check_encoding(name: str) -> None:

@@ -33,19 +33,22 @@ class TrainingData:
         *,
         can_pack: bool,
         can_carry: bool,
+        may_carry: bool = True,
     ) -> None:
-        """`leading` is (micro-batches, rows in each). The flags say what the model can do."""
+        """`leading` is (micro-batches, rows in each). The flags say what the model can do,
+        and `may_carry` what its objective allows.
+        """
         self.splits = splits
         self.tokenizer = tokenizer
         self.limits = limits
         self.can_pack = can_pack
-        self.shape = Shape(limits.length, limits.source_length)
+        self.shape = Shape(2 * limits.length if splits.has_sides else limits.length, limits.source_length)
         with splits.notices:
             self.train = {x.label: self._training_corpus(x.train) for x in splits.parts if x.train}
             held = splits.validation.items()
             self.validation = {label: Corpus.of(x, tokenizer, limits) for label, x in held}
         self._check_use()
-        self.batching = self._choose_batching(can_carry)
+        self.batching = self._choose_batching(can_carry, may_carry)
         self._batches = self._mixture(leading) if splits.config.mixture else self._layout(leading)
 
     @property
@@ -61,6 +64,8 @@ class TrainingData:
     @property
     def has_single_documents(self) -> bool:
         """Whether every training row is one piece of one document, and then only padding."""
+        if self.splits.has_sides:
+            return False
         is_one_text = not self.splits.config.mixture and self.train[""].is_continuous
         return self.batching == "padded" or is_one_text
 
@@ -153,7 +158,7 @@ class TrainingData:
                     f"{share:.0%} of the tokens. Set data.validation, or join the files into one."
                 )
 
-    def _choose_batching(self, can_carry: bool) -> str:
+    def _choose_batching(self, can_carry: bool, may_carry: bool) -> str:
         config, corpora = self.splits.config, self.train.values()
         asked = config.batching
         problem = "data.batching=streams carries state, so it needs a recurrent model."
@@ -161,11 +166,14 @@ class TrainingData:
         is_continuous = not config.mixture and all(corpus.is_continuous for corpus in corpora)
         has_pairs = self.limits.source_length or any(corpus.has_pairs for corpus in corpora)
         has_no_windows = has_pairs or config.mixture
+        is_unfit = (asked == "windows" and has_no_windows) or (asked == "streams" and not may_carry)
         if self.is_generated:
             chosen = "padded"  # an answer must share a row with its question
+        elif self.splits.has_sides:  # a row holds whole pairs, and by default one
+            chosen = "packed" if asked == "packed" and not config.mixture else "padded"
         elif not self.can_pack and not is_continuous:
             chosen = "padded"  # the model would see one document from another
-        elif asked != "auto" and not (asked == "windows" and has_no_windows):
+        elif asked != "auto" and not is_unfit:
             chosen = asked
         elif is_continuous:
             chosen = "windows"
@@ -173,7 +181,7 @@ class TrainingData:
             chosen = "padded" if has_pairs and not self.has_chats else "packed"
         if asked not in ("auto", chosen):
             outcome = f"so rows are {chosen}"
-            log.info(f"data.batching={asked} does not suit this model and data, {outcome}.")
+            log.info(f"data.batching={asked} does not suit this run, {outcome}.")
         return chosen
 
     def _layout(self, leading: tuple[int, int]) -> packing.Layout:

@@ -50,6 +50,7 @@ class DataSplits:
         seed: int,
         *,
         pairs_only: bool,
+        has_sides: bool = False,
         text: str | None = None,
         revisions: Mapping[str, str] | None = None,
         given: Mapping[str, sources.Source] | None = None,
@@ -64,6 +65,7 @@ class DataSplits:
         self.seed = seed
         self.revisions = dict(revisions or {})
         self._pairs_only = pairs_only
+        self.has_sides = has_sides
         self._held_out = bool(config.validation_fraction) and not config.validation
         self._split_seed = seed if config.split_seed is None else config.split_seed
         self.notices = notices.Notices()
@@ -98,7 +100,7 @@ class DataSplits:
                 part.train = part.train and self._without_held(part.train)
 
     def _validate_on(self, source: sources.Source) -> None:
-        columns, cap = Columns.of(self.config, self._pairs_only), self.config.max_validation_rows
+        columns, cap = Columns.of(self.config, self._pairs_only, self.has_sides), self.config.max_validation_rows
         self.validation = {"": Documents.of(source, columns, cap, _CAP)}
         streamed = (streams.local_files(part.config) for part in self.parts if not part.train)
         files = {path.resolve() for path in itertools.chain(*streamed)}
@@ -187,7 +189,7 @@ class DataSplits:
         if start.revision is not None:
             self.revisions[spec] = start.revision
         start = start.shuffled(config, self.seed)
-        columns = Columns.of(config, self._pairs_only)
+        columns = Columns.of(config, self._pairs_only, self.has_sides)
         part = Part(label, share, config, columns, None, None, {}, start=start)
         if config.validation_split and not config.validation:
             part.validation_split = config.validation_split
@@ -209,7 +211,7 @@ class DataSplits:
     ) -> Part:
         spec = config.train
         splits = self._splits(config) if given is None else given
-        columns = Columns.of(config, self._pairs_only)
+        columns = Columns.of(config, self._pairs_only, self.has_sides)
         trained = sources.training_split(splits, spec, config.split, "data.split")
         cap_key = "max_rows" if label else "data.max_rows"
         train = Documents.of(splits[trained], columns, config.max_rows, cap_key)

@@ -160,6 +160,6 @@ class Harness(TemplateLM):
             for name in ("temperature", "top_k", "top_p"):
                 options.pop(name, None)
             options["do_sample"] = False
-        ends = np.ravel(self._card.generation.get("eos_token_id")).tolist()
+        ends = np.ravel(self._card.generation.get("eos_token_id", [])).tolist()
         options["eos_token_id"] = [x for x in {*ends, self._card.tokenizer.eos_id} if x is not None]
         return {"seed": 0} | options | dict(self._options)

@@ -117,7 +117,7 @@ def top_tokens(card: Card, params: Params, documents: Documents, corpus: Corpus,
         rows = ((document, encoder.examples([document])[0]) for document in documents.read())
     owned: list[tuple[Document, Piece | None]] = []
     for document, examples in rows:
-        pieces = [
+        pieces: list[Piece | None] = [
             Piece.of(example, start, start + limits.length)
             for example in examples
             for start in range(0, len(example.targets), limits.length)
@@ -130,7 +130,7 @@ def top_tokens(card: Card, params: Params, documents: Documents, corpus: Corpus,
         line = _SKIPPED
         if piece:
             found = next(scores)
-            ids = {"input": piece.inputs, "reference": found.target, "prediction": found.top}
+            ids: dict[str, Any] = {"input": piece.inputs, "reference": found.target, "prediction": found.top}
             line = {key: card.tokenizer.decode(x, keep_special=True) for key, x in ids.items()}
         lines.append(with_row(line, document.number, document.others))
     return lines

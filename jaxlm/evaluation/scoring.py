@@ -80,7 +80,7 @@ def score_ids(blueprint: Blueprint, params: Params, pairs: Sequence[Pair]) -> li
 def score_pieces(blueprint: Blueprint, params: Params, pieces: Sequence[Piece]) -> list["TargetScores"]:
     blueprint = blueprint.with_default_kernels()
     started = ((chosen, target_scores(blueprint, params, x)) for chosen, x in _batches(blueprint, pieces))
-    found = {}
+    found: dict[int, TargetScores] = {}
     with Progress("Scoring", len(pieces), "texts") as progress:
         for chosen, chunks in one_ahead(started):
             ends = np.cumsum([(pieces[i].targets != IGNORED).sum() for i in chosen])

@@ -9,6 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxlm.models.layers import Embed
+from jaxlm.models.layers.roles import kind_of
 from jaxlm.ops import quantized
 from jaxlm.ops.head import Head
 from jaxlm.util.markers import ADJUSTABLE, COUNT, FRACTION, KERNEL, MAY_CHANGE, Range
@@ -141,6 +142,8 @@ class Model(nnx.Module):
     config: Any
     embed: Any
     lm_head: Any  # a Linear, or None when tied
+    head_adapter: Any = None  # what LoRA adds to some rows of an untied head
+    teacher: Any = None  # in training, a second and frozen model that an objective may run
 
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
         raise NotImplementedError
@@ -159,7 +162,7 @@ class Model(nnx.Module):
 
     def head(self) -> Head:
         is_tied = self.lm_head is None
-        adapter = getattr(self.embed, "adapter", None) if is_tied else getattr(self, "head_adapter", None)
+        adapter = getattr(self.embed, "adapter", None) if is_tied else self.head_adapter
         rows = None if adapter is None else adapter.as_rows()
         if is_tied:
             return Head(self.embed.embedding[...].T, rows=rows)
@@ -195,7 +198,9 @@ class Model(nnx.Module):
     def product_dtype(self) -> Any:
         """The type that its matrices have been cast to, which a cache has too."""
         weights = nnx.to_flat_state(nnx.state(self, nnx.Param))
-        return min((x.dtype for _, x in weights), key=lambda dtype: dtype.itemsize)
+        named = ((".".join(map(str, path)), x) for path, x in weights)
+        cast = [x.dtype for name, x in named if kind_of(name, x).role.is_cast]
+        return min(cast or [self.embed.embedding.dtype], key=lambda dtype: dtype.itemsize)
 
     @property
     def max_positions(self) -> int | None:

@@ -26,6 +26,7 @@ from jaxlm.util.markers import KERNEL, marked
 
 Params = dict[str, Any]
 LAYER = "layer"  # the first axis of each of `Blueprint.stacks`
+TEACHER = "teacher."
 PACKED = "packed"  # the inputs of a quantised matrix, which its scales do not follow one to one
 # The weights that have a row or a column for each token, and what LoRA adds to some of those.
 TOKEN_TABLES = {
@@ -48,6 +49,8 @@ class Blueprint:
     lora_layers: tuple[str, ...] | None = None  # None means all the `adaptable_layers`
     lora_rows: tuple[int, ...] = ()  # the tokens whose rows of the `TOKEN_TABLES` are trained
     quantized: str = ""  # "int8" or "nf4", for frozen matrices
+    frozen_names: frozenset[str] = frozenset()  # weights that do not train, in a model without LoRA
+    teacher: "Blueprint | None" = None  # a second, frozen model. Its weights' names begin with TEACHER.
 
     @property
     @_cached
@@ -63,7 +66,7 @@ class Blueprint:
     @_cached
     def kinds(self) -> Mapping[str, Kind]:
         """The role and axes of each weight, and of each of the `stacks`."""
-        kinds = {name: kind_of(name, variable) for name, variable in self._variables.items()}
+        kinds = {name: self._kind(name) for name in self._variables}
         for name in self._quantized_kernels:
             kinds[name] = Kind(Role.MATRIX, (PACKED, "out"))
         for stack, names in self.stacks.items():
@@ -80,8 +83,8 @@ class Blueprint:
     def trainable(self) -> list[str]:
         """The names of the weights that training changes: with LoRA, only the adapters."""
         if not self.lora_rank:
-            return self._parameters
-        return [x for x in self._parameters if kind_of(x, self._variables[x]).role is Role.ADAPTER]
+            return [x for x in self._parameters if x not in self.frozen_names]
+        return [x for x in self._parameters if self._kind(x).role is Role.ADAPTER]
 
     @property
     def frozen(self) -> list[str]:
@@ -92,7 +95,12 @@ class Blueprint:
     @property
     def is_partly_frozen(self) -> bool:
         """Whether training leaves alone a weight that it could train."""
-        return len(self.trainable) < len(self._parameters)
+        return bool(self.lora_rank or self.frozen_names)
+
+    @property
+    def student(self) -> Self:
+        """Without its teacher."""
+        return dataclasses.replace(self, teacher=None)
 
     @property
     @_cached
@@ -104,7 +112,10 @@ class Blueprint:
         """
         stacks: dict[str, tuple[str, ...]] = {}
         frozen = self.frozen
-        for path in self.family.block_lists if self.is_partly_frozen else ():
+        paths = list(self.family.block_lists) if self.is_partly_frozen else []
+        if self.teacher is not None:
+            paths += [TEACHER + path for path in self.teacher.family.block_lists]
+        for path in paths:
             for numbers in self._looped_blocks(path):
                 first = f"{path}.{numbers[0]}."
                 weights = [name.removeprefix(first) for name in frozen if name.startswith(first)]
@@ -123,7 +134,7 @@ class Blueprint:
 
     @property
     def adaptable_layers(self) -> list[str]:
-        return list(_adaptable_layers(self.abstract))
+        return list(_adaptable_layers(self.student.abstract))
 
     @property
     def stock_layers(self) -> set[str]:
@@ -140,7 +151,7 @@ class Blueprint:
             return Quantized.of(value, self.quantized, dtype)
         if name in self._quantized_tables:
             return Quantized.of(value, "int8", dtype, is_table=name == "embed.embedding")
-        return value.astype(dtype, copy=False) if self.kinds[name].role.may_be_held_cast else value
+        return value.astype(dtype, copy=False) if name in self._held_cast else value
 
     def frozen_shapes(self, dtype: str) -> Params:
         """The frozen weights as training holds them: as in `held_shapes`, and in `stacks`."""
@@ -164,6 +175,10 @@ class Blueprint:
         """The model that an export holds, which is not quantised either."""
         return type(self)(self.family, self.config)
 
+    def without_teachers(self, params: Mapping[str, Any]) -> Params:
+        """The student's own weights."""
+        return {name: x for name, x in params.items() if not (self.teacher and name.startswith(TEACHER))}
+
     def with_options(self, **options: Any) -> Self:
         return dataclasses.replace(self, config=dataclasses.replace(self.config, **options))
 
@@ -171,15 +186,15 @@ class Blueprint:
         return self.with_options(**dict.fromkeys(marked(type(self.config), KERNEL), "auto"))
 
     def initialise(self, key: jax.Array) -> Params:
-        """Fresh weights."""
-        return params_of(self._construct(key))
+        """Fresh weights, but for a teacher's."""
+        return params_of(self.student._construct(key))
 
     def initialise_adapters(self, key: jax.Array) -> Params:
         """Fresh adapters alone."""
         rngs = nnx.Rngs(key)
         shapes = self.shapes
         params: Params = {x: np.zeros(shapes[x].shape, np.float32) for x in TOKEN_TABLES.values() if x in shapes}
-        for name, layer in _adaptable_layers(self.abstract).items():
+        for name, layer in _adaptable_layers(self.student.abstract).items():
             if f"{name}.adapter.down" in shapes:
                 adapter = self._adapter_for(layer, rngs)
                 params[f"{name}.adapter.down"] = adapter.down[...]
@@ -241,15 +256,27 @@ class Blueprint:
 
     @property
     def _parameters(self) -> list[str]:
-        return [name for name, x in self._variables.items() if isinstance(x, nnx.Param)]
+        return [name for name, x in self.student._variables.items() if isinstance(x, nnx.Param)]
+
+    def _kind(self, name: str) -> Kind:
+        own_name = name.removeprefix(TEACHER) if self.teacher else name
+        return kind_of(own_name, self._variables[name])
+
+    @property
+    @_cached
+    def _held_cast(self) -> set[str]:
+        """Beside a teacher, a model without LoRA is being trained, and so stays in float32."""
+        names = set(self._variables)
+        if self.teacher is not None and not self.lora_rank:
+            names -= self.student._variables.keys()
+        return {name for name in names if self._kind(name).role.may_be_held_cast}
 
     @property
     @_cached
     def _quantized_kernels(self) -> set[str]:
         kernels = {f"{name}.kernel" for name in _linear_layers(self.abstract)}
-        frozen = self.frozen if self.lora_rank else self._parameters
-        names = kernels.intersection(frozen) if self.quantized else ()
-        return {x for x in names if kind_of(x, self._variables[x]).role is Role.MATRIX}
+        names = kernels & self._held_cast if self.quantized else set()
+        return {name for name in names if self._kind(name).role is Role.MATRIX}
 
     @property
     def _quantized_tables(self) -> tuple[str, ...]:
@@ -257,7 +284,7 @@ class Blueprint:
         model = self.abstract
         is_plain = type(model).head is Model.head and type(model.embed) is Embed
         is_plain &= model.lm_head is None or type(model.lm_head) is Linear
-        if self.quantized and is_plain and not self.lora_rank:
+        if self.quantized and is_plain and not (self.lora_rank or self.teacher):
             return "embed.embedding", "lm_head.kernel"
         return ()
 
@@ -267,7 +294,7 @@ class Blueprint:
         for name, x in shapes.items():
             if name in self._quantized_kernels or name in self._quantized_tables:
                 shapes[name] = jax.eval_shape(functools.partial(self.held, name, dtype=dtype), x)
-            elif self.kinds[name].role.may_be_held_cast:
+            elif name in self._held_cast:
                 shapes[name] = x.update(dtype=dtype)
         return shapes
 
@@ -301,6 +328,8 @@ class Blueprint:
                     lora.attach(table, lora.RowAdapter(self.lora_rows, table.embedding.shape[1]))
             if model.lm_head is not None:
                 model.head_adapter = lora.RowAdapter(self.lora_rows, model.lm_head.kernel.shape[0])
+        if self.teacher is not None:
+            model.teacher = nnx.data(self.teacher._construct(key))
         return model
 
     def _adapter_for(self, layer: Any, rngs: nnx.Rngs) -> Adapter:

@@ -158,6 +158,7 @@ class Recursive(Model):
                 losses["halting"] = self.router.halting_loss(trail, exits, depth)
 
         if state is not None:
+            assert end.caches is not None
             state = RecursiveState(caches, end.caches)
         metrics = self._depth_metrics(end.passes, context.real)
         return Output(self.final_norm(hidden), state, metrics, losses, logits)

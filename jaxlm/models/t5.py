@@ -45,7 +45,8 @@ class T5Side(Side):
         width, d_ff, std = config.d_model, config.mlp_width, config.d_model**-0.5
 
         def attention(causal: bool) -> Attention:
-            options = config.attention_options() | {"bias": False, "scale": 1.0, "causal": causal}
+            options = config.attention_options()
+            options.update(bias=False, scale=1.0, causal=causal)
             return Attention(width, config.n_heads, config.head_dim, std=std, rngs=rngs, **options)
 
         def norm() -> Norm:

@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxlm.data.batch import Batch
 from jaxlm.models.base import Model, Output, State, Tokens
+from jaxlm.models.layers import lora
 from jaxlm.models.params import Blueprint, Params
 from jaxlm.ops import bfloat16_cpu
 
@@ -39,6 +40,11 @@ def forward(model: Model, batch: Batch, state: State = None, key: Array | None =
     memory = None if batch.source is None else model.encode(Tokens(*batch.source), key=source_key)
     tokens = Tokens(batch.inputs, batch.segments, batch.positions)
     return model(tokens, state, memory=memory, key=key)
+
+
+def starting_model(model: Model) -> Model:
+    """The model as the run began. Under LoRA that is its base, which takes no second copy."""
+    return lora.without_adapters(model) if model.teacher is None else model.teacher
 
 
 def batch_of(tokens: Tokens, source: Tokens | None) -> Batch:

@@ -54,13 +54,6 @@ def linear_cross_entropy(
     return total, scores.losses
 
 
-def score_tokens(
-    hidden: Array, head: Head, targets: Array, weights: Array, *, chunk_logits: int | None = None
-) -> tuple[Array, TokenScores]:
-    """As `linear_cross_entropy`, and with the hits."""
-    return _score(hidden, head, targets, weights, chunk_logits, expects_sum=True)
-
-
 def token_log_probs(
     hidden: Array,
     head: Head,
@@ -72,21 +65,23 @@ def token_log_probs(
     """float32 [batch, time]: each target's log-probability times its weight, with a gradient."""
     if weights is None:
         weights = jnp.ones(jnp.shape(targets))
-    _, scores = _score(hidden, head, targets, weights, chunk_logits, expects_sum=False)
+    _, scores = score_tokens(hidden, head, targets, weights, chunk_logits=chunk_logits, expects_sum=False)
     return -scores.losses
 
 
-def _score(
+def score_tokens(
     hidden: Array,
     head: Head,
     targets: Array,
     weights: Array,
-    chunk_logits: int | None,
-    expects_sum: bool,
+    *,
+    chunk_logits: int | None = None,
+    expects_sum: bool = True,
 ) -> tuple[Array, TokenScores]:
+    """As `linear_cross_entropy`, with the hits. `expects_sum` is a hint: only the sum is minimised."""
     hidden, head, targets, weights = jax.tree.map(jnp.asarray, (hidden, head, targets, weights))
     if head.rows is not None:
-        score = functools.partial(_score, chunk_logits=chunk_logits, expects_sum=False)
+        score = functools.partial(score_tokens, chunk_logits=chunk_logits, expects_sum=False)
         return scores_with_rows(score, hidden, head, targets, weights)
     batch, length = targets.shape
     platform = kernels.platform()

@@ -38,7 +38,8 @@ class Quantized:
             codes, scales = _to_int8(value.T)
             return cls(codes.T, scales.T, jnp.dtype(dtype))
         is_nf4 = kind == "nf4" and len(value) % 2 == 0
-        return cls(*(_to_nf4 if is_nf4 else _to_int8)(value), jnp.dtype(dtype))
+        codes, scales = _to_nf4(value) if is_nf4 else _to_int8(value)
+        return cls(codes, scales, jnp.dtype(dtype))
 
     @property
     def is_nf4(self) -> bool:

@@ -211,7 +211,7 @@ def _made_up_mask(shapes: Mask, single_documents: bool) -> Mask:
     if shapes.start is None:
         return dataclasses.replace(shapes, segments=segments(rows, time), key_segments=keys)
     start = max(span - time, 0) // 2
-    queries = np.pad(keys, ((0, 0), (0, time)))[:, start : start + time]
+    queries: Any = np.pad(keys, ((0, 0), (0, time)))[:, start : start + time]
     starts: Any = np.full(rows, start)
     return dataclasses.replace(shapes, segments=queries, key_segments=keys, start=starts)
 

@@ -81,6 +81,7 @@ class Run:
         context = [config["data.seq_len"], self.record.model.usage.carry_state]
         return {
             "validation data or tokenizers": self.record.fingerprints["validation"],
+            "objectives": [config["objective.name"], self.record.teacher and self.record.teacher.checksum],
             "subsets of it (train.eval_batches and train.batch_size)": subset,
             "context (data.seq_len or train.eval_carry_state)": context,
         }
@@ -97,6 +98,7 @@ class Measure(NamedTuple):
 MEASURES = (  # the most telling first
     Measure("validation loss", lambda run: run.at_best("eval/loss"), ".4f"),
     Measure("accuracy", lambda run: run.at_best("eval/accuracy"), ".1%"),
+    Measure("preferences right", lambda run: run.at_best("eval/preference_accuracy"), ".1%"),
     Measure("mean depth", lambda run: run.at_best("eval/mean_depth"), ".2f"),
     Measure("tokens/s", lambda run: run.typical("tokens_per_second"), ",.0f"),
     Measure("bits per byte", lambda run: run.at_best("eval/bits_per_byte"), ".3f"),

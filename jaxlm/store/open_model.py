@@ -7,7 +7,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,7 +28,22 @@ from jaxlm.weights.download import download
 from jaxlm.weights.load import Stored
 from jaxlm.weights.tensors import ADAPTER_CONFIG, ADAPTER_FILES, Tensor, grown
 
-_NAME_THE_BASE = "Set model.pretrained to a copy of the model that the run began with."
+
+class Role(NamedTuple):
+    """Of a model that a run needs and does not store, for messages."""
+
+    run: str
+    model: str
+    key: str
+
+    @property
+    def cure(self) -> str:
+        return f"Set {self.key} to a copy of the model that the run began with."
+
+
+BASE_ROLE = Role("LoRA run", "base", "model.pretrained")
+START_ROLE = Role("run", "starting model", "model.pretrained")
+TEACHER_ROLE = Role("run", "teacher", "objective.teacher")
 
 
 def open_model(name: str | Path, tokenizer: str | Path | None = None, *, needs_weights: bool = True) -> Stored:
@@ -69,13 +84,13 @@ def saved_usage(folder: Path, where: object) -> Usage:
     return records.usage(read_json(folder / "config.json"), where)
 
 
-def find_reference(reference: Reference, name: str, tokenizer: str) -> Stored:
+def find_reference(reference: Reference, name: str, tokenizer: str, role: Role = BASE_ROLE) -> Stored:
     """What `name` now holds. Of the Hub, that is still the commit that the run began with."""
     try:
         return open_model(_last_found(reference) if _is_as_named(reference, name) else name, tokenizer)
     except UserError as error:
-        need = f"A LoRA run needs its base, {reference.name}, to continue."
-        raise UserError(f"{need} {error} {_NAME_THE_BASE}") from error
+        need = f"A {role.run} needs its {role.model}, {reference.name}, to continue."
+        raise UserError(f"{need} {error} {role.cure}") from error
 
 
 def read_reference(
@@ -85,14 +100,15 @@ def read_reference(
     tokenizer: str,
     place: Callable[[str, np.ndarray], Any],
     dtype: str,
+    role: Role = BASE_ROLE,
 ) -> tuple[Reference, Params]:
     """Finds the same weights again under `name`. Returns them, and where they are now."""
-    stored, cure = find_reference(reference, name, tokenizer), _NAME_THE_BASE
-    other = f"The weights of {name} are not those that this LoRA run began with. {cure}"
+    stored, cure = find_reference(reference, name, tokenizer, role), role.cure
+    other = f"The weights of {name} are not those that this {role.run} began with. {cure}"
     expected = blueprint.without_adapters().with_options(vocab_size=reference.vocab_size)
     require(stored.card.blueprint.shapes == expected.shapes, other)
     change = changed_option(base_of(reference, blueprint), stored.card.blueprint)
-    require(not change, f"{name} is not the model that this LoRA run began with: {change}. {cure}")
+    require(not change, f"{name} is not the model that this {role.run} began with: {change}. {cure}")
     weights = stored.read(blueprint, place, dtype)
     require(stored.checksum == reference.checksum, other)
     if _is_as_named(reference, name):

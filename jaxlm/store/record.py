@@ -79,6 +79,9 @@ class RunRecord:
     optimizer: dict[str, str | None] | None = None  # digests of one that was given to `fit`
     recipe: Recipe | None = None
     base: Reference | None = None  # the frozen weights, which checkpoints leave out
+    teacher: Reference | None = None  # they leave that out too
+    teacher_model: ModelRecord | None = None
+    objective_code: plugins.Records = dataclasses.field(default_factory=dict)  # of a user's own
     lora_rows: tuple[int, ...] = ()  # the tokens whose rows are trained beside the adapters
     adapts_stock_layers: bool = False  # whether LoRA takes in Flax's own layers
     kernels: dict[str, Any] | None = None  # those that were timed and chosen, and on what hardware
@@ -94,6 +97,8 @@ class RunRecord:
         del values["config"]
         values["data"] = values.pop("fingerprints")
         values["model"]["usage"] = self.model.usage.to_json()
+        if self.teacher_model is not None:
+            values["teacher_model"]["usage"] = self.teacher_model.usage.to_json()
         resolved = {key: value for key, value in values.items() if value is not None}
         outer = ("run_id", "recipe", "base", "kernels", "versions")
         notes = {key: resolved.pop(key) for key in outer if key in resolved}
@@ -111,7 +116,7 @@ class RunRecord:
 
 
 def by_dotted_key(sections: dict[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in sections.items():
         if isinstance(value, dict):
             flat |= {f"{name}.{key}": item for key, item in value.items()}

@@ -37,9 +37,9 @@ def peak_flops(given_tflops: float, dtype: str) -> float:
 def step_flops(blueprint: Blueprint, batch: Batch) -> int:
     """`forward_flops`, and twice that for the backward pass. Recomputation does not count.
 
-    With frozen weights, which get no gradient, the backward pass counts once.
+    Under LoRA, whose large weights get no gradient, the backward pass counts once.
     """
-    return forward_flops(blueprint, batch) * (2 if blueprint.is_partly_frozen else 3)
+    return forward_flops(blueprint, batch) * (2 if blueprint.lora_rank else 3)
 
 
 def forward_flops(blueprint: Blueprint, batch: Batch) -> int:

@@ -11,8 +11,6 @@ import optax
 from jaxlm.data.read.sources import Source
 from jaxlm.errors import require
 from jaxlm.models.params import Blueprint
-from jaxlm.objectives.base import Objective
-from jaxlm.objectives.next_token import NextToken
 from jaxlm.parallel.fsdp import trainable_shapes
 from jaxlm.training.optimizers import UsersOptimizer
 from jaxlm.util.console import log
@@ -24,7 +22,7 @@ class Given:
     splits: Mapping[str, Source] | None = None  # in place of data.train
     callbacks: Sequence[Callable[[dict[str, Any]], Any]] = ()
     optimizer: optax.GradientTransformation | None = None  # in place of the whole `optim` section
-    objective: Objective = NextToken()  # noqa: RUF009 (it is immutable)
+    objective: Any = None  # in place of objective.name
 
     def __post_init__(self) -> None:
         are_functions = all(map(callable, self.callbacks))
@@ -38,7 +36,7 @@ class Given:
         answers = [callback(dict(metrics)) for callback in self.callbacks]
         return any(getattr(x, "dtype", type(x)) == bool and bool(x) for x in answers)  # noqa: E721
 
-    def optimizer_record(self, blueprint: Blueprint) -> dict[str, str] | None:
+    def optimizer_record(self, blueprint: Blueprint) -> dict[str, str | None] | None:
         """For config.json: digests of the optimiser's arrays, of its settings there, and of its update."""
         if self.optimizer is None:
             return None

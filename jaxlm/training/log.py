@@ -13,7 +13,7 @@ from jaxlm.objectives.base import Sums
 from jaxlm.parallel import hosts
 from jaxlm.parallel.mesh import Mesh, bytes_per_device
 from jaxlm.store.workdir import Workdir
-from jaxlm.training.flops import peak_flops, step_flops
+from jaxlm.training.flops import peak_flops
 from jaxlm.training.optimizers import learning_rate
 from jaxlm.training.plan import Plan
 from jaxlm.training.restore import History
@@ -41,6 +41,7 @@ class Journal:
         self._peak = peak_flops(plan.config.train.peak_tflops, dtype)
         self._running: tuple[StepResult, Sums] | None = None
         self._progress: Progress | None = None
+        self._line: dict[str, Any] | None = None
         self._start_line()
 
     def progress_bar(self) -> Progress:
@@ -55,7 +56,7 @@ class Journal:
         self._history.data = data_state
         self._running = result, text_bytes(batch, self._plan.card.tokenizer)
         if self._peak:
-            self._flops += step_flops(self._plan.card.blueprint, batch)
+            self._flops += self._plan.step_flops(batch)
         if self._progress is not None:
             self._progress.advance()
 
@@ -119,7 +120,7 @@ class Journal:
 
     def _start_line(self) -> None:
         self.has_line = self.is_validated = False
-        self._line: dict[str, Any] | None = None
+        self._line = None
         self._began, self._tokens_before, self._flops = self._clock(), self._history.tokens, 0
 
     def _training_line(self) -> dict[str, Any]:
@@ -158,6 +159,8 @@ def _for_people(line: dict[str, Any]) -> list[str]:
         "eval/train_loss": "without dropout {:.4f}",
         "eval/loss": "validation {:.4f}" + (" (non-causal)" if "non_causal" in line else ""),
         "eval/accuracy": "accuracy {:.1%}",
+        "eval/preference_accuracy": "preferences right {:.1%}",
+        "eval/margin": "margin {:.3f}",
         "eval/mean_depth": "mean depth {:.2f}",
         "eval/rougeL": "ROUGE-L {:.1f}",
         "tokens_per_second": "{:,.0f} tokens/s",

@@ -3,6 +3,8 @@
 An adapter cannot teach a model to write a token whose row is missing, or is like many others'.
 """
 
+from typing import Any
+
 import numpy as np
 
 from jaxlm.data.pipeline import TrainingData
@@ -61,7 +63,8 @@ def _used(data: TrainingData, vocab_size: int) -> np.ndarray:
 def _reserved(base: Card, card: Card, data: TrainingData) -> set[int]:
     """The added tokens that plain text lacks. But a chat model has met those of its template."""
     tokenizer = base.tokenizer
-    stops = np.ravel(base.generation.get("eos_token_id", tokenizer.eos_id)).tolist()
+    ends: Any = base.generation.get("eos_token_id", tokenizer.eos_id)
+    stops = np.ravel(ends).tolist()
     is_own_template = data.has_chats and card.tokenizer.chat_template == tokenizer.chat_template
     if is_own_template and ends_of_turn(card) == stops:
         return set()

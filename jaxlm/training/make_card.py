@@ -64,7 +64,7 @@ def with_tokenizer(card: Card, tokenizer: Tokenizer) -> Card:
     return dataclasses.replace(card, blueprint=blueprint, tokenizer=tokenizer)
 
 
-def with_usage(config: RunConfig, card: Card, *, bos: bool) -> Card:
+def with_usage(config: RunConfig, card: Card, *, bos: bool, may_carry: bool) -> Card:
     """Notes how the model is being trained."""
     model, data = card.blueprint.abstract, config.data
     columns: tuple[str, ...] = ()
@@ -81,7 +81,7 @@ def with_usage(config: RunConfig, card: Card, *, bos: bool) -> Card:
         columns=columns,
         chat=data.chat,
         bos=bos,
-        carry_state=model.is_recurrent and config.train.eval_carry_state,
+        carry_state=may_carry and model.is_recurrent and config.train.eval_carry_state,
         plugins=plugins.records_for(card.blueprint) or card.usage.plugins,
         base_model=card.usage.base_model,
     )
@@ -90,7 +90,7 @@ def with_usage(config: RunConfig, card: Card, *, bos: bool) -> Card:
 
 def with_adapters(config: RunConfig, card: Card, rows: tuple[int, ...], adapts_stock: bool) -> Card:
     """`adapts_stock` is False for a run that began when Flax's own layers took no adapter."""
-    rank, held = config.model.lora_rank, config.model.frozen_dtype
+    rank = config.model.lora_rank
     if not rank:
         return card
     layers = peft.chosen_layers(card, config.model.lora_targets)
@@ -102,8 +102,25 @@ def with_adapters(config: RunConfig, card: Card, rows: tuple[int, ...], adapts_s
         lora_scale=config.model.lora_alpha / rank,
         lora_layers=layers,
         lora_rows=rows,
+    )
+    return dataclasses.replace(card, blueprint=blueprint)
+
+
+def with_frozen(config: RunConfig, card: Card, is_dry_run: bool) -> Card:
+    """With model.frozen and model.frozen_dtype. In a dry run, sizes may stand for a base."""
+    model, blueprint, held = config.model, card.blueprint, config.model.frozen_dtype
+    if held != "auto":
+        need = f"model.frozen_dtype={held} needs"
+        require(model.lora_rank or blueprint.teacher, f"{need} model.lora_rank or a teacher.")
+        require(model.pretrained or is_dry_run or not model.lora_rank, f"{need} model.pretrained.")
+    cure = "Choose the layers to adapt with model.lora_targets."
+    require(not (model.frozen and model.lora_rank), f"LoRA freezes all the weights already. {cure}")
+    blueprint = dataclasses.replace(
+        blueprint,
+        frozen_names=peft.named_weights(card, model.frozen),
         quantized=held if held in quantized.KINDS else "",
     )
+    require(not model.frozen or blueprint.trainable, "model.frozen leaves no weight to train.")
     return dataclasses.replace(card, blueprint=blueprint)
 
 

@@ -151,7 +151,9 @@ def directions(
     scale: ArrayLike,
 ) -> tuple[Params, Slots]:
     """What to multiply by the rate and subtract, and the next state. `scale` clips the gradient."""
-    count, found, advanced = slots["count"], {}, {}
+    count = slots["count"]
+    found: Params = {}
+    advanced: Slots = {}
     if config.name == "adafactor":
         found, advanced = _adafactor(slots, grads, scale)
     if "first_moment" in slots:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from jaxlm.data.options import DataConfig, TokenizerConfig
 from jaxlm.errors import require
-from jaxlm.util.markers import COUNT, FRACTION, MAY_CHANGE, NOT_NEGATIVE, Range
+from jaxlm.util.markers import COUNT, FRACTION, MAY_CHANGE, NOT_NEGATIVE, POSITIVE, Range
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -21,10 +21,22 @@ class ModelChoice:
     lora_rank: Annotated[int, "Above 0, freeze the weights and train LoRA adapters of this rank.", NOT_NEGATIVE] = 0
     lora_alpha: Annotated[float, "Adapters are scaled by lora_alpha / lora_rank.", NOT_NEGATIVE] = 16.0
     lora_targets: Annotated[tuple[str, ...], "The layers to adapt, as in q_proj,v_proj or mlp. Empty means all."] = ()
+    frozen: Annotated[tuple[str, ...], "Weights that do not train, as in embed,blocks.0. Not with LoRA."] = ()
     frozen_dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "int8", "nf4"],
-        "Of a pretrained model's frozen matrices. auto is bfloat16 if they are stored and computed so.",
+        "Of a LoRA base's and a teacher's matrices. auto is bfloat16 if they are stored and computed so.",
     ] = "auto"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ObjectiveConfig:
+    name: Annotated[str, "What training minimises: next_token, dpo, distill or your own."] = "next_token"
+    beta: Annotated[float, "DPO's. A larger one keeps the model nearer to where it began.", POSITIVE] = 0.1
+    teacher: Annotated[str | None, "The model to distil. A new student takes its tokenizer."] = None
+    temperature: Annotated[float, "Divides both models' logits in distillation.", POSITIVE] = 1.0
+    label_weight: Annotated[
+        float, "The share of distillation's loss that is the text's own cross-entropy.", Range(at_least=0, at_most=1)
+    ] = 0.0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -130,6 +142,7 @@ class RunConfig:
     model_options: dict[str, Any]  # the family's own keys, but for those left to their defaults
     tokenizer: TokenizerConfig
     data: DataConfig
+    objective: ObjectiveConfig
     optim: OptimConfig
     train: TrainConfig
     parallel: ParallelConfig

@@ -11,23 +11,26 @@ from typing import Any
 
 import jax
 
-from jaxlm.data.batch import collate
+from jaxlm import plugins
+from jaxlm.data.batch import Batch, collate
 from jaxlm.data.pipeline import TrainingData
 from jaxlm.data.splits import DataSplits
 from jaxlm.data.text import chat_format
-from jaxlm.data.text.tokenizer import Tokenizer, UnknownCharacter
+from jaxlm.data.text.tokenizer import UnknownCharacter
 from jaxlm.errors import UserError, require
 from jaxlm.models import FAMILIES, family_name
 from jaxlm.models.params import Blueprint
 from jaxlm.objectives.base import Objective, score
+from jaxlm.objectives.own import Own
 from jaxlm.ops.kernels import KernelUnavailable
 from jaxlm.parallel.mesh import Mesh, compute_dtype
 from jaxlm.store.open_model import open_model
 from jaxlm.store.record import ModelRecord, Recipe, Reference, RunRecord, by_dotted_key
 from jaxlm.store.workdir import Workdir
-from jaxlm.training import make_card
+from jaxlm.training import flops, make_card
 from jaxlm.training.hooks import NOTHING, Given
 from jaxlm.training.lora_rows import rows_to_train
+from jaxlm.training.make_objective import Aim, Teacher, find_teacher, make_aim, with_teacher
 from jaxlm.training.options import RunConfig
 from jaxlm.training.resume import EarlierRun
 from jaxlm.training.unused_keys import unused_keys
@@ -45,6 +48,8 @@ class Plan:
     steps: int
     pretrained: Stored | None  # None also when the workdir already knows the model
     given: Given
+    aim: Aim
+    teacher: Teacher | None  # objective.teacher
     record: RunRecord  # for config.json
     earlier: EarlierRun | None  # the run that is resumed
 
@@ -56,26 +61,35 @@ class Plan:
         return train.eval_every * (self.data.steps_per_epoch or 0)
 
     @property
-    def base_weights(self) -> frozenset[str]:
-        """The frozen weights that come from model.pretrained, which checkpoints leave out."""
-        blueprint = self.card.blueprint
-        if blueprint.is_partly_frozen and self.config.model.pretrained:
-            return frozenset(blueprint.frozen)
-        return frozenset()
+    def objective(self) -> Objective:
+        return self.aim.objective
+
+    @property
+    def has_base(self) -> bool:
+        """Whether it adapts model.pretrained, whose frozen weights checkpoints then leave out."""
+        return bool(self.config.model.lora_rank and self.config.model.pretrained)
 
     def frozen_dtype(self, compute_dtype: str) -> str:
         """Of those not quantised. bfloat16 loses nothing if they came so and are computed so."""
         if (asked := self.config.model.frozen_dtype) in ("float32", "bfloat16"):
             return asked
-        if self.base_weights and self.card.dtype == compute_dtype == "bfloat16":
-            return "bfloat16"
-        return "float32"
+        stored = [] if self.teacher is None else [self.teacher.card.dtype]
+        if self.config.model.lora_rank or self.aim.needs_starting_model:
+            stored.append(self.card.dtype)
+        return "bfloat16" if set(stored) == {compute_dtype} == {"bfloat16"} else "float32"
+
+    def step_flops(self, batch: Batch) -> int:
+        """With the second model's forward pass, if there is one."""
+        blueprint = self.card.blueprint
+        second = blueprint.without_adapters() if self.aim.needs_starting_model else blueprint.teacher
+        own = flops.step_flops(blueprint.student, batch)
+        return own if second is None else own + flops.forward_flops(second, batch)
 
     def record_at_start(
-        self, *, kernels: dict[str, Any] | None, base: Reference | None, is_finished: bool
+        self, *, kernels: dict[str, Any] | None, base: Reference | None, teacher: Reference | None, is_finished: bool
     ) -> RunRecord:
         """With what only compiling the step and reading the base can tell."""
-        record = dataclasses.replace(self.record, kernels=kernels or self.record.kernels, base=base)
+        record = dataclasses.replace(self.record, kernels=kernels or self.record.kernels, base=base, teacher=teacher)
         if is_finished and self.earlier is not None:
             # Its record is of the code that trained it, whatever that has since become.
             then = self.earlier.record
@@ -95,19 +109,20 @@ def make_plan(
     is_dry_run: bool = False,
 ) -> Plan:
     """`text` stands in for data.train. A run in `workdir` gives the model, and must match."""
-    held = config.model.frozen_dtype
-    require(held == "auto" or config.model.lora_rank, f"model.frozen_dtype={held} needs model.lora_rank.")
-    has_base = config.model.pretrained or is_dry_run  # whose sizes may stand for such a model's
-    require(held == "auto" or has_base, f"model.frozen_dtype={held} needs model.pretrained.")
+    aim = make_aim(config, given.objective)
     earlier = EarlierRun.find(workdir, new_data)
     if earlier is not None:
         config = earlier.as_begun(config)
-    card, splits, pretrained = _plan_model(config, earlier, text, given, is_dry_run)
-    values = _values(config, card)
+        # First, since another objective may fail on the run's data with a less telling error.
+        earlier.require_same_keys(config, _as_stored(config.to_json()) | aim.keys, only="objective.")
+        plugins.warn_of_changes(earlier.record.objective_code, aim.code, earlier.workdir.path)
+    teacher = find_teacher(config, earlier, is_dry_run)
+    card, splits, pretrained = _plan_model(config, earlier, text, given, aim, teacher, is_dry_run)
+    values = _values(config, card) | aim.keys
     if earlier is not None:
         earlier.require_same_keys(config, values)
 
-    data = _plan_data(config, earlier, card, splits)
+    data = _plan_data(config, earlier, card, splits, aim)
     if data.has_chats:
         if not card.tokenizer.has_chat_template:
             splits.notices.remarks.append(f"{chat_format.PLAIN_NOTE} It is saved with the model.")
@@ -119,6 +134,7 @@ def make_plan(
         rows = rows_to_train(base, card, data, config.tokenizer.special_tokens, rows)
     adapts_stock = earlier is None or earlier.record.adapts_stock_layers
     card = make_card.with_adapters(config, card, rows, adapts_stock)
+    card = make_card.with_frozen(config, with_teacher(config, aim, card, teacher), is_dry_run)
     record = RunRecord(
         run_id=secrets.token_hex(8),
         recipe=recipe,
@@ -129,6 +145,8 @@ def make_plan(
         fingerprints=data.fingerprints,
         revisions=splits.revisions,
         optimizer=given.optimizer_record(card.blueprint),
+        teacher_model=teacher and ModelRecord.of(teacher.card),
+        objective_code=aim.code,
         lora_rows=rows,
         adapts_stock_layers=adapts_stock,
     )
@@ -138,13 +156,13 @@ def make_plan(
     if record.file_hashes is None:
         record = dataclasses.replace(record, file_hashes=data.file_hashes())
 
-    _require_kernels(card.blueprint, given.objective, data, config.train.precision, mesh)
+    _trace_once(card.blueprint, aim.objective, data, config.train.precision, mesh)
     is_encoder_decoder = card.blueprint.family.is_encoder_decoder
     require(is_encoder_decoder or not config.train.rouge_rows, "train.rouge_rows needs an encoder-decoder.")
     require(data.validation or not config.train.patience, "train.patience needs validation data.")
     has_own_optimizer = given.optimizer is not None
     splits.notices.remarks += unused_keys(config, card, data, has_own_optimizer=has_own_optimizer)
-    return Plan(config, card, data, record.total_steps, pretrained, given, record, earlier)
+    return Plan(config, card, data, record.total_steps, pretrained, given, aim, teacher, record, earlier)
 
 
 def _continued(now: RunRecord, then: RunRecord, is_on_new_data: bool) -> RunRecord:
@@ -158,6 +176,7 @@ def _continued(now: RunRecord, then: RunRecord, is_on_new_data: bool) -> RunReco
         run_id=then.run_id,
         recipe=now.recipe or then.recipe,
         base=then.base,
+        teacher=then.teacher,
         kernels=then.kernels,
         data_edition=data_edition,
         file_hashes=None if is_on_new_data else then.file_hashes,
@@ -166,7 +185,13 @@ def _continued(now: RunRecord, then: RunRecord, is_on_new_data: bool) -> RunReco
 
 
 def _plan_model(
-    config: RunConfig, earlier: EarlierRun | None, text: str | None, given: Given, is_dry_run: bool
+    config: RunConfig,
+    earlier: EarlierRun | None,
+    text: str | None,
+    given: Given,
+    aim: Aim,
+    teacher: Teacher | None,
+    is_dry_run: bool,
 ) -> tuple[Card, DataSplits, Stored | None]:
     """The family decides how the data is read, and the data may decide the tokenizer."""
     card = None if earlier is None else _card_of_run(config, earlier)
@@ -179,12 +204,17 @@ def _plan_model(
         config.data,
         config.seed,
         pairs_only=family.is_encoder_decoder,
+        has_sides=aim.reads_preferences,
         text=text,
         revisions=None if earlier is None else earlier.record.revisions,
         given=given.splits,
     )
 
-    if card is None:
+    if card is None and teacher is not None:
+        tokenizer = teacher.card.tokenizer.with_special_tokens(config.tokenizer.special_tokens)
+        tokenizer = chat_format.with_template_file(tokenizer, config.tokenizer.chat_template)
+        card = make_card.from_scratch(config, tokenizer)
+    elif card is None:
         card = make_card.from_scratch(config, splits.make_tokenizer(config.tokenizer))
     elif pretrained is not None:
         tokenizer = card.tokenizer.with_special_tokens(config.tokenizer.special_tokens)
@@ -194,7 +224,7 @@ def _plan_model(
     elif earlier is not None and earlier.allows_new_data:
         card = make_card.with_tokenizer(card, splits.grown(card.tokenizer))
     bos = earlier is None or earlier.record.model.usage.bos
-    return make_card.with_usage(config, card, bos=bos), splits, pretrained
+    return make_card.with_usage(config, card, bos=bos, may_carry=aim.carries_state), splits, pretrained
 
 
 def _card_of_run(config: RunConfig, earlier: EarlierRun) -> Card | None:
@@ -205,18 +235,19 @@ def _card_of_run(config: RunConfig, earlier: EarlierRun) -> Card | None:
         return None
     # The model and tokenizer are about to be taken on trust, so first check what decides them.
     values = config.to_json()
+    del values["objective"]
     deciding = ["pretrained"] if config.model.pretrained else ["pretrained", "family"]
     values["model"] = {key: values["model"][key] for key in deciding}
     earlier.require_same_keys(config, _as_stored(values))
 
-    card = earlier.record.model.card(Tokenizer.read(workdir.tokenizer), workdir.path)
+    card = earlier.record.model.card(earlier.tokenizer(), workdir.path)
     earlier.require_same_template(config, card.tokenizer)
     if config.model.pretrained:
         return make_card.from_pretrained(config, card)
     return make_card.from_scratch(config, card.tokenizer)
 
 
-def _plan_data(config: RunConfig, earlier: EarlierRun | None, card: Card, splits: DataSplits) -> TrainingData:
+def _plan_data(config: RunConfig, earlier: EarlierRun | None, card: Card, splits: DataSplits, aim: Aim) -> TrainingData:
     model = card.blueprint.abstract
     try:
         return TrainingData(
@@ -226,6 +257,7 @@ def _plan_data(config: RunConfig, earlier: EarlierRun | None, card: Card, splits
             (config.train.accumulation_steps, config.train.batch_size),
             can_pack=model.is_causal,
             can_carry=model.is_recurrent,
+            may_carry=aim.carries_state,
         )
     except UnknownCharacter as error:
         if earlier is None:
@@ -243,15 +275,15 @@ def _plan_steps(config: RunConfig, data: TrainingData) -> int:
     return train.steps or math.ceil((train.epochs or 0) * (data.steps_per_epoch or 0))
 
 
-def _require_kernels(
+def _trace_once(
     blueprint: Blueprint,
     objective: Objective,
     data: TrainingData,
     precision: str,
     mesh: Mesh | None,
 ) -> None:
-    """Traces the model once if a kernel is chosen by name, since it may not suit the devices."""
-    if blueprint == blueprint.with_default_kernels():
+    """Finds the faults of a user's objective, or of a kernel that was named and may not suit."""
+    if blueprint == blueprint.with_default_kernels() and not isinstance(objective, Own):
         return
     mesh = mesh or Mesh()
     batch = collate([], (1,), data.shape)

@@ -26,6 +26,12 @@ def _settings(plan: Plan) -> dict[str, Any]:
     if plan.given.optimizer is not None:
         settings = {"optim": "the user's own"}
     settings |= {key: values[key] for key in _OTHER_KEYS}
+    if values["objective.name"] != "next_token":  # then the loss among the scores is its own
+        settings["objective.name"] = values["objective.name"]
+    if teacher := plan.config.objective.teacher:
+        settings["objective.teacher"] = _public(teacher)
+    if model.frozen_dtype != "auto":
+        settings["model.frozen_dtype"] = model.frozen_dtype
     if model.lora_rank:
         settings["model.lora_rank"] = model.lora_rank
         settings["model.lora_alpha"] = model.lora_alpha

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from jaxlm.errors import require
-from jaxlm.models.params import Params
+from jaxlm.models.params import TEACHER, Params
 from jaxlm.parallel import hosts
 from jaxlm.store.bases import reference_to
 from jaxlm.store.checkpoints import Checkpoints
 from jaxlm.store.metrics import read_metrics
-from jaxlm.store.open_model import open_model, read_reference
+from jaxlm.store.open_model import START_ROLE, TEACHER_ROLE, open_model, read_reference
 from jaxlm.store.record import Reference
 from jaxlm.store.workdir import Workdir
 from jaxlm.training.optimizers import UsersOptimizer
@@ -59,10 +59,12 @@ class Start:
         self._plan, self._workdir = plan, workdir
         self._has_metrics = bool(read_metrics(workdir.path))
         self.checkpoints = Checkpoints(workdir.checkpoints, plan.config.train.keep, plan.record)
-        self.step, progress = self.checkpoints.latest() or (None, {})  # None for a new run
+        latest: tuple[int | None, Any] = self.checkpoints.latest() or (None, {})
+        self.step, progress = latest  # the step is None for a new run
         self.history = History(**progress)
         # The model that has the frozen weights. Without one, the checkpoints have them.
         self.base = None if self.step is None else plan.record.base
+        self.teacher = None if self.step is None else plan.record.teacher
 
     def restore(self, stepper: Stepper) -> TrainState:
         return self._initial(stepper) if self.step is None else self._saved(stepper, self.step)
@@ -74,7 +76,9 @@ class Start:
         is_finished = self.history.is_finished(plan)
         hosts.barrier()  # every host has now read what the first is about to change
         if hosts.is_primary():
-            record = plan.record_at_start(kernels=kernels, base=self.base, is_finished=is_finished)
+            record = plan.record_at_start(
+                kernels=kernels, base=self.base, teacher=self.teacher, is_finished=is_finished
+            )
             workdir.start(record, plan.card.tokenizer, step)
             self.checkpoints.rewind(step)
             if not is_finished:
@@ -94,16 +98,17 @@ class Start:
         if name := plan.config.model.pretrained:
             stored = plan.pretrained or open_model(name, plan.config.tokenizer.name)
             weights = stored.read(plan.card.blueprint, stepper.place_weight, stepper.frozen_dtype)
-            if plan.base_weights:
+            if plan.has_base:
                 self.base = reference_to(name, stored, plan.card.blueprint)
-        return stepper.initial_state(np.uint32(plan.config.seed), weights)
+        return stepper.initial_state(np.uint32(plan.config.seed), weights, self._read_teacher(stepper))
 
     def _saved(self, stepper: Stepper, step: int) -> TrainState:
-        plan, abstract = self._plan, stepper.abstract
+        plan, abstract, blueprint = self._plan, stepper.abstract, self._plan.card.blueprint
         if plan.earlier is not None:
             plan.earlier.require_steps_ahead(step, plan.record)
         if self.base is None:
-            params, wanted = {}, stepper.placed_shapes(plan.card.blueprint.by_layer(abstract.params))
+            own = blueprint.by_layer(blueprint.without_teachers(abstract.params))
+            params, wanted = {}, stepper.placed_shapes(own)
         else:
             params, wanted = self._read_base(self.base, stepper), abstract.trainable
         starts_data = self.history.data is None  # then no row has a state to go on from
@@ -114,7 +119,7 @@ class Start:
             paths = stepper.optimizer.paths(abstract.trainable)
 
         arrays = self.checkpoints.restore(step, stored_arrays(wanted, abstract), paths)
-        params |= arrays["params"]
+        params |= arrays["params"] | self._read_teacher(stepper)
         trainable = {name: params.pop(name) for name in abstract.trainable}
         carried = stepper.initial_carried() if starts_data else arrays["carried"]
         if not self.history.is_finished(plan):
@@ -133,6 +138,28 @@ class Start:
             stepper.frozen_dtype,
         )
         return weights
+
+    def _read_teacher(self, stepper: Stepper) -> Params:
+        """objective.teacher, or the starting model. Either may have moved, as a base may."""
+        plan, whole = self._plan, self._plan.card.blueprint
+        if whole.teacher is None:
+            return {}
+        name, tokenizer = plan.config.objective.teacher or plan.config.model.pretrained, plan.config.tokenizer.name
+
+        def place(weight: str, value: np.ndarray) -> Any:
+            held = whole.held(TEACHER + weight, value, stepper.frozen_dtype)
+            return stepper.place_weight(TEACHER + weight, held)
+
+        if self.teacher is None:
+            assert name is not None
+            stored = (plan.teacher and plan.teacher.stored) or open_model(name, tokenizer)
+            weights = stored.read(whole.teacher, place)
+            self.teacher = reference_to(name, stored, whole.teacher)
+        else:
+            role = TEACHER_ROLE if plan.teacher else START_ROLE
+            found = self.teacher, name or self.teacher.name, whole.teacher, tokenizer
+            self.teacher, weights = read_reference(*found, place, "float32", role)
+        return {TEACHER + weight: value for weight, value in weights.items()}
 
 
 def stored_arrays(params: Params, state: TrainState) -> dict[str, Any]:

@@ -37,10 +37,14 @@ class EarlierRun:
             return None
         return cls(workdir, record, allows_new_data)
 
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.read(self.workdir.tokenizer)
+
     def base(self, config: RunConfig) -> Stored | None:
         """The model that has the frozen weights, unless the checkpoints do."""
-        base = self.record.base
-        return base and find_reference(base, config.model.pretrained or base.name, config.tokenizer.name)
+        if (base := self.record.base) is None:
+            return None
+        return find_reference(base, config.model.pretrained or base.name, config.tokenizer.name)
 
     def as_begun(self, config: RunConfig) -> RunConfig:
         """Where a default has changed since, the run keeps the value that it began with."""
@@ -53,9 +57,9 @@ class EarlierRun:
                 config = dataclasses.replace(config, **{section: options})
         return config
 
-    def require_same_keys(self, config: RunConfig, values: dict[str, Any]) -> None:
-        """Compares `values`, which are by dotted key, with the record's."""
-        changes = self._changes(config, values)
+    def require_same_keys(self, config: RunConfig, values: dict[str, Any], only: str = "") -> None:
+        """Compares `values` with the record's, for the dotted keys that begin with `only`."""
+        changes = {x: change for x, change in self._changes(config, values).items() if x.startswith(only)}
         if self.allows_new_data:
             changes = {key: change for key, change in changes.items() if not _is_of_data(key)}
         if not changes:
@@ -123,6 +127,8 @@ class EarlierRun:
         free = _free_keys(config, self.record.model.family)
         if self.record.base is not None and config.model.pretrained:
             free.add("model.pretrained")  # it may move, as it is compared by its weights
+        if self.record.teacher is not None:
+            free.add("objective.teacher" if self.record.config["objective.teacher"] else "model.pretrained")
         if self.allows_new_data:
             free.add("model.vocab_size")  # new characters add to it
         return {

@@ -91,9 +91,15 @@ def summary(plan: Plan, mesh: Mesh) -> list[str]:
         rows += f" x {train.accumulation_steps}"
     lengths = f"{limits.source_length} + {limits.length}" if limits.source_length else limits.length
     dtype = compute_dtype(train.precision, mesh.device)
+    if plan.data.splits.has_sides:
+        lengths = f"2 x {lengths}"
+    objective = plan.record.config["objective.name"]
+    if plan.teacher is not None:
+        objective += f", from {plan.config.objective.teacher} ({plan.teacher.card.blueprint.size:,} parameters)"
     return [
         f"Devices: {mesh.describe()}, computing in {dtype}",
         f"Model: {model}, vocabulary {blueprint.config.vocab_size:,}",
+        *([] if objective == "next_token" else [f"Objective: {objective}"]),
         *plan.data.describe(),
         f"Steps: {plan.steps:,}, each {rows} rows of {lengths} tokens ({plan.data.batching})",
     ]

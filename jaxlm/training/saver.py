@@ -43,7 +43,8 @@ class Saver:
         if step == self._saved_step:
             return
         self._checkpoints.wait()
-        params = state.trainable if self._base else self._card.blueprint.by_layer(state.params)
+        blueprint = self._card.blueprint
+        params = state.trainable if self._base else blueprint.by_layer(blueprint.without_teachers(state.params))
         progress = dataclasses.asdict(self._history)
         # The export comes second, so a model/ with no checkpoint means that they were deleted.
         then = self._export_job(state)
@@ -128,7 +129,8 @@ class Saver:
         """Fetched only once. But on a CPU fetching is free, and keeping would make a second copy."""
         if self._fetched is not None:
             return self._fetched
-        frozen = self._card.blueprint.by_layer(jax.device_get(hosts.gather(state.frozen)))
+        blueprint = self._card.blueprint
+        frozen = blueprint.by_layer(jax.device_get(hosts.gather(blueprint.without_teachers(state.frozen))))
         if jax.default_backend() != "cpu" or jax.process_count() > 1:
             self._fetched = frozen if hosts.is_primary() else {}
         return frozen

@@ -213,9 +213,9 @@ class Stepper:
     def place_weight(self, name: str, value: np.ndarray) -> Array:
         return self._mesh.place_weight(name, value, self._blueprint.kinds)
 
-    def initial_state(self, seed: Any, pretrained: Params) -> TrainState:
+    def initial_state(self, seed: Any, pretrained: Params, teacher: Params | None = None) -> TrainState:
         """It uses up `pretrained`, which has all the weights but the adapters, or none."""
-        blueprint = self._blueprint
+        blueprint = self._blueprint.student
         key = jax.random.fold_in(jax.random.key(seed), 2**31)  # no step has this one
         if pretrained:
             params = blueprint.initialise_adapters(key) | pretrained
@@ -227,7 +227,7 @@ class Stepper:
         params = {name: self._placed(name, value) for name, value in params.items()}
         trainable = {name: params.pop(name) for name in blueprint.trainable}
         around = jax.jit(self._around, donate_argnums=0, out_shardings=self._shardings)
-        return around(trainable)._replace(frozen=self.stacked(params))
+        return around(trainable)._replace(frozen=self.stacked(params | (teacher or {})))
 
     def initial_carried(self) -> State:
         return jax.jit(self._carried, out_shardings=self._shardings.carried)()

@@ -34,6 +34,8 @@ def _unread(config: RunConfig, card: Card, data: TrainingData) -> dict[str, list
     optim, parts = config.optim, data.splits.parts
     is_continuous = all(part.train and data.train[part.label].is_continuous for part in parts)
     trains_bpe = not config.model.pretrained and config.tokenizer.name in ("bpe", "byte_bpe")
+    distils = config.objective.name == "distill"
+    teacher_decides = config.objective.teacher and not config.model.pretrained
     rules = [
         (config.data.mixture, "since each source of data.mixture has its own", "data.subset data.split data.max_rows"),
         (config.data.validation, "beside data.validation", "data.validation_fraction"),
@@ -47,6 +49,9 @@ def _unread(config: RunConfig, card: Card, data: TrainingData) -> dict[str, list
         (data.is_generated, "by a task, which has its own tokens", "tokenizer.name tokenizer.special_tokens"),
         (not config.train.eval_every, "without train.eval_every", "train.patience"),
         (not config.model.lora_rank, "without model.lora_rank", "model.lora_alpha model.lora_targets"),
+        (config.objective.name != "dpo", "unless objective.name=dpo", "objective.beta"),
+        (not distils, "unless objective.name=distill", "objective.temperature objective.label_weight"),
+        (teacher_decides, "since the teacher's is used", "tokenizer.name tokenizer.vocab_size"),
         (config.train.steps, "beside train.steps", "train.epochs"),
         (optim.name != "muon", f"by {optim.name}", "optim.muon_scale optim.muon_momentum"),
         (optim.name == "adafactor", "by adafactor", "optim.beta1 optim.beta2 optim.eps"),

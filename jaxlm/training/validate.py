@@ -34,7 +34,7 @@ class Validator:
     def __init__(self, plan: Plan, mesh: Mesh, dtype: str) -> None:
         self._plan, self._mesh = plan, mesh
         blueprint = plan.card.blueprint
-        fixed = plan.given.objective, blueprint, Sharing.of(blueprint, mesh), dtype
+        fixed = plan.objective, blueprint, Sharing.of(blueprint, mesh), dtype
         self._sums = functools.partial(sharded_sums, *fixed)
 
     def evaluate(self, state: TrainState) -> dict[str, Any]:

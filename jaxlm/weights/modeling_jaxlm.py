@@ -6,6 +6,7 @@ dropout. A row holds one text, padded on either side.
 """
 
 import dataclasses
+from collections.abc import Callable
 from types import SimpleNamespace as Options
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ import transformers
 from torch import Tensor, nn
 from torch.nn import functional
 
-ACTIVATIONS = {
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "relu": functional.relu,
     "relu_squared": lambda x: functional.relu(x).square(),
@@ -132,8 +133,9 @@ class Attention(nn.Module):
         behind = context.positions[:, :, None] - positions[:, None]  # [batch, queries, keys]
         allowed = real[:, None] & (behind >= 0) & (behind < (self.window or torch.inf))
         allowed |= ~context.real[..., None]  # padding must attend to something
-        by_head = (y.transpose(1, 2) for y in (queries, keys, values))
-        mixed = functional.scaled_dot_product_attention(*by_head, allowed[:, None]).transpose(1, 2)
+        queries, keys, values = (y.transpose(1, 2) for y in (queries, keys, values))
+        mixed = functional.scaled_dot_product_attention(queries, keys, values, allowed[:, None])
+        mixed = mixed.transpose(1, 2)
         return self.out((mixed * gate.sigmoid() if self.gated else mixed).flatten(2))
 
     def rotated(self, x: Tensor, positions: Tensor) -> Tensor:
@@ -213,7 +215,7 @@ class HybridBlock(nn.Module):
     def __init__(self, options: Options, name: str) -> None:
         super().__init__()
         width, inner = options.d_model, options.d_inner
-        self.mixer = {
+        mixers: dict[str, Callable[[], nn.Module]] = {
             "mingru": lambda: Recurrence(width, inner or 8 * max(round(width / 6), 1), False),
             "minlstm": lambda: Recurrence(width, inner or width, True),
             "attention": lambda: Attention(options),
@@ -222,7 +224,8 @@ class HybridBlock(nn.Module):
             "delta": lambda: Delta(options, convolved=False),
             "conv_delta": lambda: Delta(options, convolved=True),
             "short_conv": lambda: ShortConv(width),
-        }[name]()
+        }
+        self.mixer = mixers[name]()
         if options.conv_width:
             self.mixer = Convolved(Conv(width, options.conv_width), self.mixer)
         self.mixer_norm, self.mlp_norm = Norm(width), Norm(width)

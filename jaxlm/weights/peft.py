@@ -24,15 +24,30 @@ def chosen_layers(card: Card, targets: Sequence[str]) -> tuple[str, ...] | None:
     if not targets or _ALL in targets:
         return None
     theirs = _foreign_modules(card)
-    known = ", ".join(sorted({_last_part(name) for name in [*theirs, *theirs.values()]}))
+    chosen = _named(theirs, targets, "model.lora_targets", "layer")
+    return tuple(ours for ours in theirs if ours in chosen)
+
+
+def named_weights(card: Card, targets: Sequence[str]) -> frozenset[str]:
+    """As `chosen_layers`, for any weights."""
+    if not targets:
+        return frozenset()
+    plain = card.blueprint.without_adapters()
+    theirs = {ours: name for ours, (name, _) in export.layout_of(plain, card)[1].table(plain).items()}
+    return _named(theirs, targets, "model.frozen", "weight")
+
+
+def _named(theirs: dict[str, str], targets: Sequence[str], key: str, kind: str) -> frozenset[str]:
+    names = [*theirs, *theirs.values()]
+    layers = names if kind == "layer" else [name.rpartition(".")[0] or name for name in names]
+    known = ", ".join(sorted(set(map(_last_part, layers))))
     chosen = set()
     for target in targets:
         part = f".{target}."
         found = {ours for ours in theirs if part in f".{ours}." or part in f".{theirs[ours]}."}
-        refusal = f"model.lora_targets has {target!r}, which names no layer. This model has {known}."
-        require(found, refusal)
+        require(found, f"{key} has {target!r}, which names no {kind}. This model has {known}.")
         chosen |= found
-    return tuple(ours for ours in theirs if ours in chosen)
+    return frozenset(chosen)
 
 
 def has_peft_form(card: Card) -> bool:

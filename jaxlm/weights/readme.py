@@ -12,7 +12,7 @@ from jaxlm.weights.card import Card, TrainingSummary
 
 _SEAL = "<!-- jaxlm keeps this card up to date until you edit it. {:08x} -->\n"
 WITH_CODE = "transformers, with the export's own code"
-_SCORES = ("loss", "perplexity", "bits_per_byte", "accuracy", "rouge1", "rouge2", "rougeL")
+_SCORES = ("loss", "perplexity", "bits_per_byte", "accuracy", "preference_accuracy", "rouge1", "rouge2", "rougeL")
 
 
 def text_for(card: Card, library: str, adapter: dict[str, Any] | None = None) -> str:

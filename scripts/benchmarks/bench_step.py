@@ -138,10 +138,11 @@ class Worker:
             arguments, quiet, python, stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
         self.facts = self._answer()
+        self.answers = [self.facts]
 
     def step(self) -> None:
         print(file=self._process.stdin, flush=True)
-        self._answer()
+        self.answers.append(self._answer())
 
     def finish(self) -> float:
         """Returns its peak memory."""

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -26,6 +27,8 @@ CHAT_COLUMNS = ("messages", "conversations", "conversation")
 INSTRUCTED = (("instruction", "output"), ("instruction", "response"))
 _INSTRUCTION = ("instruction", "input", "context")  # the parts of such a prompt, often empty
 _BESIDE_CHAT = ("system", "system_prompt", "history", "tools", "functions", "chat_template_kwargs")
+_SIDES = (("chosen", "rejected"), ("chosen_response", "rejected_response"))
+_ASKING = ("prompt", "conversations", "question", "instruction", "input", "messages")  # for those
 _WEIGHTS = ("weight", "loss_weight", "sample_weight")  # of a chat or a pair
 # Beside input_ids, these say which tokens have a loss. TRL and transformers write the first four.
 LOSS_MASKS = ("completion_mask", "assistant_masks", "assistant_tokens_mask", "assistant_mask", "loss_mask")
@@ -46,6 +49,7 @@ class Document(NamedTuple):
     weight: int = 1  # 0 keeps a chat or a pair out of the loss
     number: int = 1  # of its row in the source
     others: Mapping[str, Any] = {}  # the row's cells that are not used
+    sides: tuple["Document", ...] = ()  # the chosen and the rejected. `text` then holds both.
 
     @property
     def is_empty(self) -> bool:
@@ -80,22 +84,24 @@ class Columns:
     usual: tuple[str, ...] = ()  # those that the model was trained on: tried first if none is named
     chat: bool = False  # chats come first, and a pair is read as one
     also: tuple[str, ...] = ()  # read only for `Document.others`
+    has_sides: bool = False  # each row is a preference between two replies
 
     @classmethod
-    def of(cls, config: DataConfig, pairs_only: bool) -> "Columns":
+    def of(cls, config: DataConfig, pairs_only: bool, has_sides: bool = False) -> "Columns":
         names = config.text_column, config.input_column, config.target_column
         text, source, target = map(column_key, names)
-        return cls(text, source, target, pairs_only, chat=config.chat and not pairs_only)
+        return cls(text, source, target, pairs_only, chat=config.chat and not pairs_only, has_sides=has_sides)
 
     @property
     def wanted(self) -> frozenset[str]:
         named = {self.text, self.input, self.target, *map(column_key, self.usual + self.also)} - {""}
-        of_pairs = itertools.chain(*PAIR_COLUMNS, *INSTRUCTED)
+        of_pairs = itertools.chain(*PAIR_COLUMNS, *INSTRUCTED, *_SIDES, _ASKING)
         return frozenset({*named, "content", *_ID_COLUMNS, *of_pairs, *CHAT_COLUMNS, "system"})
 
     def read(self, row: Row) -> Document:
         where = row.where
         if isinstance(row.cells, str):
+            require(not self.has_sides, f"{where}: preferences need a table with 'chosen' and 'rejected'.")
             require(
                 not (self.pairs_only and row.cells.strip()),
                 f"{where}: an encoder-decoder needs a table of pairs (JSONL, CSV or parquet), not plain text.",
@@ -106,7 +112,7 @@ class Columns:
         if columns[0] == "input_ids":
             ids, labels, mask = (_ids(cells, name, where) for name in _ID_COLUMNS[:3])
             return Document(where, "", None, ids, labels, mask, _loss_mask(cells, where))
-        document = self._text_or_chat(columns, cells, where)
+        document = (self._preference if self.has_sides else self._text_or_chat)(columns, cells, where)
         if document.chat is None and document.prompt is None:
             if columns == ("content",) and not self._is_named(columns):
                 problem = f"{where} is a single turn. Give each chat a row, with a list 'messages'."
@@ -134,6 +140,30 @@ class Columns:
                 raise UserError(f"{where}: the chat would lack the column 'prompt'. {cure}")
             if not self._is_named(columns):
                 unread_columns.refuse_part_of_text(name, where)
+
+    def _preference(self, columns: tuple[str, ...], cells: dict[str, Any], where: str) -> Document:
+        """`columns` ends with the two replies'. Without one for the prompt, both repeat that."""
+        *asking, first, second = columns
+        sides = [self._text_or_chat((*asking, name), cells, where) for name in (first, second)]
+        chosen, rejected = sides
+        is_alike = (chosen.chat is None) == (rejected.chat is None)
+        require(is_alike, f"{where}: {first!r} and {second!r} must both be text, or both be turns.")
+        if chosen.chat and rejected.chat:  # the turns that they share are their prompt
+            are_equal = map(operator.eq, chosen.chat.turns[:-1], rejected.chat.turns[:-1])
+            shared = len(list(itertools.takewhile(bool, are_equal)))
+            sides = [_with_prompt_of(shared, side) for side in sides]
+        text = f"{chosen.text}\n{rejected.text}"
+        return Document(where, text, chosen.prompt or "", chat=chosen.chat, sides=tuple(sides))
+
+    def _columns_of_preference(self, row: Row, cells: dict[str, Any]) -> tuple[str, ...]:
+        problem = f"{row.where}: a preference needs the columns 'chosen' and 'rejected'."
+        replies: tuple[str, ...] = next((pair for pair in _SIDES if cells.keys() >= set(pair)), ())
+        require(replies, f"{problem} Its columns are {', '.join(map(repr, row.cells))}.")
+        if self.input:
+            require(self.input in cells, f"{row.where}: no column {self.input!r}.")
+            return self.input, *replies
+        asking = [x for x in _ASKING if has_content(cells.get(x)) and cells[x] != cells[replies[0]]]
+        return (*asking[:1], *replies)
 
     def _text_or_chat(self, columns: tuple[str, ...], cells: dict[str, Any], where: str) -> Document:
         if len(columns) == 1:
@@ -176,7 +206,9 @@ class Columns:
             yield document._replace(number=number, others=others)
 
     def _choose(self, row: Row, cells: dict[str, Any]) -> tuple[str, ...]:
-        present = [x for x in self._preferences if all(name in cells for name in x)]
+        if self.has_sides:
+            return self._columns_of_preference(row, cells)
+        present = [x for x in self._choices if all(name in cells for name in x)]
         for columns in present:
             # Data sets of chats that were joined have each other's columns, as nulls.
             if columns[0] not in CHAT_COLUMNS or cells[columns[0]] is not None:
@@ -220,7 +252,7 @@ class Columns:
 
     def _is_instructed(self, columns: tuple[str, ...]) -> bool:
         """Named by the user, the same two columns are a plain pair."""
-        if columns == ("instruction", "chosen"):  # which are read only if they are named
+        if columns[0] == "instruction" and columns[-1] in itertools.chain(*_SIDES):
             return True
         return columns in INSTRUCTED and not self._is_named(columns)
 
@@ -230,7 +262,7 @@ class Columns:
         return is_chat(cells[name]) or (name in CHAT_COLUMNS and not is_named_as_text)
 
     @functools.cached_property
-    def _preferences(self) -> list[tuple[str, ...]]:
+    def _choices(self) -> list[tuple[str, ...]]:
         """The columns to look for, in order. Those that the user named come first."""
         if self.input:
             return [(self.input, self.target), ("input_ids",)]
@@ -271,6 +303,14 @@ def _answered(prompt: tuple[Turn, ...], answer: Any, cells: dict[str, Any], wher
     elif len(prompt) == 1 and prompt[0] in reply:  # after a system turn, say
         prompt = ()
     return _chat((*(turn._replace(weight=0) for turn in prompt), *reply), cells, where)
+
+
+def _with_prompt_of(count: int, document: Document) -> Document:
+    """With no loss on its first `count` turns."""
+    assert document.chat is not None
+    turns = document.chat.turns
+    prompt = (turn._replace(weight=0) for turn in turns[:count])
+    return document._replace(chat=document.chat.with_turns(*prompt, *turns[count:]))
 
 
 def _chat(turns: tuple[Turn, ...], cells: dict[str, Any], where: str) -> Document:

@@ -40,7 +40,7 @@ def refuse_preferences(cells: Mapping[str, Any], read: Sequence[str], where: str
     if prompt := next((name for name in _PROMPTS if cells.get(name)), None):
         keys = f"data.input_column={prompt} and data.target_column={names[0]}"
     problem = "holds a preference between two replies, which next-token training cannot learn"
-    raise UserError(f"{where} {problem}. To train on the chosen replies alone, set {keys}.")
+    raise UserError(f"{where} {problem}. Use objective.name=dpo. To train on the chosen replies alone, set {keys}.")
 
 
 def refuse_bad_label(name: str, cell: Any, where: str) -> None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlm.data.options import IGNORED
+from jaxlm.data.options import IGNORED, REJECTED
 from jaxlm.data.read.documents import Document
 from jaxlm.data.text.chat_format import ESCAPE, TRAINING_DAY, ChatFormat
 from jaxlm.data.text.replies import Pieces, Replies
@@ -146,6 +146,8 @@ class Encoder:
 
     def examples(self, documents: Sequence[Document]) -> list[list[Example]]:
         """Those of each document. Only a chat may have several."""
+        if any(document.sides for document in documents):
+            return list(map(self._of_preference, documents))
         plain = iter(self._plain([document for document in documents if document.chat is None]))
         found = ([next(plain)] if document.chat is None else self._of_chat(document) for document in documents)
         return [[example for example in examples if example is not None] for examples in found]
@@ -175,6 +177,29 @@ class Encoder:
             return len(prompt) <= length or len(self.tokenizer.spans(prompt.replace(ESCAPE, ""))[0]) <= length
 
         return Replies(self._chat_format, fits)
+
+    def _of_preference(self, document: Document) -> list[Example]:
+        """Both sides as one example, so that nothing can part them. It is counted once."""
+        counts, self.counts = self.counts, collections.Counter()
+        try:
+            sides = self.examples([side._replace(weight=document.weight) for side in document.sides])
+        finally:
+            fates, self.counts = self.counts, counts
+        require(max(map(len, sides)) < 2, f"{document.where}: the chat template rewrites the turns of a reply.")
+        if not all(sides):
+            counts[next(x for x in fates if x not in ("cut", "empty turn"))] += 1
+            return []
+        (chosen,), (rejected,) = sides
+        most = self.limits.length  # ids of each side, so a row of twice as many slots holds both
+        ids = [side.ids[:most] for side in (chosen, rejected)]
+        targets = [side.targets[: most - 1] for side in (chosen, rejected)]
+        if any((x == IGNORED).all() for x in targets):
+            counts[_BEYOND_LIMIT] += 1
+            return []
+        if max(len(chosen.ids), len(rejected.ids)) > most:
+            counts["cut"] += 1
+        labels = np.concatenate([[IGNORED], targets[0], [REJECTED], targets[1]])
+        return [Example(np.concatenate(ids), labels)]
 
     def _of_chat(self, document: Document) -> list[Example | None]:
         self.has_chats = True

@@ -43,7 +43,21 @@ def attach(layer: Any, adapter: nnx.Module) -> None:
     """Makes a projection or an embedding apply an adapter. Its own weights keep their names."""
     layer.adapter = nnx.data(adapter)
     if not isinstance(layer, Linear):
-        layer.__class__ = _adapted(type(layer))
+        cls: Any = type(layer)
+        layer.__class__ = _adapted(cls)
+
+
+def without_adapters(model: Any) -> Any:
+    """A copy that shares the frozen weights."""
+    plain = nnx.clone(model)
+    layers: list[Any] = [layer for _, layer in nnx.iter_modules(plain)]
+    for layer in layers:
+        if getattr(layer, "adapter", None) is not None:
+            layer.adapter = None
+            if not isinstance(layer, Linear):
+                layer.__class__ = type(layer).__base__
+    plain.head_adapter = None
+    return plain
 
 
 def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:

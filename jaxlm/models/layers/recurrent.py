@@ -58,10 +58,10 @@ class ShortConv(nnx.Module):
     def initial_state(self, batch: int, length: int = 0) -> Array:
         return self.conv.initial_state(batch)
 
-    def __call__(self, x: Array, history: Array | None, context: Context) -> tuple[Array, Array]:
+    def __call__(self, x: Array, state: Array | None, context: Context) -> tuple[Array, Array]:
         before, after, value = jnp.split(self.gates_and_value(x).astype(jnp.float32), 3, -1)
-        mixed, history = self.conv(before * value, history, context)
-        return self.out(after * mixed), history
+        mixed, state = self.conv(before * value, state, context)
+        return self.out(after * mixed), state
 
 
 class MinGRUCell(nnx.Module):

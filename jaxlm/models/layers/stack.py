@@ -132,7 +132,7 @@ def _as_one(layers: list[_Layer]) -> _Layer:
     loose = {i: _with_slices(column) for i, column in enumerate(columns) if i not in held}
     copied = stack([{i: column[n] for i, column in loose.items()} for n in range(len(layers))])
     arrays = held | copied
-    return jax.tree.structure(layers[0]).unflatten(arrays[i] for i in range(len(columns)))
+    return jax.tree.unflatten(jax.tree.structure(layers[0]), [arrays[i] for i in sorted(arrays)])
 
 
 def _is_whole_stack(weights: Sequence[Any]) -> bool:

@@ -6,6 +6,7 @@ output[t] = q[t] @ S[t]
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -103,7 +104,7 @@ def chunked(
     read = times(inverse, (strength * left.from_start)[..., None] * keys).astype(dtype)
     keys_at_end = (left.to_end[..., None] * keys).astype(dtype)
 
-    def step(memory: Array, chunk: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+    def step(memory: Array, chunk: Any) -> tuple[Array, tuple[Array, Array]]:
         written, read, keys_at_end, decay = chunk
         entering = memory.astype(dtype)
         corrections = (written - times(read, entering)).astype(dtype)

@@ -20,7 +20,9 @@ Json = dict[str, Any]
 _ADDED_KEYS = {
     "train.eval_carry_state": False,
     "model.lora_targets": [],
+    "model.frozen": [],
     "model.frozen_dtype": "auto",
+    "objective.name": "next_token",
     "data.validate_on_test": True,
     "data.shuffle_shards": 0,
 }

@@ -32,8 +32,9 @@ class Duration:
         else:
             self._rates = Rates.of(target.gpu, dtype)
         state = program.stepper.abstract
-        self.checkpoint_bytes = _bytes(state._replace(frozen={}) if plan.base_weights else state)
-        self.step_flops = flops.step_flops(plan.card.blueprint, program.largest_batch)
+        frozen = {} if plan.has_base else plan.card.blueprint.without_teachers(state.frozen)
+        self.checkpoint_bytes = _bytes(state._replace(frozen=frozen))
+        self.step_flops = plan.step_flops(program.largest_batch)
 
         step_seconds = self._seconds(program.compiled, self.step_flops)
         self.utilisation = self.step_flops / step_seconds / peak if (peak := self._peak()) else None
@@ -97,7 +98,7 @@ class Duration:
 
     def _compiled_evaluation(self, batch: Any) -> Any:
         mesh, program = self._mesh, self._program
-        objective, blueprint, dtype = self._plan.given.objective, program.blueprint, program.dtype
+        objective, blueprint, dtype = self._plan.objective, program.blueprint, program.dtype
         choices = {}
         if self._target is not None:  # where a run would check kernels, which takes their device
             chooser = autotune.ByCompiling(mesh, self._rates, backward=False)
@@ -123,7 +124,7 @@ class Duration:
         saves = ceil_div(plan.steps, plan.config.train.save_every or plan.steps)
         if plan.data.validation:
             saves = max(saves, self._evaluations())
-        writing = (self.checkpoint_bytes + _bytes(plan.card.blueprint.shapes)) / DISK_RATE
+        writing = (self.checkpoint_bytes + _bytes(plan.card.blueprint.student.shapes)) / DISK_RATE
         waiting = max(writing - working_seconds / saves, 0)
         return saves * self.checkpoint_bytes / DOWNLOAD_RATE + (saves - 1) * waiting + writing
 

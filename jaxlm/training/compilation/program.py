@@ -136,7 +136,7 @@ class Program:
             plan.config.optim,
             self._mesh,
             self.dtype,
-            objective=plan.given.objective,
+            objective=plan.objective,
             carried_shape=self._leading if plan.data.batching == "streams" else None,
             deterministic=plan.config.train.deterministic,
             choices=self.choices,
@@ -182,7 +182,8 @@ class Program:
 
     @functools.cached_property
     def _calls(self) -> dict[Call, str]:
-        objective, calls = self._plan.given.objective, {}
+        objective = self._plan.objective
+        calls: dict[Call, str] = {}
         for shape in self._plan.data.shapes:
             batch = abstract_batch((self.division.rows,), shape)
             with self._mesh.tracing():
