@@ -71,7 +71,7 @@ class ModelConfig:
     remat: Annotated[bool, "Recompute each block in the backward pass, to save memory.", ADJUSTABLE, MAY_CHANGE] = False
     scan_layers: Annotated[
         bool | None,
-        "Compile repeated blocks as one loop. None does so in training, for over 16 blocks.",
+        "Compile repeated blocks as one loop. None does so in training over 16 blocks, but not for LoRA on a CPU.",
         ADJUSTABLE,
         MAY_CHANGE,
     ] = None

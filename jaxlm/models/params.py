@@ -50,6 +50,7 @@ class Blueprint:
     lora_rows: tuple[int, ...] = ()  # the tokens whose rows of the `TOKEN_TABLES` are trained
     quantized: str = ""  # "int8" or "nf4", for frozen matrices
     frozen_names: frozenset[str] = frozenset()  # weights that do not train, in a model without LoRA
+    on_cpu: bool = False  # there, a loop over frozen weights is a tenth slower, and must be asked for
     teacher: "Blueprint | None" = None  # a second, frozen model. Its weights' names begin with TEACHER.
 
     @property
@@ -303,7 +304,7 @@ class Blueprint:
         blocks = list(operator.attrgetter(path)(self.abstract))
         scan = self.config.scan_layers
         if scan is None:
-            scan = len(blocks) > MOST_UNROLLED
+            scan = len(blocks) > MOST_UNROLLED and not self.on_cpu
         period = period_of(blocks) if scan else None
         if period is None:
             return []

@@ -106,7 +106,7 @@ def with_adapters(config: RunConfig, card: Card, rows: tuple[int, ...], adapts_s
     return dataclasses.replace(card, blueprint=blueprint)
 
 
-def with_frozen(config: RunConfig, card: Card, is_dry_run: bool) -> Card:
+def with_frozen(config: RunConfig, card: Card, platform: str, is_dry_run: bool) -> Card:
     """With model.frozen and model.frozen_dtype. In a dry run, sizes may stand for a base."""
     model, blueprint, held = config.model, card.blueprint, config.model.frozen_dtype
     if held != "auto":
@@ -120,6 +120,8 @@ def with_frozen(config: RunConfig, card: Card, is_dry_run: bool) -> Card:
         frozen_names=peft.named_weights(card, model.frozen),
         quantized=held if held in quantized.KINDS else "",
     )
+    if blueprint.is_partly_frozen or blueprint.teacher:
+        blueprint = dataclasses.replace(blueprint, on_cpu=platform == "cpu")
     require(not model.frozen or blueprint.trainable, "model.frozen leaves no weight to train.")
     return dataclasses.replace(card, blueprint=blueprint)
 

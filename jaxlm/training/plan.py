@@ -134,7 +134,8 @@ def make_plan(
         rows = rows_to_train(base, card, data, config.tokenizer.special_tokens, rows)
     adapts_stock = earlier is None or earlier.record.adapts_stock_layers
     card = make_card.with_adapters(config, card, rows, adapts_stock)
-    card = make_card.with_frozen(config, with_teacher(config, aim, card, teacher), is_dry_run)
+    platform = jax.default_backend() if mesh is None else mesh.platform
+    card = make_card.with_frozen(config, with_teacher(config, aim, card, teacher), platform, is_dry_run)
     record = RunRecord(
         run_id=secrets.token_hex(8),
         recipe=recipe,

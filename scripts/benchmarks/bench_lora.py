@@ -38,7 +38,7 @@ def ours(ids: np.ndarray) -> Step:
     from jaxlm.training.step import Stepper, step_scalars
 
     stored, mesh = open_model(MODEL), Mesh()
-    blueprint = dataclasses.replace(stored.card.blueprint, lora_rank=RANK, lora_scale=ALPHA / RANK)
+    blueprint = dataclasses.replace(stored.card.blueprint, lora_rank=RANK, lora_scale=ALPHA / RANK, on_cpu=True)
     stepper = Stepper(blueprint, OptimConfig(), mesh, "float32")
     shape = (1, len(ids)), Shape(ids.shape[1])
     stepper.trace(collate([], *shape)).lower().compile()

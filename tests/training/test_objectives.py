@@ -62,7 +62,6 @@ def test_dpo_gives_pytorchs_curve(base, tmp_path):
     keys = {"data__shuffle": False, "data__validation_fraction": 0, "train__batch_size": 2}
     keys |= {"train__accumulation_steps": 2, "optim__clip_norm": 0, "optim__weight_decay": 0, "objective__beta": 0.3}
     keys |= {"optim__schedule": "constant", "optim__learning_rate": 1e-3, "optim__beta2": 0.999}
-    keys |= {"optim__eps": 1e-4}  # a prompt's two gradients cancel, and Adam would magnify their rounding
     train("tiny", tmp_path / "run", write_jsonl(tmp_path / "rows.jsonl", ROWS), **dpo(base, **keys))
 
     tokenizer = jaxlm.load(base).tokenizer
@@ -77,7 +76,7 @@ def test_dpo_gives_pytorchs_curve(base, tmp_path):
     def reward(row, side):
         return 0.3 * (log_probability(model, row, side) - log_probability(reference, row, side).detach())
 
-    optimizer, losses, margins = torch.optim.Adam(model.parameters(), 1e-3, eps=1e-4), [], []
+    optimizer, losses, margins = torch.optim.Adam(model.parameters(), 1e-3), [], []
     for step in range(6):
         margin = torch.stack([reward(x, "chosen") - reward(x, "rejected") for x in ROWS[step % 3 * 4 :][:4]])
         loss = -torch.nn.functional.logsigmoid(margin).mean()

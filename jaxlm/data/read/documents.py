@@ -152,7 +152,7 @@ class Columns:
             are_equal = map(operator.eq, chosen.chat.turns[:-1], rejected.chat.turns[:-1])
             shared = len(list(itertools.takewhile(bool, are_equal)))
             sides = [_with_prompt_of(shared, side) for side in sides]
-        text = f"{chosen.text}\n{rejected.text}"
+        text = chosen.text + rejected.text
         return Document(where, text, chosen.prompt or "", chat=chosen.chat, sides=tuple(sides))
 
     def _columns_of_preference(self, row: Row, cells: dict[str, Any]) -> tuple[str, ...]:

@@ -104,7 +104,7 @@ def chunked(
     read = times(inverse, (strength * left.from_start)[..., None] * keys).astype(dtype)
     keys_at_end = (left.to_end[..., None] * keys).astype(dtype)
 
-    def step(memory: Array, chunk: Any) -> tuple[Array, tuple[Array, Array]]:
+    def step(memory: Array, chunk: Any) -> Any:
         written, read, keys_at_end, decay = chunk
         entering = memory.astype(dtype)
         corrections = (written - times(read, entering)).astype(dtype)
