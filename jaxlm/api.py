@@ -282,7 +282,8 @@ class LanguageModel:
         workdir = None if self._origin is None else Workdir.of_model(self._origin)
         if workdir is None or (record := workdir.record()) is None:
             return None
-        return RunData(record.data_config, record.config["seed"], record.fingerprints["validation"])
+        seed, objective = record.config["seed"], record.config["objective.name"]
+        return RunData(record.data_config, seed, record.fingerprints["validation"], objective)
 
     def _inside(self, ids: ArrayLike, decoder_ids: ArrayLike | None, attention: bool) -> dict[str, jax.Array]:
         blueprint = self._card.blueprint.with_default_kernels()

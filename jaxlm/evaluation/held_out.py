@@ -21,9 +21,11 @@ class RunData:
     config: DataConfig
     seed: int
     fingerprint: str  # of the validation tokens
+    objective: str = "next_token"
 
     def held_out(self, spec: str, card: Card, given: Splits | None, max_rows: int) -> Documents:
         """The run's validation documents, from its training data, now at `spec` or `given`."""
+        require(self.objective != "dpo", "Only the run scores its held-out preferences. See its metrics.jsonl.")
         config = self.config if self.config.mixture else dataclasses.replace(self.config, train=spec)
         refusal = f"{spec} has no split 'validation', and is not the data that this run held a part out of."
         require(not config.validation, f"{refusal} It was validated on {config.validation}.")

@@ -69,6 +69,8 @@ class RotaryConfig(AttentionConfig):
         """For a longer context: by YaRN, or else by more of the scaling that it already has."""
         assert self.max_positions is not None
         factor = self.rope_factor * positions / self.max_positions
+        if self.yarn and self.rope_original_positions:  # its factor may reach beyond max_positions
+            factor = max(self.rope_factor, positions / self.rope_original_positions)
         longer = dataclasses.replace(self, max_positions=positions, rope_factor=factor)
         if self.rope_factor != 1 or self.rope_original_positions:
             return longer

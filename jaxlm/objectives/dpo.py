@@ -25,7 +25,8 @@ class DPO:
         return {"pairs": (batch.segments.max(1) // 2).sum()}
 
     def __call__(self, model: Model, batch: Batch, *, frozen: Params, state: State, key: Array | None) -> Loss:
-        now = log_probs(model, batch, frozen=frozen, key=key)  # [rows, time]
+        # Without the key. Dropout's noise would be far larger than a margin.
+        now = log_probs(model, batch, frozen=frozen)  # [rows, time]
         before = log_probs(starting_model(model), batch, frozen=frozen)
         rewards = self.beta * _by_segment(now - before, batch.segments)  # [rows, segments]
         margins = rewards[:, 1::2] - rewards[:, 2::2]  # [rows, pairs]

@@ -17,6 +17,7 @@ from jaxlm.util.files import digest
 MOST_LEADING_KEYS = 5  # beyond this many, a key is shown only if it tells more groups apart
 # Sections and keys of config.json that say nothing of what was trained.
 _INCIDENTAL = ("seed", "versions.", "kernels.", "recipe.", "base.", "tracking.")
+_SCALING = ("beta", "temperature", "label_weight", "settings")  # of an objective's loss
 _TEXTS = ("data.prefix", "tokenizer.special_tokens")  # these may begin with / and be no path
 
 
@@ -79,9 +80,14 @@ class Run:
         if config["train.eval_batches"]:
             subset = [config["train.eval_batches"], config["train.batch_size"]]
         context = [config["data.seq_len"], self.record.model.usage.carry_state]
+        objective = [config["objective.name"]]
+        if objective != ["next_token"]:
+            objective += [config.get(f"objective.{key}") for key in _SCALING]
+        if self.record.teacher and config["objective.teacher"]:
+            objective.append(self.record.teacher.checksum)
         return {
             "validation data or tokenizers": self.record.fingerprints["validation"],
-            "objectives": [config["objective.name"], self.record.teacher and self.record.teacher.checksum],
+            "objectives": objective,
             "subsets of it (train.eval_batches and train.batch_size)": subset,
             "context (data.seq_len or train.eval_carry_state)": context,
         }

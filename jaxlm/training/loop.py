@@ -9,7 +9,7 @@ from jaxlm.errors import Interrupted, TrainingError, first_line
 from jaxlm.parallel import hosts
 from jaxlm.parallel.mesh import Mesh
 from jaxlm.store.workdir import Workdir
-from jaxlm.training import clock
+from jaxlm.training.compilation import clock
 from jaxlm.training.compilation.program import Program
 from jaxlm.training.flops import Profiler
 from jaxlm.training.log import Journal

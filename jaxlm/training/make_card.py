@@ -21,7 +21,8 @@ from jaxlm.weights.card import Card, Usage
 DEFAULT_NEW_TOKENS = 200
 
 
-def from_scratch(config: RunConfig, tokenizer: Tokenizer) -> Card:
+def from_scratch(config: RunConfig, tokenizer: Tokenizer, start: int | None = None) -> Card:
+    """`start` is an encoder-decoder's first token, if something has decided that."""
     family = FAMILIES[config.model.family]
     known = schema.options_of(family.Config)
     seq_len = config.data.seq_len
@@ -30,9 +31,10 @@ def from_scratch(config: RunConfig, tokenizer: Tokenizer) -> Card:
     if family.is_encoder_decoder:
         has_eos = tokenizer.eos_id is not None
         require(has_eos, f"An encoder-decoder needs an EOS token, and {config.tokenizer.name} has none.")
-        start = (tokenizer.eos_id if tokenizer.pad_id is None else tokenizer.pad_id) or 0
+        pad = (tokenizer.eos_id if tokenizer.pad_id is None else tokenizer.pad_id) or 0
+        start = pad if start is None else start
         target_len = config.data.target_len or seq_len
-        derived |= {"max_positions": max(seq_len, target_len), "start_id": start, "pad_id": start}
+        derived |= {"max_positions": max(seq_len, target_len), "start_id": start, "pad_id": pad}
         generation = {"max_new_tokens": target_len, "decoder_start_token_id": start}
     elif "max_positions" in known:  # within what transformers, which does not slide, can generate
         generation["max_new_tokens"] = min(DEFAULT_NEW_TOKENS, max(seq_len // 2, 1))
@@ -42,7 +44,7 @@ def from_scratch(config: RunConfig, tokenizer: Tokenizer) -> Card:
 
 
 def from_pretrained(config: RunConfig, card: Card) -> Card:
-    """With the config's adjustable options, and stretched to any longer context that it asks for."""
+    """With the config's adjustable options."""
     options = dataclasses.asdict(card.blueprint.config)
     adjustable = marked(type(card.blueprint.config), ADJUSTABLE)
     if "dropout" in config.model_options:  # it then sets every rate that the config does not name
@@ -50,10 +52,16 @@ def from_pretrained(config: RunConfig, card: Card) -> Card:
     options |= {name: value for name, value in config.model_options.items() if name in adjustable}
     family = card.blueprint.family
     model = schema.build(family.Config, options, "model.")
-    positions = config.model_options.get("max_positions", 0)
-    if isinstance(model, RotaryConfig) and positions > (model.max_positions or positions):
-        model = model.stretched(positions)
     return dataclasses.replace(card, blueprint=Blueprint(family, model))
+
+
+def stretched(config: RunConfig, card: Card, remarks: list[str]) -> Card:
+    """To any longer context than a pretrained rotary model's that the config asks for."""
+    model, positions = card.blueprint.config, config.model_options.get("max_positions", 0)
+    if not isinstance(model, RotaryConfig) or positions <= (model.max_positions or positions):
+        return card
+    remarks.append(f"The context is stretched from {model.max_positions:,} to {positions:,} positions")
+    return dataclasses.replace(card, blueprint=Blueprint(card.blueprint.family, model.stretched(positions)))
 
 
 def with_tokenizer(card: Card, tokenizer: Tokenizer) -> Card:

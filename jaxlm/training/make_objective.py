@@ -84,6 +84,8 @@ def with_teacher(config: RunConfig, aim: Aim, card: Card, teacher: Teacher | Non
     if aim.needs_starting_model:
         require(config.model.pretrained, f"{name} compares a model with its start, so it needs model.pretrained.")
         require(teacher is None, f"{name} compares a model with its start, so it takes no objective.teacher.")
+        is_exact = config.model.lora_rank or config.model.frozen_dtype in ("auto", "float32")
+        require(is_exact, f"Without LoRA, model.frozen_dtype would round only the start that {name} compares with.")
         second = None if config.model.lora_rank else card.blueprint.without_adapters()
     elif teacher is not None:
         _require_match(config, card, teacher.card)
@@ -96,11 +98,15 @@ def _require_match(config: RunConfig, student: Card, teacher: Card) -> None:
     is_same = student.tokenizer.vocabulary_fingerprint == teacher.tokenizer.vocabulary_fingerprint
     sizes = f"{teacher.tokenizer.size:,} tokens, and the student's {student.tokenizer.size:,}"
     require(
-        is_same and student.tokenizer.size <= model.config.vocab_size,
+        is_same,
         f"{name} has another vocabulary than the student: its tokenizer has {sizes}. "
         "Leave out model.pretrained for a new student with its tokenizer, and add no tokens.",
     )
     is_alike = model.is_encoder_decoder == student.blueprint.family.is_encoder_decoder
     require(is_alike and model.is_causal, f"{name} must be causal, and have an encoder only if the student has.")
+    starts = [getattr(card.blueprint.config, "start_id", None) for card in (teacher, student)]
+    require(
+        starts[0] == starts[1], f"{name} starts its decoder with token {starts[0]}, and the student with {starts[1]}."
+    )
     most = model.max_positions or config.data.seq_len
     require(config.data.seq_len <= most, f"{name} has only {most} positions. Lower data.seq_len.")

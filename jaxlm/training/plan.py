@@ -214,7 +214,7 @@ def _plan_model(
     if card is None and teacher is not None:
         tokenizer = teacher.card.tokenizer.with_special_tokens(config.tokenizer.special_tokens)
         tokenizer = chat_format.with_template_file(tokenizer, config.tokenizer.chat_template)
-        card = make_card.from_scratch(config, tokenizer)
+        card = make_card.from_scratch(config, tokenizer, _start_of(teacher.card))
     elif card is None:
         card = make_card.from_scratch(config, splits.make_tokenizer(config.tokenizer))
     elif pretrained is not None:
@@ -222,6 +222,7 @@ def _plan_model(
         tokenizer = chat_format.with_template_file(tokenizer, config.tokenizer.chat_template)
         tokenizer = splits.grown(splits.with_eos(tokenizer))
         card = make_card.with_tokenizer(make_card.from_pretrained(config, card), tokenizer)
+        card = make_card.stretched(config, card, splits.notices.remarks)
     elif earlier is not None and earlier.allows_new_data:
         card = make_card.with_tokenizer(card, splits.grown(card.tokenizer))
     bos = earlier is None or earlier.record.model.usage.bos
@@ -245,7 +246,11 @@ def _card_of_run(config: RunConfig, earlier: EarlierRun) -> Card | None:
     earlier.require_same_template(config, card.tokenizer)
     if config.model.pretrained:
         return make_card.from_pretrained(config, card)
-    return make_card.from_scratch(config, card.tokenizer)
+    return make_card.from_scratch(config, card.tokenizer, _start_of(card))
+
+
+def _start_of(card: Card) -> int | None:
+    return getattr(card.blueprint.config, "start_id", None)
 
 
 def _plan_data(config: RunConfig, earlier: EarlierRun | None, card: Card, splits: DataSplits, aim: Aim) -> TrainingData:

@@ -280,7 +280,9 @@ def test_an_instructions_context_and_history_are_used(corpus_of):
 def test_preferences_are_refused_with_the_keys_that_train_on_the_chosen_reply(row, corpus_of):
     with pytest.raises(UserError, match="preference") as error:
         corpus_of([row], chat=True)
-    keys = [word.strip(".").removeprefix("data.").split("=") for word in str(error.value).split() if "=" in word]
+    assert "objective.name=dpo" in str(error.value)
+    words = [word.strip(".") for word in str(error.value).split() if word.startswith("data.")]
+    keys = [word.removeprefix("data.").split("=") for word in words]
     (example,) = corpus_of([row], chat=True, **dict(keys))
     assert replies(example) == "A cat.<|end|>" and "pet?" in text_of(example)
 

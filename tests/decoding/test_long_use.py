@@ -45,6 +45,7 @@ def test_a_long_text_hands_back_for_ctrl_c_and_is_the_same_however_often(monkeyp
     lm, options = small_lm("mingru"), {"max_new_tokens": 200, "do_sample": True, "seed": 0, "eos_token_id": ()}
     expected, stops, run = lm.generate_ids([[1]], **options), [], loop.run
     monkeypatch.setattr(generate, "TURN_SECONDS", 0)
+    monkeypatch.setattr(loop, "MOST_PROGRAMS", 10**6)  # the stand-in has no cache to clear
     monkeypatch.setattr(loop, "run", lambda *args: stops.append(args[-1]) or run(*args))
     assert lm.generate_ids([[1]], **options) == expected
     assert stops == list(range(1, 201))

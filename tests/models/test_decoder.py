@@ -35,6 +35,7 @@ class RecurrentGPT(Transformer):
         return llama_block(LlamaConfig(d_model=config.d_model), mixer, rngs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "layers"), [(RecurrentLlama, 3), (PartlyLlama, 2), pytest.param(RecurrentGPT, 2, marks=pytest.mark.slow)]
 )

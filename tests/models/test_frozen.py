@@ -48,6 +48,7 @@ def test_only_lora_freezes_weights_that_could_be_trained():
     assert adapted.is_partly_frozen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "options"), [("hybrid", {"mixers": ("mingru", "window"), "n_layers": 5}), ("t5", {})]
 )
@@ -65,6 +66,7 @@ def test_stacked_weights_give_the_gradient_and_the_export_of_those_by_layer(fami
     np.testing.assert_equal(looped.merge_adapters(trainable | frozen)[1], unrolled.merge_adapters(params)[1])
 
 
+@pytest.mark.slow
 def test_a_deep_stack_under_lora_is_one_loop_with_no_copy_of_its_frozen_weights():
     def lowered(layers):
         blueprint = with_lora("llama", n_layers=layers, d_model=256, d_ff=1024)

@@ -19,7 +19,7 @@ from jaxlm import train as train_command
 from jaxlm.errors import TrainingError
 from jaxlm.store import orbax_io
 from jaxlm.store.workdir import Workdir
-from jaxlm.training import clock
+from jaxlm.training.compilation import clock
 from tests.helpers import assert_same_run, plan, sentences, train, train_flags, write_jsonl
 
 AWKWARD = ["Thesis [2026]", "a\\b"]

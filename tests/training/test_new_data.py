@@ -88,6 +88,7 @@ def test_the_best_loss_starts_afresh(tmp_path):
     assert loss == pytest.approx(second.best_loss, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_kill_or_the_flag_left_on_changes_nothing(paused, tmp_path):
     run, data = paused
     unbroken = shutil.copytree(run, tmp_path / "unbroken")

@@ -48,7 +48,7 @@ def base(tmp_path_factory):
 
 
 def dpo(base, **changes):
-    keys = {"objective__name": "dpo", "model__pretrained": str(base), "model__dropout": 0}
+    keys = {"objective__name": "dpo", "model__pretrained": str(base)}  # with dropout, which DPO turns off
     return keys | {"data__seq_len": 32, "data__batching": "auto", "train__export": "last"} | changes
 
 
@@ -191,12 +191,20 @@ def test_a_student_resumes_with_its_teacher_moved_and_refuses_another(base, docu
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
 
 
-def test_keys_that_do_not_go_together_are_refused(base, trained, documents_file):
+def test_a_pair_whose_difference_is_cut_off_is_dropped_and_counted(base, tmp_path):
+    rows = [{"chosen": f"{start} yes", "rejected": f"{start} no"} for start in ("a cat", "a cat " * 9)]
+    made = plan("tiny", write_jsonl(tmp_path / "rows.jsonl", rows), **dpo(base, data__validation_fraction=0))
+    assert "1 documents" in made.data.describe()[0] and "1 dropped: no difference" in made.data.describe()[0]
+
+
+def test_keys_that_do_not_go_together_are_refused(base, trained, documents_file, tmp_path):
+    pairs = write_jsonl(tmp_path / "rows.jsonl", ROWS)
     for keys, message in [
         ({"objective__name": "distill"}, "needs objective.teacher"),
         ({"objective__teacher": str(base)}, "needs objective.name=distill"),
         ({"objective__name": "dop"}, "Unknown objective.name"),
         (dpo(base), "'chosen' and 'rejected'"),
+        (dpo(base, model__frozen_dtype="nf4", data__train=str(pairs)), "would round only the start"),
         (distill(base, model__pretrained=str(trained)), "another vocabulary"),
         (distill(base, data__seq_len=64), "only 48 positions"),
         ({"model__frozen": ["embedd"]}, "names no weight"),

@@ -76,6 +76,7 @@ def check_the_gradient_of_a_mean_over_rows(leading, fsdp=1, lora_rank=0):
     return state
 
 
+@pytest.mark.slow
 def test_another_objective_has_one_gradient_under_accumulation():
     check_the_gradient_of_a_mean_over_rows((3, 2))
 

@@ -12,7 +12,7 @@ import jaxlm
 from jaxlm.errors import UserError
 from jaxlm.models import Tokens
 from tests import oracles
-from tests.helpers import curve, train
+from tests.helpers import curve, plan, train
 
 IDS = np.random.default_rng(0).integers(1, 300, (1, 70)).tolist()
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
@@ -69,6 +69,7 @@ def test_their_other_options_match(kind, tmp_path):
     assert_in_and_out(kind, tmp_path / "in", model, tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_peft_opens_the_adapter_with_its_new_tokens(saved, documents_file, tmp_path):
     import peft
 
@@ -141,3 +142,10 @@ def test_a_fine_tuning_stretches_the_context_by_yarn(text_file, tmp_path):
     np.testing.assert_allclose(jaxlm.load(run).logits(ids), oracles.logits(exported, ids), atol=1e-4)
     assert jaxlm.load(run / "checkpoints/2").model.config.rope_factor == 3
     assert not (run / "adapter").exists()  # PEFT would apply it to the base as that was
+
+
+@pytest.mark.parametrize(("positions", "factor"), [(256, 4), (512, 8)])
+def test_yarn_that_already_reaches_the_context_is_not_stretched_again(positions, factor, text_file, tmp_path):
+    oracles.save_random_model("qwen2", tmp_path, max_position_embeddings=64, rope_scaling=dict(YARN))
+    made = plan("tiny", text_file, model__pretrained=str(tmp_path), model__max_positions=positions)
+    assert made.card.blueprint.config.rope_factor == factor

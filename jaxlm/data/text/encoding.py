@@ -196,6 +196,9 @@ class Encoder:
         if any((x == IGNORED).all() for x in targets):
             counts[_BEYOND_LIMIT] += 1
             return []
+        if np.array_equal(*ids):
+            counts["no difference within the length limit"] += 1
+            return []
         if max(len(chosen.ids), len(rejected.ids)) > most:
             counts["cut"] += 1
         labels = np.concatenate([[IGNORED], targets[0], [REJECTED], targets[1]])
