@@ -154,7 +154,7 @@ def test_a_model_and_the_package_say_what_they_are(trained):
 
 
 LEAVES_THE_PROCESS = """
-import csv, logging, os, random, signal, sys, warnings
+import logging, os, random, signal, sys, warnings
 import datasets, huggingface_hub.utils, jax, numpy, transformers, jaxlm, jaxlm.training.run
 
 def settings():
@@ -162,7 +162,7 @@ def settings():
     bars = [x.are_progress_bars_disabled() for x in (datasets, huggingface_hub.utils)]
     handlers = [signal.getsignal(x) for x in (signal.SIGINT, signal.SIGTERM)]
     logs = [(x.level, x.filters[:], x.handlers[:]) for x in loggers]
-    return logs, bars, handlers, csv.field_size_limit(), dict(jax.config.values), warnings.showwarning
+    return logs, bars, handlers, dict(jax.config.values), warnings.showwarning
 
 datasets.Dataset.from_dict({"text": ["the cat.", "a dog."]}).save_to_disk("saved")
 open("rows.csv", "w").write("text\\nthe cat.\\na dog.\\n")

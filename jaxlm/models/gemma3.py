@@ -42,7 +42,7 @@ class GemmaBlock(nnx.Module):
         )
         self.after_attention = config.make_norm(offset=1)
         self.mlp_norm = config.make_norm(offset=1)
-        self.mlp = config.make_mlp(rngs)
+        self.mlp = config.make_mlp(rngs, config.activation)
         self.after_mlp = config.make_norm(offset=1)
         self.dropout = config.dropout
 

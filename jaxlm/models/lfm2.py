@@ -14,7 +14,7 @@ from jaxlm.models.rotary_options import STD, PatternConfig, Period
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LFM2Config(PatternConfig):
     full_every: Period = 2
-    conv_width: Annotated[Count, "Taps of the convolution."] = 3
+    conv_taps: Annotated[Count, "Taps of the convolution."] = 3
     conv_bias: Annotated[bool, "Give the convolution and its projections biases."] = False
 
 
@@ -33,6 +33,6 @@ class LFM2(Decoder):
             mixer = config.make_attention(rngs, qk_norm_eps=config.norm_eps, bias=False)
         else:
             name, bias = "short_conv", config.conv_bias
-            mixer = ShortConv(config.d_model, config.conv_width, std=STD, bias=bias, rngs=rngs)
+            mixer = ShortConv(config.d_model, config.conv_taps, std=STD, bias=bias, rngs=rngs)
         mlp = config.make_mlp(rngs)
         return Block(mixer, mlp, config.make_norm, dropout=config.dropout, name=name)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from flax import nnx
 
-from jaxlm.models.base import Size
+from jaxlm.models.base import Activation, Size
 from jaxlm.models.decoder import Decoder, untied_head
 from jaxlm.models.layers import Attention, Block, Embed, Mixer
 from jaxlm.models.rotary_options import STD, Blocks, GroupedConfig
@@ -20,6 +20,7 @@ class LlamaConfig(GroupedConfig):
     qkv_bias: Annotated[bool, "Give queries, keys and values a bias."] = False
     out_bias: Annotated[bool, "Give attention's output a bias."] = False
     mlp_bias: Annotated[bool, "Give the MLP biases."] = False
+    activation: Annotated[Activation, "Of the MLP's gate."] = "silu"
 
 
 def llama_attention(config: LlamaConfig, number: int, rngs: nnx.Rngs) -> Attention:
@@ -35,7 +36,7 @@ def llama_attention(config: LlamaConfig, number: int, rngs: nnx.Rngs) -> Attenti
 
 def llama_block(config: LlamaConfig, mixer: Mixer, rngs: nnx.Rngs, name: str = "mixer") -> Block:
     """Llama's norms and gated MLP around any mixer, whose weights are stored under `name`."""
-    mlp = config.make_mlp(rngs, config.mlp_bias)
+    mlp = config.make_mlp(rngs, config.activation, config.mlp_bias)
     return Block(mixer, mlp, config.make_norm, dropout=config.dropout, name=name)
 
 

@@ -20,7 +20,7 @@ class Qwen35Config(PatternConfig):
     delta_key_heads: Annotated[Size, "Its heads of queries and keys. None means as many."] = None
     delta_key_dim: Annotated[Size, "Width of such a head. None means attention's."] = None
     delta_value_dim: Annotated[Size, "Width of a head of values. None means attention's."] = None
-    conv_width: Annotated[Count, "Taps of the convolution before the delta rule."] = 4
+    conv_taps: Annotated[Count, "Taps of the convolution before the delta rule."] = 4
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -59,7 +59,7 @@ def _delta(config: Any, rngs: nnx.Rngs) -> Mixer:
         config.delta_key_dim,
         config.delta_value_dim,
         key_heads=config.delta_key_heads,
-        taps=config.conv_width,
+        taps=config.conv_taps,
         std=STD,
         eps=config.norm_eps,
         rngs=rngs,

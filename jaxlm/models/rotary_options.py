@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from flax import nnx
 
-from jaxlm.models.base import Activation, AttentionConfig, Size
+from jaxlm.models.base import AttentionConfig, Size
 from jaxlm.models.layers import MLP, Attention, Norm
 from jaxlm.models.layers.rotary import ScaledRotary, Yarn, yarn_amplitude
 from jaxlm.util.markers import NOT_NEGATIVE, POSITIVE, Range
@@ -36,7 +36,6 @@ class RotaryConfig(AttentionConfig):
     yarn_amplitude: Annotated[
         float | None, "Multiplies rotated channels. None means 1 + ln(rope_factor) / 10.", POSITIVE
     ] = None
-    activation: Annotated[Activation, "The MLP's activation."] = "silu"
     norm_eps: Annotated[float, "The norms' epsilon."] = 1e-5
 
     def __post_init__(self) -> None:
@@ -105,9 +104,9 @@ class GroupedConfig(RotaryConfig):
     def make_norm(self, offset: float = 0.0) -> Norm:
         return Norm(self.d_model, eps=self.norm_eps, rms=True, offset=offset)
 
-    def make_mlp(self, rngs: nnx.Rngs, bias: bool = False) -> MLP:
+    def make_mlp(self, rngs: nnx.Rngs, activation: str = "silu", bias: bool = False) -> MLP:
         sizes = self.d_model, self.mlp_width
-        return MLP(*sizes, self.activation, std=STD, bias=bias, gated=True, rngs=rngs)
+        return MLP(*sizes, activation, std=STD, bias=bias, gated=True, rngs=rngs)
 
     def make_attention(self, rngs: nnx.Rngs, **options: Any) -> Attention:
         options = {"rotary": self.rotary, **self.attention_options(), **options}

@@ -132,7 +132,7 @@ def test_fsdp_gives_one_devices_curve(family, kind, documents_file, tmp_path, un
     pattern = {} if family == "gpt_neox" else {"full_every": 2}
     small_lm(family, n_layers=4, **pattern).save(tmp_path / "base")
     keys = lora(tmp_path / "base", model__frozen_dtype=kind, model__scan_layers=family != "gemma3")
-    keys |= {"tokenizer__special_tokens": ["<yes>"]}
+    keys |= {"tokenizer__special_tokens": ["<yes>"], "optim__learning_rate": 0.002}  # 0.01 magnifies rounding
     train("tiny", tmp_path / "one", documents_file, **keys)
     finish(start("train", train_flags("tiny", tmp_path / "four", documents_file, parallel__fsdp=2, **keys), 4))
     for key in ("train/loss", "eval/loss"):

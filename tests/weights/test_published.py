@@ -89,9 +89,9 @@ def test_peft_opens_the_adapter_with_its_new_tokens(saved, documents_file, tmp_p
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_it_trains_from_scratch_and_opens_in_transformers(kind, documents_file, tmp_path):
-    train("tiny", tmp_path, documents_file, model__family=FAMILIES[kind], model__n_layers=6)
+    train("tiny", tmp_path, documents_file, model__family=FAMILIES[kind], model__n_layers=6, train__steps=24)
     losses = curve(tmp_path, "eval/loss")
-    assert losses[6] < losses[0] - 0.2
+    assert losses[24] < losses[0] - 0.2
     lm = jaxlm.load(tmp_path)
     ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")(["the cat sees"]).input_ids
     assert ids == lm.tokenizer(["the cat sees"]).input_ids

@@ -53,11 +53,11 @@ LAYOUT = Layout(
     options={
         **rotary.sizes("activation", "attention_dropout", **_SIZES, tie_head=True),
         "norm_eps": ("norm_eps", 1e-5),
-        "conv_width": ("conv_L_cache", 3),
+        "conv_taps": ("conv_L_cache", 3),
         "conv_bias": ("conv_bias", False),
     },
     aliases={"block_ff_dim": "intermediate_size", "tie_embedding": "tie_word_embeddings"},
-    fixed={"activation": "silu", "rope_fraction": 1},
+    fixed={"rope_fraction": 1},
     replaced=(*rotary.ROPE_KEYS, "full_attn_idxs"),
     read_options=_read,
     write_options=_write,

@@ -48,7 +48,7 @@ def _write(ours: Qwen35Config) -> Json:
     rope |= {"mrope_section": [len(range(i, pairs, 3)) for i in range(3)], "mrope_interleaved": True}
     pattern = rotary.write_pattern(ours, _LINEAR, "full_attention_interval")
     positions = {"rope_parameters": rope, "partial_rotary_factor": ours.rope_fraction}
-    return rotary.write_heads(ours) | pattern | positions
+    return rotary.write_heads(ours) | pattern | positions | {"hidden_act": "silu"}
 
 
 _SIZES = {"vocab_size": 248320, "d_ff": 12288, "n_heads": 16, "n_kv_heads": 4, "d_head": 256}
@@ -56,17 +56,15 @@ QWEN3_5 = Layout(
     family=Qwen35,
     architecture="Qwen3_5ForCausalLM",
     options={
-        **rotary.sizes(**_SIZES, max_positions=32768),
+        **rotary.sizes("activation", **_SIZES, max_positions=32768),
         "attention_bias": ("attention_bias", False),
         "delta_heads": ("linear_num_value_heads", 32),
         "delta_key_heads": ("linear_num_key_heads", 16),
         "delta_key_dim": ("linear_key_head_dim", 128),
         "delta_value_dim": ("linear_value_head_dim", 128),
-        "conv_width": ("linear_conv_kernel_dim", 4),
+        "conv_taps": ("linear_conv_kernel_dim", 4),
     },
-    # There, hidden_act follows the convolution too.
     required={"hidden_act": "silu", "attn_output_gate": True},
-    fixed={"activation": "silu"},
     replaced=(*rotary.ROPE_KEYS, "rope_theta", "full_attention_interval", "mtp_num_hidden_layers"),
     read_options=_read,
     write_options=_write,
