@@ -196,7 +196,7 @@ class Encoder:
         if any((x == IGNORED).all() for x in targets):
             counts[_BEYOND_LIMIT] += 1
             return []
-        if np.array_equal(*ids):
+        if np.array_equal(ids[0], ids[1]):
             counts["no difference within the length limit"] += 1
             return []
         if max(len(chosen.ids), len(rejected.ids)) > most:
