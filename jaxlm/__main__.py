@@ -9,6 +9,7 @@ from jaxlm.util import process
 COMMANDS = {
     "train": "Train a model, or continue a run.",
     "sweep": "Train one run for each combination of some keys' values, and compare them.",
+    "hybridize": "Turn a transformer into a hybrid with a smaller cache.",
     "evaluate": "Score a model on some data, or on lm-eval's tasks.",
     "generate": "Write text with a model.",
     "chat": "Chat with a model.",
@@ -24,7 +25,7 @@ def main() -> int:
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary, add_help=False)
     command = parser.parse_args(sys.argv[1:2]).command
-    if command == "train":
+    if command in ("train", "hybridize"):
         process.use_huge_pages()
     return importlib.import_module(f"jaxlm.{command}").main(sys.argv[2:])
 

@@ -6,6 +6,7 @@ from jaxlm.config import SECTIONS, keys
 from jaxlm.data.options import Ingredient
 from jaxlm.decoding.options import GenerationOptions
 from jaxlm.models import FAMILIES
+from jaxlm.models.hybridized import HybridTransformerConfig
 from jaxlm.models.rotary_options import RotaryConfig
 from jaxlm.util import schema
 from jaxlm.util.markers import ADJUSTABLE, MAY_CHANGE, Mark, marked
@@ -58,9 +59,10 @@ def reference() -> str:
         names = [name for name, cls in FAMILIES.items() if cls.Config is family]
         options = {x: option for x, option in own[names[0]].items() if x not in common}
         note = f"{names_with(family, ADJUSTABLE, 'Adjustable')}\n{resumable(family)}"
-        if issubclass(family, RotaryConfig) and names != ["llama"]:
-            same = [x for x, option in options.items() if own["llama"].get(x) == option]
-            note += f"\nAs for llama: {', '.join(f'`{x.removeprefix(MODEL)}`' for x in same)}."
+        like = "llama" if issubclass(family, RotaryConfig) else "transformer"
+        if issubclass(family, RotaryConfig | HybridTransformerConfig) and names != [like]:
+            same = [x for x, option in options.items() if own[like].get(x) == option]
+            note += f"\nAs for {like}: {', '.join(f'`{x.removeprefix(MODEL)}`' for x in same)}."
             options = {x: option for x, option in options.items() if x not in same}
         parts.append(table(f"model, for {' and '.join(names)}", options, note))
     for section, cls in SECTIONS.items():

@@ -34,6 +34,7 @@ def test_imports_run_down_the_manuals_list_with_no_circle():
         for module in MODULES
         if f"{module}.".startswith(f"jaxlm.{folder}.")
     }
+    depths["jaxlm.config"] = folders.index("conversion") + 0.5
     shared = {"jaxlm.errors", "jaxlm.plugins"}
     for module, depth in depths.items():
         assert not [x for x in graph[module] - shared if depths.get(x, -1) < depth], module

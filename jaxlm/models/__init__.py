@@ -5,6 +5,7 @@ from jaxlm.models.decoder import Decoder
 from jaxlm.models.gemma3 import Gemma3
 from jaxlm.models.gpt_neox import NeoX
 from jaxlm.models.hybrid import Hybrid
+from jaxlm.models.hybridized import HybridLlama, HybridTransformer
 from jaxlm.models.lfm2 import LFM2
 from jaxlm.models.llama import Llama
 from jaxlm.models.mingru import MinGRU, MinLSTM
@@ -29,6 +30,8 @@ FAMILIES: dict[str, type[Model]] = {
     "t5": T5,
     "recursive": Recursive,
     "hybrid": Hybrid,
+    "hybrid_llama": HybridLlama,
+    "hybrid_transformer": HybridTransformer,
 }
 REPLACED: dict[type[Model], str] = {}  # those whose name was registered again, for older models
 

@@ -1,5 +1,6 @@
 """A report's charts, as Plotly traces. A point has a value on each of the page's axes."""
 
+import math
 from collections.abc import Iterator, Sequence
 from html import escape
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from jaxlm.util.console import printable
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
 DASHES = ("solid", "dash", "dot", "dashdot")  # for each round of the colours
 MOST_POINTS = 1000  # in one line; a longer one is thinned
-AXES = {"step": "step", "tokens": "tokens trained on", "time": "seconds"}
+AXES = {"step": "step", "tokens": "tokens trained on", "flops": "FLOPs", "time": "seconds"}
 # Metrics that have a chart of their own, or that would only repeat one.
 _NOT_THE_MODELS = {"loss", "train_loss", "accuracy", "bits_per_byte", "perplexity", "learning_rate", "tokens"}
 _COMPARED = {
@@ -115,7 +116,7 @@ def _points(run: Run, key: str, index: int | None = None) -> list[Point]:
         if index is not None and isinstance(value, list):
             value = value[index]
         if is_number(value):
-            points.append({axis: row.get(axis, 0) for axis in AXES} | {"y": value})
+            points.append({axis: row.get(axis, math.nan) for axis in AXES} | {"y": value})
     return points
 
 

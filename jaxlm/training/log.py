@@ -52,11 +52,13 @@ class Journal:
         """Counts a step that is still running, and writes the line of the one before."""
         self.write()
         self.catch_up()
+        flops = self._plan.step_flops(batch)
+        self._flops += flops
+        # A checkpoint without a count is taken to have had such steps all along.
+        self._history.flops = (self._history.flops or self._history.step * flops) + flops
         self._history.step += 1
         self._history.data = data_state
         self._running = result, text_bytes(batch, self._plan.card.tokenizer)
-        if self._peak:
-            self._flops += self._plan.step_flops(batch)
         if self._progress is not None:
             self._progress.advance()
 
@@ -128,6 +130,7 @@ class Journal:
         self.catch_up()
         plan, history = self._plan, self._history
         line = {"step": history.step, "time": round(history.seconds, 3), "tokens": history.tokens}
+        line["flops"] = float(history.flops or 0)  # a browser's or a tracker's integers are too small
         if history.step == 0:
             return line
         line |= {f"train/{name}": mean for name, mean in Totals(history.window).means().items()}

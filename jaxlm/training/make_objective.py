@@ -8,6 +8,7 @@ from jaxlm.errors import require, suggest
 from jaxlm.objectives.base import Objective
 from jaxlm.objectives.distill import Distill
 from jaxlm.objectives.dpo import DPO
+from jaxlm.objectives.match_attention import MatchAttention
 from jaxlm.objectives.next_token import NextToken
 from jaxlm.objectives.own import REGISTERED, Own
 from jaxlm.store.open_model import open_model
@@ -50,10 +51,12 @@ def make_aim(config: RunConfig, given: Any) -> Aim:
         "next_token": NextToken(),
         "dpo": DPO(options.beta),
         "distill": Distill(options.temperature, options.label_weight),
+        "match_attention": MatchAttention(),
     }
     if given is None and name in shipped:
-        require(options.teacher or name != "distill", "Distillation needs objective.teacher.")
-        require(not options.teacher or name == "distill", "objective.teacher needs objective.name=distill.")
+        is_taught = name in ("distill", "match_attention")
+        require(options.teacher or not is_taught, "Distillation needs objective.teacher.")
+        require(not options.teacher or is_taught, "objective.teacher needs objective.name=distill.")
         return Aim(shipped[name], {}, {})
     if given is None:
         hint = f"{suggest(name, [*shipped, *REGISTERED])} Yours needs --plugin."

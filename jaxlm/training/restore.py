@@ -31,6 +31,7 @@ class History:
     best_step: int | None = None
     best_loss: float | None = None
     tokens: int = 0  # targets trained on
+    flops: int | None = None  # None until a step has counted them
     seconds: float = 0.0
     skipped: int = 0  # updates, for their non-finite gradients
     skipped_in_a_row: int = 0

@@ -11,6 +11,7 @@ import safetensors
 
 from jaxlm.errors import require
 from jaxlm.models import Hybrid, MinGRU, MinLSTM, family_name, mixers
+from jaxlm.models.hybridized import HYBRID_OF, HybridLlamaConfig
 from jaxlm.models.params import Blueprint, Params
 from jaxlm.util.files import digest, read_json, staged_folder, write_json
 from jaxlm.weights import checksums, folders, readme
@@ -145,7 +146,7 @@ def _digest(card: Card, params: Params, dtype: str) -> str:
 
 def _has_modeling_file(blueprint: Blueprint) -> bool:
     entries = getattr(blueprint.config, "mixers", ())
-    is_shipped = blueprint.family in (MinGRU, MinLSTM, Hybrid)
+    is_shipped = blueprint.family in (MinGRU, MinLSTM, Hybrid, *HYBRID_OF.values())
     return is_shipped and all(x.builder in mixers.SHIPPED and x == x.builder.__name__ for x in entries)
 
 
@@ -169,6 +170,10 @@ def _config(card: Card, kind: str, layout: Layout) -> Json:
             classes = {"AutoConfig": "JaxlmConfig", "AutoModelForCausalLM": "JaxlmForCausalLM"}
             config["auto_map"] = {auto: f"{MODELING}.{name}" for auto, name in classes.items()}
             config |= {"architectures": ["JaxlmForCausalLM"], "vocab_size": options["vocab_size"]}
+        if isinstance(llama := card.blueprint.config, HybridLlamaConfig):  # so that file needs no rule of scaling
+            frequencies = llama.rotary.frequencies(int(llama.head_dim * llama.rope_fraction)).tolist()
+            config["rotary"] = {"frequencies": frequencies, "amplitude": llama.rotary.amplitude}
+            config |= {"d_ff": llama.mlp_width}
     else:
         generation = _generation(card)
         dropped = {*_STALE, *layout.aliases, *layout.replaced}

@@ -17,6 +17,7 @@ from torch.nn import functional
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "relu": functional.relu,
     "relu_squared": lambda x: functional.relu(x).square(),
     "silu": functional.silu,
@@ -45,24 +46,31 @@ class Linear(nn.Module):
 
 
 class Norm(nn.Module):
-    def __init__(self, width: int, eps: float = 1e-5) -> None:
+    """RMSNorm, or else LayerNorm."""
+
+    def __init__(self, width: int, eps: float = 1e-5, rms: bool = True) -> None:
         super().__init__()
         self.scale, self.eps = weight(width), eps
+        self.bias = None if rms else weight(width)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.bias is not None:
+            return functional.layer_norm(x, x.shape[-1:], self.scale, self.bias, self.eps)
         return functional.rms_norm(x, x.shape[-1:], eps=self.eps) * self.scale
 
 
 class MLP(nn.Module):
-    def __init__(self, options: Options, bias: bool) -> None:
+    def __init__(self, options: Options, bias: bool, gated: bool = False) -> None:
         super().__init__()
         inner = options.d_ff or 4 * options.d_model
         self.up = Linear(options.d_model, inner, bias)
+        self.gate = Linear(options.d_model, inner, bias) if gated else None
         self.down = Linear(inner, options.d_model, bias)
         self.activation = options.activation
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(ACTIVATIONS[self.activation](self.up(x)))
+        activate = ACTIVATIONS[self.activation]
+        return self.down(activate(self.up(x)) if self.gate is None else activate(self.gate(x)) * self.up(x))
 
 
 class Conv(nn.Module):
@@ -82,6 +90,16 @@ class Conv(nn.Module):
         return y if self.bias is None else y + self.bias
 
 
+def running_average(layer: nn.Module, gates: Tensor, values: Tensor, context: Context) -> Tensor:
+    """h = (1 - gate) h + gate value, for each token."""
+    (h,), hidden = context.state.get(layer, [torch.zeros_like(gates[:, 0])]), []
+    for z, new in zip(gates.unbind(1), values.unbind(1)):
+        h = torch.lerp(h, new, z)
+        hidden.append(h)
+    context.state[layer] = (h,)
+    return torch.stack(hidden, 1)
+
+
 class Recurrence(nn.Module):
     """h = (1 - z) h + z g(candidate). minLSTM has a second gate that shapes z."""
 
@@ -97,13 +115,32 @@ class Recurrence(nn.Module):
             logits = functional.logsigmoid(logits) - functional.logsigmoid(self.cell.forget(x))
         gates = widened(logits).sigmoid() * context.real[..., None]
         candidate = widened(torch.where(candidate >= 0, candidate + 0.5, candidate.sigmoid()))
-        (h,) = context.state.get(self, [torch.zeros_like(gates[:, 0])])
-        hidden = []
-        for z, new in zip(gates.unbind(1), candidate.unbind(1)):
-            h = torch.lerp(h, new, z)
-            hidden.append(h)
-        context.state[self] = (h,)
-        return self.out(torch.stack(hidden, 1))
+        return self.out(running_average(self, gates, candidate, context))
+
+
+def attend(layer: nn.Module, heads: list[Tensor], context: Context, window: int | None = None) -> Tensor:
+    """Queries, keys and values -> averages, each [batch, time, heads, head_dim]. It keeps the layer's cache."""
+    queries, *new = heads
+    seen = *new, context.real, context.positions  # each is [batch, time, ...]
+    if layer in context.state:
+        seen = tuple(torch.cat(pair, 1) for pair in zip(context.state[layer], seen))
+    context.state[layer] = tuple(y[:, -window:] for y in seen) if window else seen
+    keys, values, real, positions = seen
+    behind = context.positions[:, :, None] - positions[:, None]  # [batch, queries, keys]
+    allowed = real[:, None] & (behind >= 0) & (behind < (window or torch.inf))
+    allowed |= ~context.real[..., None]  # padding must attend to something
+    queries, keys, values = (y.transpose(1, 2) for y in (queries, keys, values))
+    return functional.scaled_dot_product_attention(
+        queries, keys, values, allowed[:, None], enable_gqa=keys.shape[1] < queries.shape[1]
+    ).transpose(1, 2)
+
+
+def rotated(x: Tensor, positions: Tensor, frequencies: list[float], amplitude: float = 1.0) -> Tensor:
+    pairs, wide = len(frequencies), widened(x)
+    first, second, still = wide.split([pairs, pairs, x.shape[-1] - 2 * pairs], -1)
+    angles = positions[..., None, None] * wide.new_tensor(frequencies)
+    cos, sin = amplitude * angles.cos(), amplitude * angles.sin()
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, still], -1).to(x.dtype)
 
 
 class Attention(nn.Module):
@@ -114,7 +151,9 @@ class Attention(nn.Module):
         self.key, self.value, self.out = (Linear(width, width) for _ in range(3))
         if gated:
             self.query_norm, self.key_norm = (Norm(width // self.heads, 1e-6) for _ in range(2))
-        self.window, self.gated, self.theta = window, gated, options.rope_theta
+        self.window, self.gated = window, gated
+        pairs = width // self.heads // 2 if options.rope_theta else 0
+        self.frequencies = [options.rope_theta ** (-i / pairs) for i in range(pairs)]
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         layers = self.query, self.key, self.value
@@ -122,34 +161,30 @@ class Attention(nn.Module):
         if self.gated:
             queries, gate = queries.chunk(2, -1)
             queries, keys = self.query_norm(queries), self.key_norm(keys)
-        if self.theta:
-            queries, keys = (self.rotated(y, context.positions) for y in (queries, keys))
-
-        seen = keys, values, context.real, context.positions  # each is [batch, time, ...]
-        if self in context.state:
-            seen = tuple(torch.cat(pair, 1) for pair in zip(context.state[self], seen))
-        context.state[self] = tuple(y[:, -self.window :] for y in seen) if self.window else seen
-        keys, values, real, positions = seen
-        behind = context.positions[:, :, None] - positions[:, None]  # [batch, queries, keys]
-        allowed = real[:, None] & (behind >= 0) & (behind < (self.window or torch.inf))
-        allowed |= ~context.real[..., None]  # padding must attend to something
-        queries, keys, values = (y.transpose(1, 2) for y in (queries, keys, values))
-        mixed = functional.scaled_dot_product_attention(queries, keys, values, allowed[:, None])
-        mixed = mixed.transpose(1, 2)
+        queries, keys = (rotated(y, context.positions, self.frequencies) for y in (queries, keys))
+        mixed = attend(self, [queries, keys, values], context, self.window)
         return self.out((mixed * gate.sigmoid() if self.gated else mixed).flatten(2))
 
-    def rotated(self, x: Tensor, positions: Tensor) -> Tensor:
-        first, second = widened(x).chunk(2, -1)
-        pairs = first.shape[-1]
-        frequencies = self.theta ** (-torch.arange(pairs).to(first) / pairs)
-        angles = positions[..., None, None] * frequencies
-        cos, sin = angles.cos(), angles.sin()
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
+
+def delta_rule(layer: nn.Module, heads: list[Tensor], decays: Tensor, strengths: Tensor, context: Context) -> Tensor:
+    """Each head's memory fades, and is then corrected at the key. Shapes are as for `attend`."""
+    queries, keys, values = heads
+    empty = keys.new_zeros(len(keys), *keys.shape[2:], values.shape[-1])
+    (memory,), recalled = context.state.get(layer, [empty]), []
+    for t in range(keys.shape[1]):
+        memory = decays[:, t, :, None, None] * memory
+        error = values[:, t] - torch.einsum("bhk,bhkv->bhv", keys[:, t], memory)
+        memory = memory + torch.einsum("bh,bhk,bhv->bhkv", strengths[:, t], keys[:, t], error)
+        recalled.append(torch.einsum("bhk,bhkv->bhv", queries[:, t], memory))
+    context.state[layer] = (memory,)
+    return torch.stack(recalled, 1)
+
+
+def unit(x: Tensor) -> Tensor:
+    return x * (x.square().sum(-1, True) + 1e-6).rsqrt()
 
 
 class Delta(nn.Module):
-    """The gated delta rule: each head's memory fades, and is then corrected at the key."""
-
     def __init__(self, options: Options, convolved: bool) -> None:
         super().__init__()
         width, self.heads = options.d_model, options.n_heads
@@ -174,21 +209,12 @@ class Delta(nn.Module):
         queries, keys, values, gate = (
             functional.silu(widened(y)).unflatten(-1, (self.heads, -1)) for y in (*projected, self.gate(x))
         )
-        queries, keys = (y * (y.square().sum(-1, True) + 1e-6).rsqrt() for y in (queries, keys))
-        queries = queries * keys.shape[-1] ** -0.5
+        queries, keys = unit(queries) * keys.shape[-1] ** -0.5, unit(keys)
         real = context.real[..., None]
         fading = self.fade_log_scale.exp() * functional.softplus(widened(self.fade(x)) + self.fade_bias)
         decays, strengths = (-fading * real).exp(), widened(self.strength(x)).sigmoid() * real
-
-        empty = keys.new_zeros(len(x), self.heads, keys.shape[-1], values.shape[-1])
-        (memory,), recalled = context.state.get(self, [empty]), []
-        for t in range(x.shape[1]):
-            memory = decays[:, t, :, None, None] * memory
-            error = values[:, t] - torch.einsum("bhk,bhkv->bhv", keys[:, t], memory)
-            memory = memory + torch.einsum("bh,bhk,bhv->bhkv", strengths[:, t], keys[:, t], error)
-            recalled.append(torch.einsum("bhk,bhkv->bhv", queries[:, t], memory))
-        context.state[self] = (memory,)
-        return self.out((self.norm(torch.stack(recalled, 1)) * gate).flatten(2))
+        recalled = delta_rule(self, [queries, keys, values], decays, strengths, context)
+        return self.out((self.norm(recalled) * gate).flatten(2))
 
 
 class ShortConv(nn.Module):
@@ -254,6 +280,84 @@ class MinGRUBlock(Recurrence):
         return x
 
 
+class Replacement(nn.Module):
+    """What `jaxlm hybridize` puts in attention's place: a minGRU or a delta rule over its values."""
+
+    def __init__(self, options: Options, head_dim: int) -> None:
+        super().__init__()
+        width, inner = options.d_model, options.n_heads * head_dim
+        self.value, self.out_gate = Linear(width, inner, True), Linear(width, inner, True)
+        self.conv, self.out = Conv(inner, 4, bias=False), Linear(inner, width, True)
+        self.by_head, self.is_delta = (options.n_heads, head_dim), options.recurrent_mixer == "delta"
+        if self.is_delta:
+            self.query, self.key, self.pull = Linear(width, inner, True), Linear(width, inner, True), weight(inner)
+            self.fade, self.strength = (Linear(width, options.n_heads, True) for _ in range(2))
+        else:
+            self.gate = Linear(width, inner, True)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        values, real = widened(self.conv(self.value(x), context)), context.real[..., None]
+        if self.is_delta:
+            projected = widened(self.query(x)), widened(self.key(x)), values, self.pull
+            queries, keys, values, pull = (y.unflatten(-1, self.by_head) for y in projected)
+            decays = (-functional.softplus(widened(self.fade(x))) * real).exp()
+            strengths = widened(self.strength(x)).sigmoid() * real
+            heads = [unit(unit(queries) + pull), unit(unit(keys) + pull), values]
+            mixed = delta_rule(self, heads, decays, strengths, context).flatten(2)
+        else:
+            mixed = running_average(self, widened(self.gate(x)).sigmoid() * real, values, context)
+        return self.out(mixed * self.out_gate(x).sigmoid())
+
+
+class LlamaAttention(nn.Module):
+    def __init__(self, options: Options, head_dim: int, number: int) -> None:
+        super().__init__()
+        width, inner = options.d_model, options.n_heads * head_dim
+        shared = (options.n_kv_heads or options.n_heads) * head_dim
+        self.query, self.key, self.value = (Linear(width, size, options.qkv_bias) for size in (inner, shared, shared))
+        self.out = Linear(inner, width, options.out_bias)
+        norms = (Norm(head_dim, options.norm_eps) if options.qk_norm else nn.Identity() for _ in range(2))
+        self.query_norm, self.key_norm = norms
+        self.window = None if number in options.unwindowed_blocks else options.window
+        self.rotary = {"frequencies": []} if number in options.unrotated_blocks else options.rotary
+        self.head_dim = head_dim
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        layers = self.query, self.key, self.value
+        queries, keys, values = (layer(x).unflatten(-1, (-1, self.head_dim)) for layer in layers)
+        queries = rotated(self.query_norm(queries), context.positions, **self.rotary)
+        keys = rotated(self.key_norm(keys), context.positions, **self.rotary)
+        return self.out(attend(self, [queries, keys, values], context, self.window).flatten(2))
+
+
+class HybridizedBlock(nn.Module):
+    """Llama's or GPT-2's, perhaps with a recurrence. GPT-2's holds attention's weights itself."""
+
+    def __init__(self, options: Options, number: int, is_llama: bool) -> None:
+        super().__init__()
+        width, self.heads = options.d_model, options.n_heads
+        head_dim = (is_llama and options.d_head) or width // self.heads
+        norm, self.mlp_norm = (Norm(width, options.norm_eps, rms=is_llama) for _ in range(2))
+        self.mlp = MLP(options, bias=not is_llama or options.mlp_bias, gated=is_llama)
+        self.is_recurrent, self.is_llama = number in options.recurrent_blocks, is_llama
+        if self.is_recurrent:
+            self.recurrence, self.recurrence_norm = Replacement(options, head_dim), norm
+        elif is_llama:
+            self.attention, self.attention_norm = LlamaAttention(options, head_dim, number), norm
+        else:
+            self.qkv, self.out, self.attention_norm = Linear(width, 3 * width, True), Linear(width, width, True), norm
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        if self.is_recurrent:
+            x = x + self.recurrence(self.recurrence_norm(x), context)
+        elif self.is_llama:
+            x = x + self.attention(self.attention_norm(x), context)
+        else:
+            heads = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1)).unbind(2)
+            x = x + self.out(attend(self, list(heads), context).flatten(2))
+        return x + self.mlp(self.mlp_norm(x))
+
+
 def widened(x: Tensor) -> Tensor:
     """A recurrent state is at least float32, or small updates to it would be lost."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
@@ -291,14 +395,22 @@ class JaxlmForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixi
         super().__init__(config)
         options = Options(**config.options)
         self.embed = nn.ParameterDict({"embedding": weight(options.vocab_size, options.d_model)})
+        is_llama, self.is_gpt = config.family == "hybrid_llama", config.family == "hybrid_transformer"
+        if is_llama:
+            options.rotary, options.d_ff = config.rotary, config.d_ff
+        if self.is_gpt:
+            self.positions = nn.ParameterDict({"embedding": weight(options.max_positions, options.d_model)})
         self.blocks = nn.ModuleList()
         for i in range(options.n_layers):
-            if config.family == "hybrid":
+            if is_llama or self.is_gpt:
+                self.blocks.append(HybridizedBlock(options, i, is_llama))
+            elif config.family == "hybrid":
                 self.blocks.append(HybridBlock(options, options.mixers[i % len(options.mixers)]))
             else:
                 self.blocks.append(MinGRUBlock(options, config.family == "minlstm"))
-        self.final_norm = Norm(options.d_model)
-        self.lm_head = None if options.tie_head else Linear(options.d_model, options.vocab_size)
+        self.final_norm = Norm(options.d_model, getattr(options, "norm_eps", 1e-5), rms=not self.is_gpt)
+        has_bias = self.is_gpt and options.head_bias
+        self.lm_head = None if options.tie_head else Linear(options.d_model, options.vocab_size, has_bias)
         self.post_init()
 
     def forward(
@@ -317,6 +429,8 @@ class JaxlmForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixi
         positions = attention_mask.long().cumsum(1)[:, -time:] - 1
         context = Context(attention_mask[:, -time:].bool(), positions, cache.state)
         x = self.embed.embedding[input_ids]
+        if self.is_gpt:
+            x = x + self.positions.embedding[positions.clamp(min=0)]
         for block in self.blocks:
             x = block(x, context)
         x = self.final_norm(x)

@@ -25,6 +25,7 @@ from jaxlm.models.layers import (
     ShortConv,
     run_stack,
 )
+from jaxlm.models.layers.replacement import DeltaReplacement, GRUReplacement
 from jaxlm.models.params import Blueprint
 from jaxlm.models.routers import TokenRouter
 from jaxlm.objectives.base import score
@@ -35,6 +36,8 @@ from tests.release.own_family import Near, NearConfig
 X = np.random.default_rng(0).normal(size=(2, 12, 16)).astype(np.float32)
 WHOLE = Context(*Tokens.whole(np.zeros((2, 12), int))[1:])
 MIXERS = {
+    "minGRU for attention": lambda rngs: GRUReplacement(16, 2, 6, rngs=rngs),
+    "delta for attention": lambda rngs: DeltaReplacement(16, 2, 6, rngs=rngs),
     "convolved delta": lambda rngs: ConvolvedDelta(16, 4, 3, 5, key_heads=2, taps=3, std=0.3, rngs=rngs),
     "short convolution": lambda rngs: ShortConv(16, 3, std=0.3, bias=True, rngs=rngs),
     "attention": lambda rngs: Attention(

@@ -23,6 +23,7 @@ def test_a_run_logs_its_utilisation_and_writes_a_trace(text_file, tmp_path):
     per_token = step_flops(plan.card.blueprint, collate([], (1,), Shape(16))) / 16
     expected = curve(tmp_path, "tokens_per_second")[2] * per_token / 1e9
     assert curve(tmp_path, "mfu")[2] == pytest.approx(expected, rel=0.01)
+    assert curve(tmp_path, "flops") == {step: step * 4 * 16 * per_token for step in range(7)}
     assert any(tmp_path.glob("profile/**/*.xplane.pb"))
 
 

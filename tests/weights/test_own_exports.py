@@ -11,11 +11,15 @@ from tests.helpers import small_lm
 
 IDS = np.random.default_rng(0).integers(0, 30, (2, 20)).tolist()
 EVERY_MIXER = tuple(mixer.__name__ for mixer in SHIPPED)
+LLAMA_OPTIONS = {"d_head": 6, "qk_norm": True, "qkv_bias": True, "window": 4, "unwindowed_blocks": (2,), "d_ff": None}
+LLAMA_OPTIONS |= {"unrotated_blocks": (2,), "yarn": True, "rope_factor": 3.0, "rope_original_positions": 16}
 MODELS = {
     "mingru": ("mingru", {}),
     "bare minlstm": ("minlstm", {"conv_width": 0, "d_ff": 0, "d_inner": 10, "tie_head": True}),
     "every mixer": ("hybrid", {"mixers": EVERY_MIXER, "n_layers": len(EVERY_MIXER), "window": 3}),
     "convolved": ("hybrid", {"conv_width": 2, "rope_theta": 0.0, "activation": "relu_squared"}),
+    "hybridized llama": ("hybrid_llama", {"recurrent_blocks": (0,), "n_layers": 3, **LLAMA_OPTIONS}),
+    "hybridized gpt2": ("hybrid_transformer", {"recurrent_blocks": (1,), "recurrent_mixer": "delta"}),
 }
 
 

@@ -51,8 +51,8 @@ class _Memory(nnx.Module):
             return jnp.where(context.real[..., None], by_head, 0).swapaxes(1, 2)
 
         queries, keys, values = projected
-        queries = _unit(activated(queries, self.key_dim)) * self.key_dim**-0.5
-        keys = _unit(activated(keys, self.key_dim))
+        queries = unit(activated(queries, self.key_dim)) * self.key_dim**-0.5
+        keys = unit(activated(keys, self.key_dim))
         fading = jax.nn.softplus(self.fade(x) + self.fade_bias[...])
         fading *= jnp.exp(self.fade_log_scale[...])
         strength = jax.nn.sigmoid(self.strength(x).astype(jnp.float32))
@@ -119,5 +119,5 @@ class ConvolvedDelta(_Memory):
             return y, (history, memory)
 
 
-def _unit(x: Array) -> Array:
+def unit(x: Array) -> Array:
     return x * lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + EPS)

@@ -1,0 +1,1 @@
+"""Turns a pretrained transformer into a hybrid."""
