@@ -1,5 +1,6 @@
 """Small random transformers models, saved as their real repositories are. Importing this skips without PyTorch."""
 
+import copy
 import io
 import json
 from pathlib import Path
@@ -56,9 +57,8 @@ def save_random_model(kind, folder, **changes):
         **{name: (name, options) for name, options in PUBLISHED.items()},
     }[kind]
     torch.manual_seed(0)
-    model = (
-        auto_class(kind).from_config(transformers.AutoConfig.for_model(model_type, **ids | options | changes)).eval()
-    )
+    options = copy.deepcopy(ids | options | changes)  # transformers writes into a nested dict
+    model = auto_class(kind).from_config(transformers.AutoConfig.for_model(model_type, **options)).eval()
     if kind == "flan-t5":
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
     with torch.no_grad():

@@ -70,7 +70,7 @@ class Conversion:
         self._final, self._fitting = Workdir(path), Workdir(path / "fitting")
         self._recipe = ON_CPU if jax.default_backend() == "cpu" else ON_ACCELERATOR
         self._tokens = tokens or self._recipe.tokens
-        self._card = open_model(model, needs_weights=False).card
+        self._card = open_model(model).card
         self._teacher = teacher = self._card.blueprint
         families = "GPT-2 and the Llama family (Llama, Mistral, Qwen2, Qwen3, SmolLM)"
         require(teacher.family in HYBRID_OF, f"hybridize takes {families}. {model} is a {family_name(teacher.family)}.")

@@ -1,4 +1,4 @@
-"""Scores gpt2 on LAMBADA through `jaxlm evaluate --tasks`, beside the figures that lm-eval publishes.
+"""Scores a model on LAMBADA through `jaxlm evaluate --tasks`; by default gpt2, beside lm-eval's figures.
 
 The file is the test set in OpenAI's form, as JSONL with the columns `context` and `continuation`.
 """
@@ -16,10 +16,13 @@ PUBLISHED = {"acc": 0.3256, "perplexity": 40.06}
 def main() -> None:
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("file", type=Path)
+    flags.add_argument("--model", default="gpt2")
+    flags.add_argument("--rows", type=int, default=0, help="Only the first so many.")
+    args = flags.parse_args()
     task = {
         "task": "lambada",
         "dataset_path": "json",
-        "dataset_kwargs": {"data_files": {"test": str(flags.parse_args().file.absolute())}},
+        "dataset_kwargs": {"data_files": {"test": str(args.file.absolute())}},
         "test_split": "test",
         "output_type": "loglikelihood",
         "doc_to_text": "{{context}}",
@@ -27,13 +30,14 @@ def main() -> None:
     }
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "lambada.yaml").write_text(json.dumps(task))  # JSON is YAML
-        command = ["-m", "jaxlm.evaluate", "--model=gpt2", "--tasks=lambada", f"--include_path={folder}", "--json"]
+        command = ["-m", "jaxlm.evaluate", f"--model={args.model}", f"--max_rows={args.rows}", "--json"]
+        command += ["--tasks=lambada", f"--include_path={folder}"]
         done = benchmarking.run_python(command)
     found = json.loads(next(line for line in done.output.splitlines() if line.startswith("{")))["lambada"]
-    for metric, published in PUBLISHED.items():
-        print(f"{metric}: {found[metric]:.4f}, published {published}")
-    print(f"It took {done.seconds:.0f} s.")
-    benchmarking.check(abs(found["acc"] - PUBLISHED["acc"]) < 0.002, "the accuracy differs")
+    print(f"Accuracy {found['acc']:.4f}, perplexity {found['perplexity']:.2f}, in {done.seconds:.0f} s.")
+    if args.model == "gpt2" and not args.rows:
+        print(f"Published: {PUBLISHED}")
+        benchmarking.check(abs(found["acc"] - PUBLISHED["acc"]) < 0.002, "the accuracy differs")
 
 
 if __name__ == "__main__":
