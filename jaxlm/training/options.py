@@ -15,7 +15,7 @@ class ModelChoice:
     family: Annotated[
         str,
         "mingru, minlstm, hybrid, transformer, llama, qwen3_5, gemma3, lfm2, gpt_neox, recursive, "
-        "pegasus, bart, t5 or your own.",
+        "pegasus, bart, t5, hybrid_llama, hybrid_transformer or your own.",
     ] = "transformer"
     pretrained: Annotated[str | None, "A model to start from. It decides the family, sizes and tokenizer."] = None
     lora_rank: Annotated[int, "Above 0, freeze the weights and train LoRA adapters of this rank.", NOT_NEGATIVE] = 0
@@ -30,7 +30,9 @@ class ModelChoice:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ObjectiveConfig:
-    name: Annotated[str, "What training minimises: next_token, dpo, distill or your own."] = "next_token"
+    name: Annotated[str, "What training minimises: next_token, dpo, distill, match_attention or your own."] = (
+        "next_token"
+    )
     beta: Annotated[float, "DPO's. A larger one keeps the model nearer to where it began.", POSITIVE] = 0.1
     teacher: Annotated[str | None, "The model to distil. A new student takes its tokenizer."] = None
     temperature: Annotated[float, "Divides both models' logits in distillation.", POSITIVE] = 1.0
