@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shutil
 
 import jax
 import numpy as np
@@ -91,8 +92,10 @@ def test_each_stage_resumes_and_the_result_is_an_ordinary_model(
 ):
     small_lm(family).save(tmp_path / "teacher")
     whole = tmp_path / "whole"
+    (whole / "start").mkdir(parents=True)  # a user's own
     assert hybridize.main(flags(tmp_path, documents_file, "whole", f"--mixer={mixer}")) == 0
     assert "recall from 32 tokens back" in capsys.readouterr().out
+    assert (whole / "start").exists() and "local model `teacher`" in (whole / "model/README.md").read_text()
     for run in (whole / "fitting", whole):
         first, *_, last = curve(run, "eval/loss").values()
         assert last < first
@@ -116,6 +119,12 @@ def test_each_stage_resumes_and_the_result_is_an_ordinary_model(
     assert hybridize.main([*broken, "--keep=0"]) == 2
     assert "in 1 of 2 layers" in capsys.readouterr().err
 
+    monkeypatch.undo()
+    shutil.copytree(whole / "fitting", tmp_path / "other/fitting")
+    other = flags(tmp_path, documents_file, "other", f"--mixer={mixer}", "--config.train.batch_size=4")
+    assert hybridize.main(other) == 0
+    assert "Stage 1 of 3 is done" in capsys.readouterr().err
+
 
 @pytest.mark.parametrize(
     ("family", "flag", "message"),
@@ -125,6 +134,7 @@ def test_each_stage_resumes_and_the_result_is_an_ordinary_model(
         ("llama", "--keep=0.9", "keeps all 2"),
         ("llama", "--config.objective.name=dpo", "sets objective.name itself"),
         ("llama", "--config.optim.learning_rat=1", "optim.learning_rate"),
+        ("llama", "--config.tokenizer.special_tokens=<new>", "would add tokens"),
         ("llama", "--data=absent.txt", "absent.txt"),
     ],
 )

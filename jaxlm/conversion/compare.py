@@ -28,8 +28,8 @@ SPAN, CUE, TRIALS = 12, 2, 8  # tokens to recall, of which the first are given; 
 DECODED = 32
 
 
-def figures(blueprint: Blueprint, params: Params, data: TrainingData) -> dict[str, float]:
-    """By name. The inputs depend only on the data, so two models get the same."""
+def figures(blueprint: Blueprint, params: Params, data: TrainingData, positions: int | None) -> dict[str, float]:
+    """By name. The inputs depend only on the data and the most `positions`, so two models get the same."""
     corpora = data.validation or data.train
     per_corpus = (evaluation_batches(x, data.shape, 2, pack=True, most=HELD_OUT_ROWS // 2) for x in corpora.values())
     batches: list[Batch] = list(itertools.chain(*per_corpus))
@@ -40,7 +40,7 @@ def figures(blueprint: Blueprint, params: Params, data: TrainingData) -> dict[st
     if not batches:  # streams alone, with nothing held out
         return found
     text = np.concatenate([batch.inputs[batch.segments > 0] for batch in batches])
-    context = min(LONG_CONTEXT, blueprint.abstract.max_positions or LONG_CONTEXT)
+    context = min(LONG_CONTEXT, positions or LONG_CONTEXT)
     for distance in DISTANCES:
         if distance + SPAN <= context:
             found[f"recall from {distance} tokens back, %"] = 100 * recall(blueprint, params, text, distance)

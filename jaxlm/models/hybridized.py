@@ -51,6 +51,10 @@ class HybridLlama(Llama):
 class HybridTransformer(Transformer):
     Config = HybridTransformerConfig
 
+    def __init__(self, config: HybridTransformerConfig, *, rngs: nnx.Rngs) -> None:
+        super().__init__(config, rngs=rngs)
+        self.is_recurrent = False  # even with no attention left, its table of positions ends
+
     def block(self, config: Any, number: int, rngs: nnx.Rngs) -> Mixer:
         if number not in config.recurrent_blocks:
             return super().block(config, number, rngs)
