@@ -27,7 +27,8 @@ class MatchAttention:
 
     def __call__(self, model: Any, batch: Batch, *, frozen: Params, state: State, key: Array | None) -> Loss:
         teacher, counted = model.teacher, _counted(batch)
-        is_hybrid = type(model) is HYBRID_OF.get(type(teacher)) and len(model.blocks) == len(teacher.blocks)
+        is_hybrid = isinstance(model, HYBRID_OF.get(type(teacher), ()))
+        is_hybrid &= model.config.n_layers == teacher.config.n_layers
         require(is_hybrid and model.config.recurrent_blocks, "match_attention needs a hybrid of its teacher.")
 
         def row_sums(x: Array) -> Array:
