@@ -10,12 +10,14 @@ import pytest
 
 import jaxlm
 from jaxlm import hybridize
+from jaxlm.config import freeze
 from jaxlm.conversion import choose, compare, weights
 from jaxlm.data.batch import Piece, Shape, collate
 from jaxlm.models.params import TEACHER, params_of
 from jaxlm.objectives.base import score
 from jaxlm.objectives.match_attention import MatchAttention
 from jaxlm.training.loop import Trainer
+from jaxlm.training.plan import make_plan
 from tests.helpers import assert_same_run, curve, random_weights, small_card, small_lm
 
 IDS = np.random.default_rng(0).integers(0, 30, 21)
@@ -78,6 +80,22 @@ def test_the_cache_is_counted_with_the_recurrent_state():
     hybrid = small_card("hybrid_llama", recurrent_blocks=(0,)).blueprint
     keys_and_values, segments, filled, history_and_memory = 2 * 40 * 8, 40, 1, (3 + 1) * 16
     assert compare.cache_bytes(hybrid, 40) == 4 * (keys_and_values + segments + filled + history_and_memory)
+
+
+def test_fitting_costs_the_teachers_blocks_and_the_recurrences(tmp_path, documents_file):
+    small_lm("llama").save(tmp_path / "teacher")
+    small_lm("hybrid_llama", recurrent_blocks=(1,)).save(tmp_path / "student")
+    config = {
+        "model": {"family": "hybrid_llama", "pretrained": str(tmp_path / "student"), "frozen": "recurrence_norm"},
+        "objective": {"name": "match_attention", "teacher": str(tmp_path / "teacher")},
+        "data": {"train": str(documents_file), "seq_len": 20},
+        "train": {"steps": 1},
+    }
+    width, d_ff, length = 16, 24, 20
+    rotation = 3 * 8**2  # two heads of queries and one of keys
+    teacher = 2 * (3 * width**2 + rotation + 3 * width * d_ff + 2 * length * width)
+    recurrence = (3 * 2 + 3) * width**2  # the three projections in pass no gradient back
+    assert make_plan(freeze(config, {})).step_flops(ROW) == 2 * length * (teacher + recurrence)
 
 
 def flags(tmp_path, data, workdir, *more):

@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlm.data.batch import Batch
+from jaxlm.data.batch import Batch, Shape, collate
 from jaxlm.models import Tokens
 from jaxlm.models.params import Blueprint, Params
-from jaxlm.objectives.base import batch_of, forward
+from jaxlm.objectives.base import Objective, batch_of, forward, score
 from jaxlm.ops import kernels
 from jaxlm.util.console import log
 
@@ -63,6 +63,23 @@ def _row_flops(blueprint: Blueprint, length: int, source_length: int) -> int:
 
     with kernels.only_references():
         return _product_flops(jax.make_jaxpr(logits)(blueprint.shapes).jaxpr)
+
+
+def gradient_flops(objective: Objective, blueprint: Blueprint, batch: Batch) -> int:
+    """Of an objective and its gradient as they are traced, for one that runs only parts of the model."""
+    *rows, length = batch.inputs.shape
+    return math.prod(rows) * _row_gradient_flops(objective, blueprint, length)
+
+
+@functools.lru_cache(maxsize=64)
+def _row_gradient_flops(objective: Objective, blueprint: Blueprint, length: int) -> int:
+    def loss(trainable: Params, frozen: Params) -> Any:
+        row = collate([], (1,), Shape(length))
+        return sum(score(objective, blueprint, trainable | frozen, row, "float32").terms.values())
+
+    shapes = [{name: blueprint.shapes[name] for name in names} for names in (blueprint.trainable, blueprint.frozen)]
+    with kernels.only_references():
+        return _product_flops(jax.make_jaxpr(jax.grad(loss))(*shapes).jaxpr)
 
 
 def _product_flops(program: Any) -> int:

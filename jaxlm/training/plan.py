@@ -21,6 +21,7 @@ from jaxlm.errors import UserError, require
 from jaxlm.models import FAMILIES, family_name
 from jaxlm.models.params import Blueprint
 from jaxlm.objectives.base import Objective, score
+from jaxlm.objectives.match_attention import MatchAttention
 from jaxlm.objectives.own import Own
 from jaxlm.ops.kernels import KernelUnavailable
 from jaxlm.parallel.mesh import Mesh, compute_dtype
@@ -81,6 +82,8 @@ class Plan:
     def step_flops(self, batch: Batch) -> int:
         """With the second model's forward pass, if there is one."""
         blueprint = self.card.blueprint
+        if isinstance(self.objective, MatchAttention):
+            return flops.gradient_flops(self.objective, blueprint, batch)
         second = blueprint.without_adapters() if self.aim.needs_starting_model else blueprint.teacher
         own = flops.step_flops(blueprint.student, batch)
         return own if second is None else own + flops.forward_flops(second, batch)
