@@ -137,7 +137,7 @@ def test_cudnn_computes_no_gradient_for_a_mask(monkeypatch):
     cudnn = "jax._src.cudnn.fused_attention_stablehlo"
     monkeypatch.setattr(f"{cudnn}.check_cudnn_version", lambda: 91000)
     monkeypatch.setattr(f"{cudnn}.check_compute_capability", lambda capability: True)
-    monkeypatch.setattr(f"{cudnn}.is_cuda_compute_capability_equal", lambda capability: True)
+    monkeypatch.setattr(f"{cudnn}.is_cuda_compute_capability_equal", lambda capability: capability == "9.0")
     x, segments = jax.ShapeDtypeStruct((2, 4, 256, 64), "bfloat16"), jax.ShapeDtypeStruct((2, 256), "int32")
     gradient = jax.grad(lambda *args: attention(*args, impl="cudnn").astype("float32").sum(), (0, 1, 2))
     traced = jax.jit(gradient).trace(x, x, x, Mask(segments, segments, causal=True))

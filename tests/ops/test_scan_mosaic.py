@@ -112,4 +112,5 @@ def test_xla_compiles_it_for_h100s():
     arguments = abstract_inputs((16, 4096, 768), "bfloat16", NamedSharding(mesh, PartitionSpec("data")))
     compiled = by_rows(mesh, interpret=False).lower(*arguments).compile()
     assert compiled.as_text().count('custom_call_target="mosaic_gpu') == 4
-    assert compiled.memory_analysis().temp_size_in_bytes < 8e6  # one input is 50 MB a device
+    lag = 8 * 4096 * 768 * 2  # the one array that is saved for the backward pass, of an input's size
+    assert compiled.memory_analysis().temp_size_in_bytes - lag < 8e6
