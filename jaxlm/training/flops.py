@@ -12,7 +12,8 @@ import numpy as np
 from jaxlm.data.batch import Batch, Shape, collate
 from jaxlm.models import Tokens
 from jaxlm.models.params import Blueprint, Params
-from jaxlm.objectives.base import Objective, batch_of, forward, score
+from jaxlm.objectives.base import batch_of, forward, score
+from jaxlm.objectives.match_attention import MatchAttention
 from jaxlm.ops import kernels
 from jaxlm.util.console import log
 
@@ -65,14 +66,14 @@ def _row_flops(blueprint: Blueprint, length: int, source_length: int) -> int:
         return _product_flops(jax.make_jaxpr(logits)(blueprint.shapes).jaxpr)
 
 
-def gradient_flops(objective: Objective, blueprint: Blueprint, batch: Batch) -> int:
-    """Of an objective and its gradient as they are traced, for one that runs only parts of the model."""
+def gradient_flops(objective: MatchAttention, blueprint: Blueprint, batch: Batch) -> int:
+    """Of the loss and its gradient as they are traced, since it runs only parts of each model."""
     *rows, length = batch.inputs.shape
     return math.prod(rows) * _row_gradient_flops(objective, blueprint, length)
 
 
 @functools.lru_cache(maxsize=64)
-def _row_gradient_flops(objective: Objective, blueprint: Blueprint, length: int) -> int:
+def _row_gradient_flops(objective: MatchAttention, blueprint: Blueprint, length: int) -> int:
     def loss(trainable: Params, frozen: Params) -> Any:
         row = collate([], (1,), Shape(length))
         return sum(score(objective, blueprint, trainable | frozen, row, "float32").terms.values())
