@@ -69,6 +69,12 @@ class TrainConfig:
     epochs: Annotated[float | None, "Passes over the training data.", NOT_NEGATIVE, MAY_CHANGE] = 1.0
     batch_size: Annotated[int, "Rows in a micro-batch, over all devices.", COUNT] = 32
     accumulation_steps: Annotated[int, "Micro-batches in a step.", COUNT] = 1
+    chunk_len: Annotated[
+        int,
+        "Above 0, a recurrent model reads a row this many tokens at a time, with the whole row's gradient.",
+        NOT_NEGATIVE,
+        MAY_CHANGE,
+    ] = 0
     precision: Annotated[
         Literal["auto", "float32", "bfloat16", "bf16"], "Of matrix products. auto is bfloat16 where the device has it."
     ] = "auto"
