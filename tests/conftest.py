@@ -4,6 +4,8 @@ import tempfile
 
 import pytest
 
+from tests.bucket_server import NO_CLOUD
+from tests.bucket_server import s3 as s3
 from tests.stand_in_hub import hub as hub
 
 # Before JAX and the Hugging Face libraries are imported. Subprocesses inherit it all.
@@ -15,6 +17,10 @@ os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{_CACHE.name}/compiled")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+# No test may reach a real bucket, or ask a cloud's metadata address for credentials.
+for _name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "GCE_"))]:
+    del os.environ[_name]
+os.environ |= NO_CLOUD
 
 
 _HAS_OLD_EMITTERS = importlib.metadata.version("jax").startswith("0.10.")  # a later XLA aborts on their flag

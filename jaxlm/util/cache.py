@@ -6,7 +6,7 @@ import os
 import re
 import tempfile
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import filelock
@@ -17,7 +17,8 @@ from jaxlm.util.console import log
 from jaxlm.util.files import STAGING_PREFIX, cache_dir, digest, read_json, write_json
 from jaxlm.util.markers import NOT_NEGATIVE
 
-KINDS = ("kernels", "tokens", "tokenizers", "corpora", "programs")  # its folders; JAX manages the last
+# Its folders. JAX manages the last.
+KINDS = ("buckets", "kernels", "tokens", "tokenizers", "corpora", "programs")
 DEFAULT_GB = 20.0
 _SEAL = ".seal.json"
 # Only such names are deleted, in case JAXLM_CACHE names a folder that holds other things too.
@@ -38,6 +39,42 @@ def cached(kind: str, key: str, build: Callable[[Path], None]) -> Path:
         return _without_cache(kind, key, build)
     _trim()
     return folder
+
+
+@contextlib.contextmanager
+def updating(kind: str, key: str) -> Iterator[Path]:
+    """An entry that the caller checks and changes in place, while other processes wait."""
+    folder = writable(kind) / key
+    _in_use.add(folder)
+    with filelock.FileLock(folder / ".lock"):
+        yield folder
+        os.utime(folder)
+    _trim()
+
+
+def writable(kind: str) -> Path:
+    """The cache's folder of that kind, or else a temporary one."""
+    folder = cache_dir(kind)
+    if reason := files.why_unwritable(folder):
+        warn_unwritable(reason)
+        return Path(_scratch().name) / kind
+    return folder
+
+
+@contextlib.contextmanager
+def staging(parent: Path) -> Iterator[Path]:
+    """A new folder for this long. If the process is killed, the next caller clears it."""
+    parent.mkdir(parents=True, exist_ok=True)
+    _sweep(parent)
+    staged = parent / f"{STAGING_PREFIX}{uuid.uuid4().hex[:12]}"
+    lock = staged.with_suffix(".lock")
+    try:
+        with filelock.FileLock(lock):
+            staged.mkdir()
+            yield staged
+    finally:
+        files.remove(staged)
+        files.remove(lock)
 
 
 def warn_unwritable(reason: str) -> None:
@@ -90,26 +127,17 @@ def _reuse(folder: Path) -> bool:
 
 
 def _make(folder: Path, build: Callable[[Path], None]) -> None:
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    _sweep(folder.parent)
-    files.remove(folder)
-    staged = folder.with_name(f"{STAGING_PREFIX}{uuid.uuid4().hex[:12]}")
-    lock = staged.with_suffix(".lock")
-    try:
-        with filelock.FileLock(lock):
-            staged.mkdir()
-            with notices.Notices() as heard:
-                build(staged)
-            seal = {"warnings": heard.warnings, "remarks": heard.remarks}
-            write_json(staged / _SEAL, seal | {"checksum": digest(seal, _checksums(staged))})
-            try:
-                staged.rename(folder)
-            except OSError:
-                if not _reuse(folder):  # otherwise another process has just made it
-                    raise
-    finally:
-        files.remove(staged)
-        files.remove(lock)
+    with staging(folder.parent) as staged:
+        files.remove(folder)
+        with notices.Notices() as heard:
+            build(staged)
+        seal = {"warnings": heard.warnings, "remarks": heard.remarks}
+        write_json(staged / _SEAL, seal | {"checksum": digest(seal, _checksums(staged))})
+        try:
+            staged.rename(folder)
+        except OSError:
+            if not _reuse(folder):  # otherwise another process has just made it
+                raise
 
 
 def _without_cache(kind: str, key: str, build: Callable[[Path], None]) -> Path:

@@ -7,13 +7,14 @@ import math
 import os
 import re
 import shutil
+import tempfile
 import uuid
 import zlib
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxlm.errors import UserError
+from jaxlm.errors import UserError, first_line
 
 STAGING_PREFIX = ".staging-"
 
@@ -31,6 +32,15 @@ def local_path(name: str | os.PathLike[str]) -> Path:
         cure = "Mount that storage, as gcsfuse does, and give the mounted folder."
         raise UserError(f"{text} is not a local path. {cure}")
     return Path(os.path.expanduser(text))
+
+
+def why_unwritable(folder: Path) -> str | None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        return first_line(error)
+    return None
 
 
 def digest(*parts: Any) -> str:

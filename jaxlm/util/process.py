@@ -8,14 +8,12 @@ import os
 import platform
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from jaxlm.errors import first_line
 from jaxlm.util import cache
-from jaxlm.util.files import cache_dir
+from jaxlm.util.files import cache_dir, why_unwritable
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # parameters of glibc's mallopt
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
@@ -41,7 +39,7 @@ def avoid_unwritable_xla_caches() -> None:
     import jax
 
     folder = jax.config.values["jax_compilation_cache_dir"]
-    if folder and "://" not in folder and _why_unwritable(Path(folder)):
+    if folder and "://" not in folder and why_unwritable(Path(folder)):
         jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
 
 
@@ -52,21 +50,12 @@ def cache_compilations() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     folder = cache_dir("programs")
-    if reason := _why_unwritable(folder):  # JAX would warn once for each program
+    if reason := why_unwritable(folder):  # JAX would warn once for each program
         cache.warn_unwritable(reason)
         return
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_compilation_cache_max_size", cache.size_limit() // 10)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-
-
-def _why_unwritable(folder: Path) -> str | None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        return first_line(error)
-    return None
 
 
 @contextlib.contextmanager
