@@ -10,6 +10,7 @@ from jaxlm.data.batch import Batch
 from jaxlm.models.base import Model, Output, State, Tokens
 from jaxlm.models.layers import lora
 from jaxlm.models.params import Blueprint, Params
+from jaxlm.objectives.chunks import score_in_chunks
 from jaxlm.ops import bfloat16_cpu
 
 # name -> (sum, weight). Such pairs add up over micro-batches, devices and steps.
@@ -66,8 +67,20 @@ def score(
     frozen = {}
     if blueprint.is_partly_frozen:
         frozen = {name: params[name] for name in sorted(params.keys() - blueprint.trainable)}
+    trainable = {name: x for name, x in params.items() if name not in frozen}
+
+    def whole(trainable: Params, batch: Batch, state: State, key: Array | None) -> Loss:
+        model = blueprint.build(frozen | trainable)
+        return objective(model, batch, frozen=frozen, state=state, key=key)
+
+    rows, length = batch.inputs.shape
+    chunk_len = getattr(objective, "chunk_len", 0)
     with bfloat16_cpu.fast_backward():
-        loss = objective(blueprint.build(params), batch, frozen=frozen, state=state, key=key)
+        if 0 < chunk_len < length:
+            start = blueprint.abstract.initial_state(rows, 0) if state is None else state
+            loss = score_in_chunks(whole, trainable, batch, start, key, chunk_len)
+        else:
+            loss = whole(trainable, batch, state, key)
     return loss._replace(state=None) if state is None else loss
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlm.data.batch import Batch
+from jaxlm.errors import UserError
 from jaxlm.models.base import Model, Output, State
 from jaxlm.models.params import Params
 from jaxlm.objectives.base import Loss, Sums, forward
@@ -21,6 +22,7 @@ class NextToken:
     """The cross-entropy is a mean over targets, and auxiliary losses over rows that have one."""
 
     positions: int = 0  # above 0, "by_position" has the targets, losses and hits: [3, positions]
+    chunk_len: int = 0  # above 0, `score` gives it a recurrent model's rows in chunks of this length
 
     def counts(self, batch: Batch) -> dict[str, Array]:
         return {"targets": batch.weights.sum(), "rows": batch.weights.any(1).sum()}
@@ -30,6 +32,8 @@ class NextToken:
         with jax.named_scope("head_and_loss"):
             total, scores = _cross_entropy(model, output.hidden, batch, frozen, expects_sum=True)
         loss = with_models_own(total, scores, model, output, batch)
+        if self.chunk_len and any(name.endswith("_loss") for name in loss.metrics):
+            raise UserError("A model's auxiliary losses need whole rows. Set train.chunk_len=0.")
         if self.positions:
             by_token = jnp.stack([batch.weights, scores.losses, scores.hits])
             sums = jnp.zeros((3, self.positions)).at[:, batch.positions].add(by_token)

@@ -48,11 +48,13 @@ def make_aim(config: RunConfig, given: Any) -> Aim:
     """`given` is the objective that was handed to `fit`, if any."""
     options, name = config.objective, config.objective.name
     shipped: dict[str, Objective] = {
-        "next_token": NextToken(),
+        "next_token": NextToken(chunk_len=config.train.chunk_len),
         "dpo": DPO(options.beta),
         "distill": Distill(options.temperature, options.label_weight),
         "match_attention": MatchAttention(),
     }
+    is_next_token = given is None and name == "next_token"
+    require(is_next_token or not config.train.chunk_len, "train.chunk_len needs objective.name=next_token.")
     if given is None and name in shipped:
         is_taught = name in ("distill", "match_attention")
         require(options.teacher or not is_taught, "Distillation needs objective.teacher.")
@@ -83,6 +85,11 @@ def with_teacher(config: RunConfig, aim: Aim, card: Card, teacher: Teacher | Non
     model, name = card.blueprint.abstract, config.objective.name
     can_pair = model.is_causal and not model.is_encoder_decoder
     require(can_pair or not aim.reads_preferences, "Preference pairs need a causal decoder.")
+    require(
+        model.is_recurrent or not config.train.chunk_len,
+        "train.chunk_len needs a model with no attention, whose state has a fixed size. "
+        "With attention, model.remat=true saves memory.",
+    )
     second = None
     if aim.needs_starting_model:
         require(config.model.pretrained, f"{name} compares a model with its start, so it needs model.pretrained.")
