@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxlm.models.layers import Embed
 from jaxlm.models.layers.roles import kind_of
-from jaxlm.ops import quantized
+from jaxlm.ops import few_rows, quantized
 from jaxlm.ops.head import Head
 from jaxlm.util.markers import ADJUSTABLE, COUNT, FRACTION, KERNEL, MAY_CHANGE, Range
 
@@ -185,9 +185,7 @@ class Model(nnx.Module):
             return head.completed(quantized.product(hidden, held, is_table=is_tied), hidden)
         if self.lm_head is not None:
             return head(hidden)
-        # The embedding goes on the left. On the right, a CPU reads it up to four times slower.
-        columns = hidden.T.astype(head.kernel.dtype)
-        products = jnp.matmul(head.kernel.T, columns, preferred_element_type=jnp.float32).T
+        products = few_rows.product(hidden, head.kernel.T, is_table=True)
         return head.completed(products, hidden)
 
     def auxiliary_losses(self, output: Output, token_losses: Array, weights: Array) -> dict[str, Array]:

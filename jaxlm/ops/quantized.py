@@ -11,10 +11,10 @@ import numpy as np
 from jax import Array
 
 from jaxlm.ops import kernels, native
+from jaxlm.ops.few_rows import FEW_ROWS
 
 KINDS = ("int8", "nf4")
 GROUP = 64  # inputs that share a scale in nf4, as in QLoRA
-MOST_UNWIDENED = 16  # rows. More repay widening the kernel.
 _STATIC = {"static": True}
 
 
@@ -69,7 +69,7 @@ class Quantized:
 
 def product(rows: Array, weight: Quantized, *, is_table: bool = False) -> Array:
     """[rows, in] times a kernel [in, out], or times a table [out, in]."""
-    if len(rows) > MOST_UNWIDENED or weight.is_nf4 or kernels.platform() != "cpu":
+    if len(rows) > FEW_ROWS or weight.is_nf4 or kernels.platform() != "cpu":
         whole = weight[...].T if is_table else weight[...]
         return jnp.matmul(rows.astype(weight.dtype), whole, preferred_element_type=rows.dtype)
     sums = _unwidened(is_table, rows.astype(jnp.float32), weight.codes)
@@ -79,8 +79,8 @@ def product(rows: Array, weight: Quantized, *, is_table: bool = False) -> Array:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _unwidened(is_table: bool, rows: Array, codes: Array) -> Array:
     """Decoding is as fast as the weights are read, and XLA would first write them all in float32."""
-    if native.is_available():
-        return native.int8_product(rows, codes, is_table=is_table)
+    if native.is_available("product"):
+        return native.product(rows, codes, is_table=is_table)
     # XLA does multiply int8 by int8. One such row would lose the small channels beside a large
     # one, so a second holds what the first has missed.
     step = jnp.abs(rows).max(1, keepdims=True) / 127 + 1e-30

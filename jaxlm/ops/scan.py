@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxlm.ops import kernels, scan_cpu
+from jaxlm.ops import kernels, native
 from jaxlm.ops.kernels import KernelUnavailable, compose
 
 # Maps a scan's two inputs, element by element, to its coefficients (a, b).
@@ -50,6 +50,7 @@ def mingru_scan(
     g(x) is x + 0.5 for x >= 0 and sigmoid(x) below. Shapes and options are those of `linear_scan`. The backward pass
     recomputes the gates, so only the inputs and h stay in memory.
 
+    On a CPU, "auto" is a kernel in C++, if there is a compiler.
     `impl` may also name a fused kernel of `kernels.TABLE`, or be "pallas" for the one that suits this GPU or TPU.
     """
     return _checked_scan(_mingru_gates, gate_logits, candidate, h0, reset, impl)
@@ -96,7 +97,7 @@ def _unchanged(a: Array, b: Array) -> tuple[Array, Array]:
 
 
 def _mingru_gates(gate_logits: Array, candidate: Array) -> tuple[Array, Array]:
-    positive = scan_cpu.made_positive(candidate)
+    positive = jnp.where(candidate >= 0, candidate + 0.5, jax.nn.sigmoid(candidate))
     # sigmoid(-x) keeps the digits that 1 - sigmoid(x) would cancel.
     return jax.nn.sigmoid(-gate_logits), jax.nn.sigmoid(gate_logits) * positive
 
@@ -174,22 +175,24 @@ def _scan(coefficients: Coefficients, impl: str, x: Array, y: Array, h0: Array, 
 def _scan_forward(
     coefficients: Coefficients, impl: str, x: Array, y: Array, h0: Array, reset: Array | None
 ) -> tuple[Array, tuple]:
-    anywhere = functools.partial(_states, coefficients, impl)
-    h = _by_platform(coefficients, impl, scan_cpu.forward, anywhere, x, y, h0, reset)
+    h = _fastest(coefficients, impl, native.scan_forward, _states, x, y, h0, reset)
     return h.astype(x.dtype), (x, y, h0, reset, h)
 
 
 def _scan_backward(coefficients: Coefficients, impl: str, saved: tuple, h_grad: Array) -> tuple:
     x, y, h0, reset, h = saved
     x, y, h_grad = lax.optimization_barrier((x, y, h_grad))  # or XLA keeps the forward pass's gates after all
-    anywhere = functools.partial(_gradients, coefficients, impl)
-    return *_by_platform(coefficients, impl, scan_cpu.backward, anywhere, x, y, h0, reset, h, h_grad), None
+    return *_fastest(coefficients, impl, native.scan_backward, _gradients, x, y, h0, reset, h, h_grad), None
 
 
-def _by_platform(coefficients: Coefficients, impl: str, on_cpu: Callable, anywhere: Callable, *arrays: Any) -> Any:
-    if impl == "auto" and coefficients is _mingru_gates:
-        return lax.platform_dependent(*arrays, cpu=on_cpu, default=anywhere)
-    return anywhere(*arrays)
+def _fastest(coefficients: Coefficients, impl: str, kernel: Callable, plain: Callable, *arrays: Any) -> Any:
+    """The CPU's compiled kernel where it applies. Decoding's few tokens fuse better without it."""
+    x, _, h0, *_ = arrays
+    plain = functools.partial(plain, coefficients, impl)
+    suits = impl == "auto" and coefficients is _mingru_gates and h0.dtype == jnp.float32
+    if suits and x.shape[1] >= kernels.FEW_TOKENS and native.is_available("scan"):
+        return native.in_place_of(plain, kernel)(*arrays)
+    return plain(*arrays)
 
 
 def _states(coefficients: Coefficients, impl: str, x: Array, y: Array, h0: Array, reset: Array | None) -> Array:

@@ -54,9 +54,9 @@ def test_a_matrix_is_small_and_close(kind, error, size):
 @pytest.mark.parametrize("has_compiler", [False, True])
 def test_a_few_rows_keep_their_small_channels_beside_a_large_one(is_table, has_compiler, monkeypatch):
     if not has_compiler:
-        monkeypatch.setattr(native, "is_available", lambda: False)
+        monkeypatch.setattr(native, "is_available", lambda name: False)
     elif shutil.which("c++"):
-        assert native.is_available()
+        assert native.is_available("product")
     else:
         pytest.skip("needs a C++ compiler")
     rng = np.random.default_rng(0)  # the sizes take several tasks, and leave a rest in every loop

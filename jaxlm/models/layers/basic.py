@@ -14,11 +14,7 @@ from jaxlm import ops
 from jaxlm.models.layers.remat import PROJECTION
 from jaxlm.models.layers.roles import Role, initial_std, normal, weight
 from jaxlm.models.layers.stack import Stacked
-from jaxlm.ops import bfloat16_cpu, kernels, quantized, shards
-
-FEW_ROWS = 16  # as in decoding
-_BANDS = (96, 128, 64)  # rows of a kernel that a CPU's core reads at a time, by preference
-_LEAST_BANDED = 2**18  # numbers. A smaller kernel does not repay waking a second core.
+from jaxlm.ops import bfloat16_cpu, few_rows, kernels, quantized, shards
 
 
 def _recomputed(function: Callable[..., Array]) -> Callable[..., Array]:
@@ -47,7 +43,7 @@ class Adapter(nnx.Module):
 
     def __call__(self, x: Array) -> Array:
         down = self.down[...]
-        if len(x) > FEW_ROWS and kernels.platform() == "cpu":
+        if len(x) > few_rows.FEW_ROWS and kernels.platform() == "cpu":
             # The gradient is then [rank, in], which is two to four times faster than [in, rank].
             low = jnp.einsum("...i,ri->...r", x, lax.optimization_barrier(down.T))
         else:
@@ -87,26 +83,12 @@ def _product(rows: Array, kernel: Array | shards.Shard) -> Array:
         return shards.product(rows, kernel)
     if bfloat16_cpu.applies_to(kernel):
         return bfloat16_cpu.product(rows, kernel)
-    if len(rows) > FEW_ROWS or kernels.platform() != "cpu":
-        return rows @ kernel
-    if len(rows) == 1:
-        return _one_row_product(rows, kernel)
-    # XLA's usual product repacks the kernel, which few rows do not repay. A transposed one doesn't.
-    return jnp.einsum("ir,io->ro", lax.optimization_barrier(rows.T), kernel)
+    return few_rows.product(rows, kernel)
 
 
 @jax.checkpoint  # or the backward pass would keep every kernel at its full width
 def _quantized_product(rows: Array, kernel: Any) -> Array:
     return quantized.product(rows, shards.gathered(kernel))
-
-
-def _one_row_product(row: Array, kernel: Array) -> Array:
-    """In bands, for all cores. XLA would use one, which cannot read memory at its full rate."""
-    band = next((size for size in _BANDS if len(kernel) % size == 0), None)
-    if band is None or kernel.size < _LEAST_BANDED or kernel.dtype != jnp.float32:
-        return row @ kernel
-    pieces = lax.optimization_barrier(row.reshape(-1, 1, band))
-    return (pieces @ kernel.reshape(len(pieces), band, -1)).sum(0)
 
 
 class Embed(nnx.Module):

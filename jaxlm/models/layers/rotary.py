@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlm.models.layers.basic import FEW_ROWS
 from jaxlm.ops import kernels
+from jaxlm.ops.few_rows import FEW_ROWS
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A CPU kernel in C++. It is compiled on first use, where there is a compiler, and then cached."""
+"""CPU kernels in C++. Each is compiled on first use, where there is a compiler, and then cached."""
 
 import ctypes
 import functools
@@ -7,53 +7,97 @@ import platform
 import shlex
 import shutil
 import subprocess
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jaxlm.util.arithmetic import ceil_div, round_up
+from jaxlm.ops import kernels
 
-_SOURCE = Path(__file__).with_name("int8.cc")
-_TARGET = "jaxlm_int8_product"
-_FLAGS = ["-O3", "-std=c++17", "-shared", "-fPIC", "-w"]
-_TASK_BYTES = 2**17  # of the matrix. They stay in a core's cache for all the rows.
-_LEAST_BAND = 64  # lines, so that adding up the tasks' sums costs little
+_FOLDER = Path(__file__).parent
+_TARGETS = {"scan": ("forward", "backward"), "product": ("float32", "int8")}  # by source file
+_FLAGS = ["-O3", "-std=c++17", "-fopenmp-simd", "-fno-trapping-math", "-shared", "-fPIC", "-w"]
+_BAND = 128  # lines of a matrix in a task, so that adding up the tasks' sums costs little
+
+
+def is_available(name: str) -> bool:
+    """Whether the program being traced can call the kernels of that source file."""
+    return kernels.platform() == "cpu" and _load(name)
 
 
 @functools.cache
-def is_available() -> bool:
+def _load(name: str) -> bool:
     from jaxlm.util.cache import cached
     from jaxlm.util.console import log
     from jaxlm.util.files import digest
 
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     if shutil.which(compiler[0]) is None:
-        log.info(f"int8 would decode faster with a C++ compiler, and {compiler[0]} is not installed.")
+        log.info(f"The {name} kernel would be faster with a C++ compiler, and {compiler[0]} is not installed.")
         return False
+    source = _FOLDER / f"{name}.cc"
 
     def compile_into(folder: Path) -> None:
-        log.info("Compiling the int8 kernel, once...")
-        files = ["-I", jax.ffi.include_dir(), str(_SOURCE), "-o", str(folder / "kernel.so")]
+        files = ["-I", jax.ffi.include_dir(), str(source), "-o", str(folder / "kernel.so")]
         subprocess.run([*compiler, *_FLAGS, *files], check=True, capture_output=True)
 
-    key = digest(_SOURCE.read_text(), _FLAGS, jax.__version__, platform.platform())
+    code = source.read_text(), (_FOLDER / "kernel.h").read_text()
+    key = digest(code, compiler, _FLAGS, jax.__version__, platform.platform())
     try:
         library = ctypes.CDLL(str(cached("kernels", key, compile_into) / "kernel.so"))
     except (OSError, subprocess.CalledProcessError) as error:
-        log.info(f"int8 decodes without its kernel, which could not be built: {error}")
+        log.info(f"Going on without the faster {name} kernel, which could not be built: {error}")
         return False
-    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(library[_TARGET]), platform="cpu")
+    for target in (f"jaxlm_{name}_{part}" for part in _TARGETS[name]):
+        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(library[target]), platform="cpu")
     return True
 
 
-def int8_product(rows: Array, codes: Array, *, is_table: bool) -> Array:
-    """float32 [rows, in] times int8 [in, out], or times a table [out, in]."""
-    lines, width = codes.shape
-    band = max(round_up(_TASK_BYTES // width, 8), _LEAST_BAND)
-    shape = (len(rows), lines) if is_table else (ceil_div(lines, band), len(rows), width)
-    call = jax.ffi.ffi_call(_TARGET, jax.ShapeDtypeStruct(shape, jnp.float32), vmap_method="sequential")
-    sums = call(rows, codes, band=np.int64(band))
-    return sums if is_table else sum(sums[1:], sums[0])
+def in_place_of(plain: Callable, kernel: Callable) -> Callable:
+    """`kernel`, but `plain` for its derivative, and for arrays that turn out to be on another device."""
+
+    @jax.custom_jvp
+    def function(*arrays: Any) -> Any:
+        return lax.platform_dependent(*arrays, cpu=kernel, default=plain)
+
+    function.defjvp(functools.partial(jax.jvp, plain))
+    return function
+
+
+def _call(target: str, shapes: list[tuple[int, ...]], *arrays: Array) -> list[Array]:
+    results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+    return list(jax.ffi.ffi_call(f"jaxlm_{target}", results, vmap_method="sequential")(*arrays))
+
+
+def product(rows: Array, matrix: Array, *, is_table: bool) -> Array:
+    """float32 [rows, in] times a float32 or int8 [in, out], or times a table [out, in]."""
+    lines, width = matrix.shape
+    if is_table:
+        return _call(f"product_{matrix.dtype}", [(len(rows), lines)], rows, matrix)[0]
+    bands = max(lines // _BAND, 2)
+    (sums,) = _call(f"product_{matrix.dtype}", [(bands, len(rows), width)], rows, matrix)
+    return sum(sums[1:], sums[0])
+
+
+def scan_forward(gate_logits: Array, candidate: Array, h0: Array, reset: Array | None) -> Array:
+    """minGRU's h, in float32."""
+    arrays = _scan_arguments(gate_logits, candidate, h0, reset)
+    return _call("scan_forward", [candidate.shape], *arrays)[0]
+
+
+def scan_backward(
+    gate_logits: Array, candidate: Array, h0: Array, reset: Array | None, h: Array, h_grad: Array
+) -> tuple[Array, Array, Array]:
+    """The gradients of the first three."""
+    arrays = *_scan_arguments(gate_logits, candidate, h0, reset), h, h_grad.astype(jnp.float32)
+    logits_grad, candidate_grad, h0_grad = _call("scan_backward", [h.shape, h.shape, h0.shape], *arrays)
+    return logits_grad.astype(gate_logits.dtype), candidate_grad.astype(candidate.dtype), h0_grad
+
+
+def _scan_arguments(gate_logits: Array, candidate: Array, h0: Array, reset: Array | None) -> tuple[Array, ...]:
+    if reset is None:
+        reset = jnp.zeros(candidate.shape[:2], bool)
+    return gate_logits.astype(jnp.float32), candidate.astype(jnp.float32), h0, reset
