@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlm.data.options import REJECTED
+from jaxlm.data.options import END
 from jaxlm.data.text.encoding import IGNORED, Example
 from jaxlm.util.arithmetic import round_up
 
@@ -42,13 +42,22 @@ class Piece(NamedTuple):
         return len(self.inputs), 0 if self.source is None else len(self.source)
 
     @property
-    def sides(self) -> list["Piece"]:
-        """The chosen and the rejected side of a preference pair. Anything else is one piece."""
-        (places,) = np.nonzero(self.targets == REJECTED)
-        if not len(places):
-            return [self]
-        parts = slice(places[0]), slice(places[0] + 1, None)
-        return [Piece(self.inputs[part], self.targets[part]) for part in parts]
+    def next_position(self) -> int:
+        """That of the token that follows it."""
+        (ends,) = np.nonzero(self.targets == END)
+        return len(self.inputs) + (-1 - int(ends[-1]) if len(ends) else self.first_position)
+
+    @property
+    def segments(self) -> list["Piece"]:
+        """The parts that must not see each other: a preference's sides, or a shard's documents."""
+        parts, start, position = [], 0, self.first_position
+        for mark in (self.targets < IGNORED).nonzero()[0].tolist():
+            stop = mark + 1 if self.targets[mark] == END else mark  # REJECTED takes no slot
+            parts.append(Piece(self.inputs[start:stop], self.targets[start:stop], None, position))
+            start, position = mark + 1, 0
+        if start < len(self.inputs):
+            parts.append(Piece(self.inputs[start:], self.targets[start:], self.source, position))
+        return parts
 
 
 Row = list[Piece]
@@ -87,24 +96,23 @@ def collate(rows: Sequence[Row], leading: tuple[int, ...], shape: Shape) -> Batc
     decoder = np.zeros((4, count, shape.length), np.int32)  # ids, segments, positions, labels
     source = np.zeros((3, count, shape.source_length), np.int32)  # the first three of those
     decoder[3] = IGNORED
+    steps = np.arange(max(shape.length, shape.source_length), dtype=np.int32)
     for i, row in enumerate(rows):
         at = source_at = 0
-        pieces = [side for whole in row for side in whole.sides]
+        pieces = [part for whole in row for part in whole.segments]
         for segment, piece in enumerate(pieces, 1):
             length, source_length = piece.size
-            _lay(decoder[:, i, at : at + length], piece.inputs, segment, piece.first_position)
-            decoder[3, i, at : at + length] = piece.targets
+            slots = decoder[:, i, at : at + length]
+            slots[0], slots[1], slots[3] = piece.inputs, segment, piece.targets
+            np.add(steps[:length], piece.first_position, out=slots[2])
             if piece.source is not None:
-                _lay(source[:, i, source_at : source_at + source_length], piece.source, segment, 0)
+                slots = source[:, i, source_at : source_at + source_length]
+                slots[0], slots[1], slots[2] = piece.source, segment, steps[:source_length]
             at, source_at = at + length, source_at + source_length
     inputs, segments, positions, labels = decoder.reshape(4, *leading, -1)
     sources = tuple(source.reshape(3, *leading, -1)) if shape.source_length else None
-    weights = (labels != IGNORED).astype(np.float32)
+    weights = (labels >= 0).astype(np.float32)
     return Batch(inputs, np.maximum(labels, 0), weights, segments, positions, sources)
-
-
-def _lay(slots: np.ndarray, ids: np.ndarray, segment: int, first_position: int) -> None:
-    slots[0], slots[1], slots[2] = ids, segment, first_position + np.arange(len(ids))
 
 
 def first_fit(sizes: Iterable[tuple[int, int]], shape: Shape) -> Iterator[list[int]]:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from jaxlm.data.batch import Batch, Piece, Row, Shape, collate
+from jaxlm.data.options import IGNORED
 from jaxlm.data.packing import MAX_POSITION, Cuts
 from jaxlm.data.prefetch import Prefetcher
 from jaxlm.data.read.streams import Position
@@ -97,12 +98,12 @@ class _Drawing:
         room = shape.length
         while room and not (row and batching == "padded"):
             piece = self._rests[lane] or self._draw()
-            is_pair = piece.source is not None or (piece.targets < 0).any()
+            is_pair = piece.source is not None or (piece.targets == IGNORED).any()
             if is_pair and row and not carries_state and not shape.holds([*row, piece]):
                 self._rests[lane] = piece  # a pair is not split
                 break
             row.append(piece._replace(inputs=piece.inputs[:room], targets=piece.targets[:room]))
-            position = min(piece.first_position + room, MAX_POSITION) if carries_state else 0
+            position = min(row[-1].next_position, MAX_POSITION) if carries_state else 0
             rest = Piece(piece.inputs[room:], piece.targets[room:], None, position)
             self._rests[lane] = rest if len(rest.inputs) else None
             room -= len(row[-1].inputs)
@@ -128,9 +129,9 @@ class _Drawing:
         return piece
 
     def _cut(self, corpus: Corpus) -> Cuts:
-        """A continuous text counts as documents of one row each."""
+        """A continuous text, or a token shard, counts as documents of one row each."""
         length = self._mixture.shape.length
-        if corpus.is_continuous:
+        if corpus.is_continuous or corpus.is_of_shards:
             return Cuts(corpus, length)
         return Cuts(corpus, round_up(self._longest_piece or int(corpus.lengths.max()), length))
 

@@ -10,6 +10,7 @@ from jaxlm.util.markers import COUNT, FRACTION, MAY_CHANGE, NOT_NEGATIVE, POSITI
 
 IGNORED = -100  # the label of a position without loss
 REJECTED = -101  # in a preference pair, the label of the rejected side's first token
+END = -102  # in a row cut from a token shard, the label of the position that reads an EOS
 
 
 def check_encoding(name: str) -> None:
@@ -66,7 +67,11 @@ class DataConfig:
     validation: Annotated[
         str, "Another source. By default, train's own split or a part held out of it.", MAY_CHANGE
     ] = ""
-    validation_fraction: Annotated[float, "The part to hold out. 0 trains without validation.", FRACTION] = 0.1
+    validation_fraction: Annotated[
+        float | None,
+        "The part to hold out. None means 0.1, up to max_validation_tokens. 0 trains without validation.",
+        FRACTION,
+    ] = None
     split_seed: Annotated[int | None, "Decides which rows are held out. None means seed, or 0 for a task.", SEED] = None
     mixture: Annotated[tuple[Ingredient, ...], "Weighted sources, in place of data.train."] = ()
     subset: Annotated[str, "The configuration of a Hub data set."] = ""
@@ -75,6 +80,10 @@ class DataConfig:
     validation_split: Annotated[str, "The split to validate on. By default validation."] = ""
     validate_on_test: Annotated[bool, "Let a test split stand in for a validation split."] = False
     encoding: Annotated[str, "Of text files, such as cp1251. By default it is detected.", MAY_CHANGE] = ""
+    token_dtype: Annotated[
+        Literal["auto", "uint8", "uint16", "uint32", "int32", "int64"],
+        "Of a .bin file with no header. auto is the smaller of uint16 and uint32 that holds the vocabulary.",
+    ] = "auto"
     text_column: Annotated[str, "The column of plain text."] = "text"
     input_column: Annotated[str, "The column of prompts, or of an encoder-decoder's sources."] = ""
     target_column: Annotated[str, "The column of completions, or of an encoder-decoder's targets."] = ""
@@ -91,8 +100,14 @@ class DataConfig:
     min_tokens: Annotated[int, "Drop documents shorter than this.", NOT_NEGATIVE] = 0
     max_rows: Annotated[int, "Read only the first rows of data.train. 0 means all.", NOT_NEGATIVE] = 0
     max_validation_rows: Annotated[
-        int, "The most documents to validate on. 0 means all (of streams, 1,000).", NOT_NEGATIVE
+        int, "The most documents to validate on. 0 sets no limit (but of streams, 1,000).", NOT_NEGATIVE
     ] = 0
+    max_validation_tokens: Annotated[
+        int | None,
+        "The most tokens to validate on, at 4 characters of text to a token. 0 sets no limit. "
+        "None means 1,000,000, unless another key sets the size.",
+        NOT_NEGATIVE,
+    ] = None
     shuffle: Annotated[bool, "Shuffle the documents anew for each epoch."] = True
     shuffle_window: Annotated[int, "Documents of a stream that are shuffled together.", COUNT] = 1000
     shuffle_shards: Annotated[

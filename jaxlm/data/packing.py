@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,34 @@ def _random(*seeds: int) -> np.random.RandomState:
     return np.random.RandomState(seeds)  # unlike Generator, it is the same in every NumPy
 
 
+class Shuffle:
+    """A permutation of `range(count)` whose entries are computed one at a time, and never stored.
+
+    Multiplying by an odd number, adding, and a shifted XOR each permute the numbers of so many
+    bits. Doing that again until the result is below `count` permutes those (cycle walking).
+    """
+
+    def __init__(self, count: int, random: np.random.RandomState) -> None:
+        self._count = count
+        self._bits = max(count.bit_length(), 8)  # fewer bits would mix badly
+        self._keys = random.randint(2**62, size=(4, 2), dtype=np.int64).tolist()
+
+    def __getitem__(self, i: int) -> int:
+        i, mask, shift = range(self._count)[i], 2**self._bits - 1, self._bits // 2
+        while True:
+            for factor, term in self._keys:
+                i = (i * (factor | 1) + term) & mask
+                i ^= i >> shift
+            if i < self._count:
+                return i
+
+
+def _permutation(corpus: Corpus, count: int, *seeds: int) -> Any:
+    """Shards may have too many rows to list. Other data keeps the order that stored runs have."""
+    random = _random(*seeds)
+    return Shuffle(count, random) if corpus.is_of_shards else random.permutation(count)
+
+
 class Tape:
     """A corpus's examples end to end, in some order."""
 
@@ -28,16 +57,16 @@ class Tape:
     def span(self, start: int, stop: int, carried_from: int | None = None) -> Row:
         """The pieces in a stretch. Positions count from `carried_from`, where the row began."""
         row = []
-        i = int(np.searchsorted(self._ends, start, "right"))
-        stop = min(stop, self._ends[-1])
+        i = int(self._ends.searchsorted(start, "right"))
+        stop = min(stop, int(self._ends[-1]))
         while start < stop:
-            index = self._order[i]
-            origin = self._ends[i] - self._corpus.lengths[index]
+            index, end = int(self._order[i]), int(self._ends[i])
+            origin = end - int(self._corpus.lengths[index])
             position = 0
             if carried_from is not None:
                 position = min(start - max(origin, carried_from), MAX_POSITION)
-            row.append(Piece.of(self._corpus[index], start - origin, stop - origin, position))
-            start, i = self._ends[i], i + 1
+            row.append(self._corpus.piece(index, start - origin, stop - origin, position))
+            start, i = end, i + 1
         return row
 
 
@@ -54,7 +83,7 @@ class Cuts:
     def __getitem__(self, i: int) -> Piece:
         index = int(np.searchsorted(self._ends, i, "right"))
         start = (i - (self._ends[index - 1] if index else 0)) * self._length
-        return Piece.of(self._corpus[index], start, start + self._length)
+        return self._corpus.piece(index, start, start + self._length)
 
 
 def _fitted(shape: Shape, corpus: Corpus) -> Shape:
@@ -95,19 +124,20 @@ class Layout:
         return collate(self.rows(*divmod(step, self.steps_per_epoch)), self.leading, self.shape)
 
     def rows(self, epoch: int, step: int) -> list[Row]:
-        chosen = self._row_order(epoch)[step * self.rows_per_step :][: self.rows_per_step]
-        return [self.row(epoch, int(i)) for i in chosen]
+        places = range(self.rows_per_epoch)[step * self.rows_per_step :][: self.rows_per_step]
+        order = self._row_order(epoch)
+        return [self.row(epoch, int(order[place])) for place in places]
 
     def row(self, epoch: int, i: int) -> Row:
         raise NotImplementedError
 
     def _make_tape(self, epoch: int) -> Tape:
-        return Tape(self.corpus, self._order(len(self.corpus), epoch))
+        return Tape(self.corpus, np.fromiter(self._order(len(self.corpus), epoch), np.int64))
 
-    def _order(self, count: int, epoch: int, purpose: int = 0) -> np.ndarray:
+    def _order(self, count: int, epoch: int, purpose: int = 0) -> Any:
         if not self.shuffle:
-            return np.arange(count)
-        return _random(self.seed, epoch, purpose).permutation(count)
+            return range(count)
+        return _permutation(self.corpus, count, self.seed, epoch, purpose)
 
 
 class Windows(Layout):
@@ -169,7 +199,7 @@ class PackedPairs(Layout):
     """Whole examples, several to a row. They are packed once, and each epoch shuffles rows."""
 
     @functools.cached_property
-    def _plan(self) -> tuple[Cuts, np.ndarray, list[list[int]]]:
+    def _plan(self) -> tuple[Cuts, Any, list[list[int]]]:
         cuts = Cuts(self.corpus, self.shape.length)
         order = self._order(len(cuts), 0)
         return cuts, order, list(first_fit((cuts[i].size for i in order), self.shape))
@@ -187,7 +217,7 @@ def evaluation_batches(corpus: Corpus, shape: Shape, size: int, *, pack: bool, m
     """Every target once, or a fixed subset of `most` batches."""
     cuts = Cuts(corpus, shape.length)
     shape = _fitted(shape, corpus)
-    order = _random(0).permutation(len(cuts)) if most else np.arange(len(cuts))
+    order = _permutation(corpus, len(cuts), 0) if most else range(len(cuts))
     sizes = (cuts[i].size for i in order)
     plan = first_fit(sizes, shape) if pack else ([i] for i in range(len(cuts)))
     rows = ([cuts[order[i]] for i in row] for row in plan)

@@ -10,10 +10,11 @@ from jaxlm.data.mixture import Mixture
 from jaxlm.data.prefetch import Prefetcher
 from jaxlm.data.read.documents import Documents
 from jaxlm.data.splits import DataSplits, Part
-from jaxlm.data.text.corpus import Corpus
+from jaxlm.data.text.corpus import Corpus, ShardCorpus
 from jaxlm.data.text.encoding import Encoder, Limits
 from jaxlm.data.text.streamed import Stream
 from jaxlm.data.text.tokenizer import Tokenizer
+from jaxlm.data.validation import fraction_of
 from jaxlm.errors import require
 from jaxlm.util.console import log
 from jaxlm.util.files import digest
@@ -65,6 +66,8 @@ class TrainingData:
     def has_single_documents(self) -> bool:
         """Whether every training row is one piece of one document, and then only padding."""
         if self.splits.has_sides:
+            return False
+        if any(corpus.may_hold_ends for corpus in self.train.values()):
             return False
         is_one_text = not self.splits.config.mixture and self.train[""].is_continuous
         return self.batching == "padded" or is_one_text
@@ -127,7 +130,11 @@ class TrainingData:
         return lines + self.splits.notices.remarks
 
     def _training_corpus(self, documents: Documents) -> Corpus:
-        corpus = Corpus.of(documents, self.tokenizer, self.limits)
+        corpus: Corpus
+        if documents.shards is None:
+            corpus = Corpus.of(documents, self.tokenizer, self.limits)
+        else:
+            corpus = ShardCorpus(documents, self.tokenizer, self.limits, by_document=False)
         length = self.limits.length
         require(
             not corpus.is_continuous or corpus.lengths[0] >= length,
@@ -152,7 +159,7 @@ class TrainingData:
         for label in (x.label for x in parts if x.train and x.validation and not x.validation_split):
             held = self.validation[label].lengths.sum()
             share = held / (held + self.train[label].lengths.sum())
-            if share > config.validation_fraction + 0.25:
+            if share > fraction_of(config) + 0.25:
                 log.warning(
                     f"Whole documents are held out of {self.train[label].name}, and they are "
                     f"{share:.0%} of the tokens. Set data.validation, or join the files into one."
@@ -179,6 +186,15 @@ class TrainingData:
             chosen = "windows"
         else:
             chosen = "padded" if has_pairs and not self.has_chats else "packed"
+        for corpus in (x for x in corpora if x.may_hold_ends and not x.is_continuous):
+            if chosen == "padded" and asked == "auto" and self.can_pack:  # for a mixture's pairs
+                chosen = "packed"
+            cause = "data.batching=padded" if self.can_pack else "a model that reads ahead in its row"
+            require(
+                chosen != "padded",
+                f"{corpus.name} holds token shards, whose documents share rows. "
+                f"That rules out {cause}. `jaxlm prepare` can part them.",
+            )
         if asked not in ("auto", chosen):
             outcome = f"so rows are {chosen}"
             log.info(f"data.batching={asked} does not suit this run, {outcome}.")

@@ -40,7 +40,9 @@ def save_prepared(data: TrainingData, folder: Path) -> None:
 
 
 def _splits(data: TrainingData) -> dict[str, Corpus]:
-    splits = {"train": data.train[""]}
+    splits, train = {"train": data.train[""]}, data.splits.parts[0].train
+    if train and train.shards:  # training reads them by file, and here a row is a document
+        splits["train"] = Corpus.of(train, data.tokenizer, data.limits)
     if data.validation:
         splits["validation"] = data.validation[""]
     for name, documents in data.splits.parts[0].others.items():

@@ -5,13 +5,12 @@ import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 
-import numpy as np
-
 from jaxlm.data.options import DataConfig, Ingredient, TokenizerConfig
-from jaxlm.data.read import folders, sources, streams, tasks
+from jaxlm.data.read import folders, shards, sources, streams, tasks
 from jaxlm.data.read.documents import Columns, Document, Documents
 from jaxlm.data.text import vocabulary
 from jaxlm.data.text.tokenizer import EOS, Tokenizer, number_tokenizer
+from jaxlm.data.validation import HoldOut, bounded, fraction_of
 from jaxlm.errors import require
 from jaxlm.util import notices
 from jaxlm.util.console import log
@@ -66,7 +65,7 @@ class DataSplits:
         self.revisions = dict(revisions or {})
         self._pairs_only = pairs_only
         self.has_sides = has_sides
-        self._held_out = bool(config.validation_fraction) and not config.validation
+        self._held_out = bool(fraction_of(config)) and not config.validation
         self._split_seed = seed if config.split_seed is None else config.split_seed
         self.notices = notices.Notices()
         with self.notices:
@@ -95,18 +94,38 @@ class DataSplits:
         self._withheld = list(self.validation.values())  # what no source may train on
         if self._other:
             self._validate_on(self._other)
+        self._check_shard_keys()
         if config.mixture:  # one source's validation document may also stand in another source
             for part in self.parts:
                 part.train = part.train and self._without_held(part.train)
 
     def _validate_on(self, source: sources.Source) -> None:
         columns, cap = Columns.of(self.config, self._pairs_only, self.has_sides), self.config.max_validation_rows
-        self.validation = {"": Documents.of(source, columns, cap, _CAP)}
+        self.validation = {"": bounded(Documents.of(source, columns, cap, _CAP), self.config)}
         streamed = (streams.local_files(part.config) for part in self.parts if not part.train)
         files = {path.resolve() for path in itertools.chain(*streamed)}
         # A stream reads a validation file in its folder, and must skip all of its rows.
         is_streamed = any(path.resolve() in files for path in source.files)
         self._withheld = [Documents.of(source, columns) if is_streamed else self.validation[""]]
+
+    def _check_shard_keys(self) -> None:
+        """A key for text is an error, unless another source of the run can use it."""
+        used = [(part.train, part.config) for part in self.parts]
+        used += [(x, self.config) for x in self.validation.values() if self._other]
+        has_text = not all(documents and documents.shards for documents, _ in used)
+        for documents, config in used:
+            if not (documents and documents.shards):
+                continue
+            holds = f"{documents.name} holds token shards"
+            if keys := ", ".join(shards.keys_for_text(config)):
+                require(has_text, f"{holds}, which these keys of data cannot apply to: {keys}.")
+                notices.warn(f"{holds}, which these keys of data do not apply to: {keys}.")
+        for part in (x for x in self.parts if x.train and x.train.shards):
+            problem = f"{part.config.train} holds token shards, whose documents are never counted."
+            require(not part.config.max_rows, f"{problem} Replace max_rows with train.steps.")
+            is_cut = part.validation and not part.validation_split
+            cure = f"Replace {_CAP} with data.max_validation_tokens."
+            require(not (is_cut and part.config.max_validation_rows), f"{problem} {cure}")
 
     def is_held(self, document: Document) -> bool:
         return not document.is_empty and document.fingerprint(self._split_seed) in self._held
@@ -126,7 +145,7 @@ class DataSplits:
     def grown(self, tokenizer: Tokenizer) -> Tokenizer:
         """With ids for any characters of the data that a `char` or `bpe` tokenizer lacks."""
         every = itertools.chain(self._training_texts(), self._other_texts())
-        texts = (x for x in every if not (x.vocabulary or x.generated))
+        texts = (x for x in every if not (x.vocabulary or x.generated or x.shards))
         with self.notices:
             return vocabulary.grown(tokenizer, texts, self.config.prefix)
 
@@ -137,14 +156,15 @@ class DataSplits:
         if tokenizer.eos_id is not None or any(x.vocabulary or x.generated for x in every):
             return tokenizer  # ready-made ids are left alone
         with self.notices:
-            if all(documents and documents.is_continuous() for documents in trains):
+            if all(x and (x.shards or x.is_continuous()) for x in trains):
                 return tokenizer
         log.info(f"The tokenizer has no EOS token to end documents with, so {EOS} is added.")
         return tokenizer.with_special_tokens([EOS])
 
     @functools.cached_property
     def _held(self) -> frozenset[int]:
-        documents = (document for source in self._withheld for document in source.read())
+        texts = (source for source in self._withheld if not source.shards)
+        documents = (document for source in texts for document in source.read())
         return frozenset(document.fingerprint(self._split_seed) for document in documents)
 
     def _without_held(self, documents: Documents) -> Documents:
@@ -182,7 +202,9 @@ class DataSplits:
     def _streamed_part(self, label: str, share: float, config: DataConfig) -> Part:
         spec = config.train
         require(not tasks.is_task(spec), f"{spec} is generated as it is read. Turn streaming off.")
-        folders.file_splits(spec)  # to say what a folder's stream leaves out
+        files = folders.file_splits(spec)  # this also says what a folder's stream leaves out
+        has_shards = any(map(shards.is_shard, itertools.chain(*files.values())))
+        require(not has_shards, f"{spec} holds token shards, which are read in place. Turn streaming off.")
         if config.max_rows:
             notices.remark(f"Left out of {spec} by max_rows={config.max_rows}: any later rows")
         start = streams.start_of(config, self.revisions.get(spec))
@@ -195,11 +217,12 @@ class DataSplits:
             part.validation_split = config.validation_split
             own = dataclasses.replace(config, split=config.validation_split, max_rows=0)
             rows = config.max_validation_rows
-            part.validation = self._sample(dataclasses.replace(part, config=own), rows)
+            sample = self._sample(dataclasses.replace(part, config=own), rows)
+            part.validation = bounded(sample, config, share)
         elif self._held_out:  # drawn from the stream's start, by the same rule as from a file
-            needed = round(config.max_validation_rows / config.validation_fraction)
+            needed = round(config.max_validation_rows / fraction_of(config))
             first = self._sample(part, max(min(needed, STREAM_SAMPLE_ROWS), 2))
-            part.validation = _HoldOut(first, config, self._split_seed).validation
+            part.validation = HoldOut(first, config, self._split_seed, share).validation
         return part
 
     def _part(
@@ -226,10 +249,11 @@ class DataSplits:
             own = sources.validation_split(others, spec, config.validate_on_test)
         if own:
             validation = Documents.of(splits[own], columns, config.max_validation_rows, _CAP)
+            validation = bounded(validation, config, share)
         elif self._held_out:
             problem = f"{spec} has fresh validation rows of its own. Unset data.split."
             require(train.generated is None, problem)
-            split = _HoldOut(train, config, self._split_seed)
+            split = HoldOut(train, config, self._split_seed, share)
             train, validation = split.train, split.validation
 
         idle = ", ".join(name for name in others if name != own)
@@ -248,6 +272,7 @@ class DataSplits:
             config.subset,
             self._other.files if self._other else (),
             encoding=config.encoding,
+            token_dtype=config.token_dtype,
             subset_key="its subset in data.mixture" if self.config.mixture else "data.subset",
             seed=self.seed,
             split_seed=config.split_seed,
@@ -263,6 +288,7 @@ def _other_source(config: DataConfig) -> tuple[str, sources.Source | None]:
         spec,
         config.validation_subset or config.subset,
         encoding=config.encoding,
+        token_dtype=config.token_dtype,
         subset_key="data.validation_subset",
         subset_is_optional=not config.validation_subset,
         split_seed=config.split_seed,
@@ -273,51 +299,3 @@ def _other_source(config: DataConfig) -> tuple[str, sources.Source | None]:
     cure = f"Set {key} to one of: {', '.join(splits)}."
     require(name != "test" or is_asked, f"{spec} has no validation split. {cure}")
     return "" if list(splits) == ["train"] else name, source
-
-
-class _HoldOut:
-    """A seeded choice of validation documents. Of a continuous text, it is the end."""
-
-    def __init__(self, documents: Documents, config: DataConfig, seed: int) -> None:
-        self._documents = documents
-        self._fraction = config.validation_fraction
-        self._most = config.max_validation_rows
-        self._seed = seed
-        detail = [self._fraction, self._most, seed]
-        self.train = documents.part(documents.name, ["train", *detail], lambda: self._read(False))
-        name = f"the validation part of {documents.name}"
-        self.validation = documents.part(name, detail, lambda: self._read(True))
-
-    def _read(self, held: bool) -> Iterator[Document]:
-        if not self._documents.is_continuous():
-            last = self._last_held_fingerprint
-            for document in self._documents.read():
-                if (not document.is_empty and document.fingerprint(self._seed) <= last) == held:
-                    yield document
-            return
-        before_cut = self._cut
-        for block in self._documents.read():
-            cut = max(before_cut, 0)
-            before_cut -= len(block.text)
-            if text := block.text[cut:] if held else block.text[:cut]:
-                yield block._replace(text=text)
-
-    @functools.cached_property
-    def _cut(self) -> int:
-        return int((1 - self._fraction) * sum(len(block.text) for block in self._documents.read()))
-
-    @functools.cached_property
-    def _last_held_fingerprint(self) -> int:
-        """The documents with the smallest fingerprints are held out, wherever they stand."""
-        name = self._documents.name
-        every = (x.fingerprint(self._seed) for x in self._documents.read() if not x.is_empty)
-        distinct = np.unique(np.fromiter(every, np.uint64))
-        require(len(distinct), f"{name} is empty: it holds no text.")
-        require(
-            len(distinct) > 1,
-            f"{name} has only one distinct document, so none can be held out. "
-            "Set data.validation, or data.validation_fraction=0.",
-        )
-        wanted = max(round(self._fraction * len(distinct)), 1)
-        count = min(wanted, len(distinct) - 1, self._most or wanted)
-        return int(distinct[count - 1])

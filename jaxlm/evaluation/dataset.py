@@ -9,7 +9,7 @@ import numpy as np
 from jaxlm.data.batch import Shape
 from jaxlm.data.options import DataConfig
 from jaxlm.data.packing import evaluation_batches
-from jaxlm.data.read import sources
+from jaxlm.data.read import shards, sources
 from jaxlm.data.read.documents import Columns, Document, Documents
 from jaxlm.data.read.folders import canonical_split
 from jaxlm.data.text import chat_format
@@ -71,6 +71,8 @@ def evaluate_source(
     limits = card.limits(config.seq_len, config.target_len, skip_unseen=True)
     with notices.Notices() as heard:
         documents = _documents(card, config, columns, run, splits)
+        if documents.shards and (keys := ", ".join(shards.keys_for_text(config))):
+            raise UserError(f"{documents.name} holds token shards, which these cannot apply to: {keys}.")
         if template_options:
             documents = _with_options(documents, template_options)
         corpus = Corpus.of(documents, card.tokenizer, limits)
@@ -157,8 +159,12 @@ def _documents(
     given: Splits | None,
 ) -> Documents:
     spec, split = config.train, config.split
-    seeds: dict[str, Any] = {"seed": run.seed, "split_seed": run.config.split_seed} if run else {}
-    splits = given or sources.open_splits(spec, config.subset, encoding=config.encoding, subset_key="--subset", **seeds)
+    options: dict[str, Any] = {"encoding": config.encoding, "token_dtype": config.token_dtype}
+    if run:
+        options |= {"seed": run.seed, "split_seed": run.config.split_seed}
+        if config.token_dtype == "auto":
+            options["token_dtype"] = run.config.token_dtype
+    splits = given or sources.open_splits(spec, config.subset, subset_key="--subset", **options)
     if split and canonical_split(split) == "validation" and not {split, "validation"} & splits.keys():
         if run is None:
             raise UserError(

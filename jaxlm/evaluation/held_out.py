@@ -50,6 +50,8 @@ class RunData:
 
 
 def _first_rows(documents: Documents, most: int) -> Documents:
+    if documents.shards:
+        return dataclasses.replace(documents, shards=dataclasses.replace(documents.shards, max_documents=most))
     refusal = f"{documents.name} is one continuous text, which max_rows cannot cut."
     require(not documents.is_continuous(), refusal)
     name = f"the first {most:,} rows of {documents.name}"

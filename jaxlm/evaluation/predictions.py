@@ -111,8 +111,10 @@ def _has_length(options: Mapping[str, Any]) -> bool:
 
 def top_tokens(card: Card, params: Params, documents: Documents, corpus: Corpus, limits: Limits) -> list[Line]:
     """The likeliest token at each target, given the true ones before it. A line for each piece."""
-    rows: Iterable[tuple[Document, list[Example]]] = [(Document(corpus.name), [corpus[0]])]
-    if not corpus.is_continuous:
+    rows: Iterable[tuple[Document, list[Example]]]
+    if corpus.is_continuous or corpus.is_of_shards:
+        rows = ((Document(corpus.name, number=i + 1), [corpus[i]]) for i in range(len(corpus)))
+    else:
         encoder = Encoder(card.tokenizer, limits)
         rows = ((document, encoder.examples([document])[0]) for document in documents.read())
     owned: list[tuple[Document, Piece | None]] = []

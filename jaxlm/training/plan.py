@@ -139,12 +139,15 @@ def make_plan(
     card = make_card.with_adapters(config, card, rows, adapts_stock)
     platform = jax.default_backend() if mesh is None else mesh.platform
     card = make_card.with_frozen(config, with_teacher(config, aim, card, teacher), platform, is_dry_run)
+    steps = _plan_steps(config, data)
+    config = config.with_intervals(steps)
+    values |= {key: x for key, x in _as_stored(config.to_json()).items() if key.startswith("train.")}
     record = RunRecord(
         run_id=secrets.token_hex(8),
         recipe=recipe,
         config=values,
         model=ModelRecord.of(card),
-        total_steps=_plan_steps(config, data),
+        total_steps=steps,
         parameters=card.blueprint.size,
         fingerprints=data.fingerprints,
         revisions=splits.revisions,

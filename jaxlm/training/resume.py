@@ -10,9 +10,9 @@ from jaxlm.data.text.chat_format import with_template_file
 from jaxlm.data.text.tokenizer import Tokenizer
 from jaxlm.errors import UserError, require
 from jaxlm.models import FAMILIES
-from jaxlm.store.migrate.records import KEPT_AS_BEGUN
+from jaxlm.store.migrate.records import KEPT_AS_BEGUN, KEPT_IF_NONE
 from jaxlm.store.open_model import find_reference
-from jaxlm.store.record import RunRecord
+from jaxlm.store.record import RunRecord, by_dotted_key
 from jaxlm.store.workdir import Workdir
 from jaxlm.training.hooks import optimizer_change
 from jaxlm.training.options import RunConfig
@@ -48,14 +48,19 @@ class EarlierRun:
 
     def as_begun(self, config: RunConfig) -> RunConfig:
         """Where a default has changed since, the run keeps the value that it began with."""
-        for key in KEPT_AS_BEGUN:
+        asked = by_dotted_key(config.to_json())
+        left_open = [key for key in KEPT_IF_NONE if asked[key] is None]
+        if config.train.eval_unit != self.record.config.get("train.eval_unit", "steps"):
+            left_open = [key for key in left_open if key != "train.eval_every"]
+        for key in (*KEPT_AS_BEGUN, *left_open):
             section, _, name = key.partition(".")
             options, value = getattr(config, section), self.record.config[key]
             if getattr(options, name) != value:
                 log.info(f"The run keeps {key}={value}, as it began.")
                 options = dataclasses.replace(options, **{name: value})
                 config = dataclasses.replace(config, **{section: options})
-        return config
+        still_open = tuple(x for x in config.open_intervals if f"train.{x}" not in left_open)
+        return dataclasses.replace(config, open_intervals=still_open)
 
     def require_same_keys(self, config: RunConfig, values: dict[str, Any], only: str = "") -> None:
         """Compares `values` with the record's, for the dotted keys that begin with `only`."""

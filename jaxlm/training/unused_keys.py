@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from jaxlm.data.pipeline import TrainingData
+from jaxlm.data.text.corpus import ShardCorpus
 from jaxlm.models import FAMILIES
 from jaxlm.training.options import OptimConfig, RunConfig
 from jaxlm.util import schema
@@ -36,17 +37,23 @@ def _unread(config: RunConfig, card: Card, data: TrainingData) -> dict[str, list
     trains_bpe = not config.model.pretrained and config.tokenizer.name in ("bpe", "byte_bpe")
     distils = config.objective.name == "distill"
     teacher_decides = config.objective.teacher and not config.model.pretrained
+    corpora = [*data.train.values(), *data.validation.values()]
+    has_raw_shards = any(isinstance(x, ShardCorpus) and x.has_raw_files for x in corpora)
+    has_only_shards = all(part.train and part.train.shards for part in parts)
     rules = [
         (config.data.mixture, "since each source of data.mixture has its own", "data.subset data.split data.max_rows"),
         (config.data.validation, "beside data.validation", "data.validation_fraction"),
         (not config.data.validation, "without data.validation", "data.validation_subset"),
         (is_continuous, "on a continuous text", "data.truncate data.min_tokens"),
-        (all(part.train for part in parts), "without a stream", "data.shuffle_window data.retries"),
+        (not has_raw_shards, "without a .bin file that has no header", "data.token_dtype"),
+        (has_only_shards, "by token shards, whose end is held out", "data.split_seed"),
+        (all(part.train for part in parts), "without a stream", "data.shuffle_window data.shuffle_shards data.retries"),
         (data.batching != "streams", "without data.batching=streams", "train.reset_state_every"),
         (not card.blueprint.abstract.is_recurrent, "unless the model is recurrent", "train.eval_carry_state"),
         (not card.blueprint.family.is_encoder_decoder, "by a decoder", "data.target_len"),
         (not trains_bpe, "unless BPE is trained", "tokenizer.vocab_size"),
         (data.is_generated, "by a task, which has its own tokens", "tokenizer.name tokenizer.special_tokens"),
+        (data.is_generated and not config.data.validation, "by a task", "data.max_validation_tokens"),
         (not config.train.eval_every, "without train.eval_every", "train.patience"),
         (not config.model.lora_rank, "without model.lora_rank", "model.lora_alpha model.lora_targets"),
         (config.objective.name != "dpo", "unless objective.name=dpo", "objective.beta"),

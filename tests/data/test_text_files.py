@@ -71,7 +71,7 @@ def test_token_shards_are_never_text(name, encoding, tmp_path):
     with xopen.xopen(tmp_path / name, "wb", threads=0) as file:
         np.save(file, ids) if name.endswith("npy") else file.write(ids.tobytes())
     for source in (tmp_path / "train_*", tmp_path):
-        with pytest.raises(UserError, match=r"binary data.*input_ids"):
+        with pytest.raises(UserError, match="binary data, not text"):
             read(source, encoding=encoding)
 
 

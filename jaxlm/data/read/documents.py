@@ -14,6 +14,7 @@ from jaxlm.data.options import DataConfig
 from jaxlm.data.read import chats, unread_columns
 from jaxlm.data.read.chats import Chat, Turn, checked_text, is_chat, read_chat
 from jaxlm.data.read.readers import TABLES, Opening, Row, has_separator
+from jaxlm.data.read.shards import Shards
 from jaxlm.data.read.sources import Source
 from jaxlm.data.read.tables import column_key
 from jaxlm.data.read.tasks import Generated
@@ -34,6 +35,7 @@ _WEIGHTS = ("weight", "loss_weight", "sample_weight")  # of a chat or a pair
 LOSS_MASKS = ("completion_mask", "assistant_masks", "assistant_tokens_mask", "assistant_mask", "loss_mask")
 _ID_COLUMNS = ("input_ids", "labels", "attention_mask", *LOSS_MASKS)
 _MOST_COUNTED = 100_000  # rows read beyond a cap, only to say how many it left out
+CHARACTERS_PER_TOKEN = 4  # data is divided before there is a tokenizer, so this is a guess
 
 
 class Document(NamedTuple):
@@ -59,6 +61,13 @@ class Document(NamedTuple):
     def size(self) -> int:
         """In characters, without any opening."""
         return len(self.text) + len(self.prompt or "")
+
+    @property
+    def tokens(self) -> float:
+        """Of a text, it is an estimate."""
+        if self.ids is not None:
+            return len(self.ids)
+        return (self.size + sum(map(len, self.opening or ()))) / CHARACTERS_PER_TOKEN
 
     def blocks(self) -> Iterator[str]:
         """The whole text."""
@@ -357,10 +366,15 @@ class Documents:
     is_continuous: Callable[[], bool] = lambda: False  # if so, `read` yields blocks of one text
     vocabulary: str | None = None
     generated: Generated | None = None  # of a task, whose rows need no reading
+    shards: Shards | None = None  # token shards, which `read` refuses
 
     @classmethod
     def of(cls, source: Source, columns: Columns, max_rows: int = 0, cap_key: str = "max_rows") -> "Documents":
         """`cap_key` is where the user sets `max_rows`. Without one, the cap is not reported."""
+        if source.shards is not None:
+            holds = f"{source.name} holds token shards"
+            require(not columns.pairs_only, f"{holds}, and an encoder-decoder needs a table of pairs.")
+            require(not columns.has_sides, f"{holds}, and preferences need 'chosen' and 'rejected'.")
         if max_rows and source.first is not None:
             source = source.first(max_rows + 1)  # one more shows whether any are left out
 
@@ -387,14 +401,25 @@ class Documents:
             source.name,
             [source.signature, dataclasses.astuple(columns), max_rows],
             read,
-            source.content_hash,
+            functools.cache(source.content_hash),
             is_continuous,
             source.vocabulary,
             source.generated and source.generated.first(max_rows),
+            source.shards and dataclasses.replace(source.shards, max_documents=max_rows),
         )
 
-    def part(self, name: str, detail: Any, read: Callable[[], Iterable[Document]]) -> "Documents":
-        return dataclasses.replace(self, name=name, signature=[self.signature, detail], read=read)
+    def part(
+        self,
+        name: str,
+        detail: Any,
+        read: Callable[[], Iterable[Document]],
+        tokens: Callable[[int], range] | None = None,
+    ) -> "Documents":
+        """Of token shards, `tokens` chooses the part in place of `read`. See `Shards.chosen`."""
+        part = dataclasses.replace(self, name=name, signature=[self.signature, detail], read=read)
+        if self.shards is None or tokens is None:
+            return part
+        return dataclasses.replace(part, shards=dataclasses.replace(self.shards, chosen=tokens))
 
 
 def _count_rest(source: Source, rows: Iterator[Row], used: int) -> str:

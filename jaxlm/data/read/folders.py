@@ -4,10 +4,11 @@ import glob
 import hashlib
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 
 from jaxlm.data.read import readers
+from jaxlm.data.read.shards import FORMATS, is_shard
 from jaxlm.data.read.text_files import format_of, refuse_binary_format
 from jaxlm.errors import UserError, require
 from jaxlm.util import cache, notices
@@ -24,7 +25,7 @@ _BETWEEN_WORDS = re.compile(r"[-._ 0-9/]")
 _HUB_ID = re.compile(r"[\w-][\w.-]*(/[\w.-]+)?")
 _OF_A_RUN = {"config.json", "metrics.jsonl", "report.html", "checkpoints", "model", "adapter"}
 _OF_A_RUN |= {"tokenizer", "profile", "tensorboard", "wandb"}
-_HASHED_BLOCKS, _HASHED_BLOCK = 64, 2**16
+_BESIDE_SHARDS = re.compile(r"readme|meta|manifest|index|config|dataset_info|token|vocab|merges|special_|added_")
 _DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 
 
@@ -43,7 +44,7 @@ def find_files(spec: str) -> list[Path]:
         _remark("jaxlm's own files", spec, sorted(set(matches) - set(paths)), Path())
         require(paths, f"No file matches {spec}.")
         return paths
-    is_hub_id = _HUB_ID.fullmatch(spec) and format_of(path) not in readers.READERS
+    is_hub_id = _HUB_ID.fullmatch(spec) and format_of(path) not in (*readers.READERS, *FORMATS)
     require(is_hub_id, f"There is no file or folder {spec}.")
     return []
 
@@ -89,16 +90,22 @@ def canonical_split(name: str) -> str:
     return next((split for split, words in SPLIT_WORDS.items() if name in words), name)
 
 
-def sampled_hash(paths: Iterable[Path]) -> str:
-    """Of files' sizes and content. Of a file of over 4 MB, it reads evenly spread blocks."""
+def sampled_hash(paths: Sequence[Path]) -> str:
+    """Of files' sizes and content. Of a file of over 4 MB, it reads evenly spread blocks.
+
+    Token shards share 8 MB, since a start reads nothing else of them.
+    """
+    blocks, block = 64, 2**16
+    if all(map(is_shard, paths)):
+        blocks, block = max(512 // len(paths), 2), 2**14
     content = hashlib.sha256()
     for path in paths:
         size = path.stat().st_size
         content.update(f"{size} ".encode())
         with path.open("rb") as file:
-            for start in range(0, size, max(size // _HASHED_BLOCKS, _HASHED_BLOCK)):
+            for start in range(0, size, max(size // blocks, block)):
                 file.seek(start)
-                content.update(file.read(_HASHED_BLOCK))
+                content.update(file.read(block))
     return content.hexdigest()
 
 
@@ -125,6 +132,13 @@ def _named_splits(names: dict[Path, str]) -> dict[str, list[Path]]:
 def _data_files(root: Path, spec: str) -> list[Path]:
     files = _walk(root, spec)
     paths = [x for x in files if x.is_file() and format_of(x) in readers.READERS]
+    shards = [x for x in files if x.is_file() and is_shard(x)]
+    others = [x for x in paths if not _BESIDE_SHARDS.match(x.name.lower())]
+    # nanoGPT keeps input.txt beside train.bin. But a table may also have arrays beside it.
+    if shards and (not others or (_names_train(shards, root) and not _names_train(others, root))):
+        if unread := sorted(set(files) - set(shards)):
+            notices.warn(f"Left out of {spec}, beside its token shards: {_listed(unread, root)}.")
+        return shards
     for path in () if paths else files:
         refuse_binary_format(path)
     kinds = ", ".join(readers.READERS)
@@ -141,6 +155,11 @@ def _data_files(root: Path, spec: str) -> list[Path]:
     about = [path for path in paths if path.stem.lower() == "readme" or path.name in _DESCRIPTIONS]
     _remark("descriptions", spec, about, root)
     return sorted(set(paths) - set(about))
+
+
+def _names_train(paths: list[Path], root: Path) -> bool:
+    names = (path.relative_to(root).as_posix().lower() for path in paths)
+    return any(set(_BETWEEN_WORDS.split(name)) & set(SPLIT_WORDS["train"]) for name in names)
 
 
 def _walk(root: Path, spec: str) -> list[Path]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxlm.data.read.chats import is_chat
+from jaxlm.data.read.shards import is_shard
 from jaxlm.data.read.tables import column_key, table_rows
 from jaxlm.data.read.text_files import BLOCK, format_of, numbered_lines, open_bytes, open_text
 from jaxlm.errors import UserError, first_line, require
@@ -45,7 +46,7 @@ class Row(NamedTuple):
 
 
 def is_text(path: Path) -> bool:
-    return READERS.get(format_of(path), read_text) is read_text
+    return READERS.get(format_of(path), read_text) is read_text and not is_shard(path)
 
 
 def read_rows(path: Path, wanted: Collection[str], encoding: str) -> Iterator[Row]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from jaxlm.data.read import builtin, folders, hub_datasets, readers, tasks
 from jaxlm.data.read.readers import Row
+from jaxlm.data.read.shards import Shards, is_shard
 from jaxlm.errors import UserError, first_line, require, suggest
 from jaxlm.util import hub, notices
 from jaxlm.util.files import digest, read_json
@@ -30,6 +31,7 @@ class Source:
     first: Callable[[int], "Source"] | None = None  # of a Hub split: fetches only so many rows
     generated: tasks.Generated | None = None
     files: Sequence[Path] = ()
+    shards: Shards | None = None  # if so, it has no rows
 
     def content_hash(self) -> str:
         """Unlike the signature, it stays the same when files are copied or moved."""
@@ -49,6 +51,7 @@ def open_splits(
     without: Collection[Path] = (),
     *,
     encoding: str = "",
+    token_dtype: str = "auto",
     subset_key: str = "data.subset",
     subset_is_optional: bool = False,
     seed: int = 0,
@@ -65,7 +68,7 @@ def open_splits(
     elif _is_saved(spec):
         splits = _saved_splits(Path(spec).expanduser())
     elif files := folders.file_splits(spec):
-        splits = _file_splits(spec, files, without, encoding)
+        splits = _file_splits(spec, files, without, encoding, token_dtype)
     else:
         with hub.explained(spec):
             builder = hub_datasets.open_builder(spec, subset, None, subset_key, subset_is_optional)
@@ -154,6 +157,7 @@ def _file_splits(
     files: dict[str, list[Path]],
     without: Collection[Path],
     encoding: str,
+    token_dtype: str,
 ) -> dict[str, Source]:
     held = set(map(Path.resolve, without))
     if kept := [path for path in files.get("train", []) if path.resolve() not in held]:
@@ -162,7 +166,7 @@ def _file_splits(
         outcome = "so that loss says nothing about unseen text"
         notices.warn(f"{spec} is also the validation data, {outcome}.")
     names = {split: f"{spec} ({split})" if len(files) > 1 else spec for split in files}
-    return {split: _from_files(names[split], paths, encoding) for split, paths in files.items()}
+    return {x: _from_files(names[x], paths, encoding, token_dtype) for x, paths in files.items()}
 
 
 def _file_signature(paths: Iterable[Path]) -> str:
@@ -170,13 +174,18 @@ def _file_signature(paths: Iterable[Path]) -> str:
     return digest([(path, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for path, x in stats])
 
 
-def _from_files(name: str, paths: list[Path], encoding: str) -> Source:
+def _from_files(name: str, paths: list[Path], encoding: str, token_dtype: str) -> Source:
     def rows(wanted: Collection[str]) -> Iterator[Row]:
         return (row for path in paths for row in readers.read_rows(path, wanted, encoding))
 
+    kinds = {is_shard(path): path for path in paths}
+    if len(kinds) > 1:
+        problem = f"{name} matches a token shard, {kinds[True]}, and another kind of file, {kinds[False]}."
+        raise UserError(f"{problem} Narrow the glob, or use data.mixture.")
+    shards = Shards(paths, token_dtype) if True in kinds else None
     is_one_text = len(paths) == 1 and readers.is_text(paths[0])
     blocks = functools.partial(readers.text_blocks, paths[0], encoding) if is_one_text else None
-    return Source(name, [name, _file_signature(paths), encoding], rows, blocks, files=paths)
+    return Source(name, [name, _file_signature(paths), encoding], rows, blocks, files=paths, shards=shards)
 
 
 def _is_saved(spec: str) -> bool:

@@ -22,7 +22,7 @@ _MARKED = ("UTF-8", "UTF-32-LE", "UTF-32-BE", "UTF-16-LE", "UTF-16-BE")  # longe
 _CURE = "set data.encoding (--encoding)"
 _NOT_TEXT = {
     (".xlsx", ".xlsm", ".xls", ".ods"): "is a spreadsheet. Save it as CSV",
-    (".bin", ".npy", ".npz"): "holds binary data. Give token ids as a table of input_ids",
+    (".bin", ".npy", ".npz"): "holds binary data, not text. Only an uncompressed .bin or .npy is a token shard",
 }
 
 

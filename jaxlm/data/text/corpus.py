@@ -9,10 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxlm.data.batch import Piece
+from jaxlm.data.options import END
 from jaxlm.data.read.documents import Document, Documents
 from jaxlm.data.read.readers import LONG
+from jaxlm.data.read.shards import Shard
 from jaxlm.data.read.tasks import Generated
-from jaxlm.data.text.encoding import CHUNK, CHUNKS_AT_ONCE, Encoder, Example, Limits
+from jaxlm.data.text.encoding import CHUNK, CHUNKS_AT_ONCE, Encoder, Example, Limits, check_ids
 from jaxlm.data.text.tokenizer import Tokenizer, number_tokenizer
 from jaxlm.errors import UserError, require
 from jaxlm.util.cache import cached
@@ -28,12 +31,15 @@ _FATES = {
     "source cut": "with the source cut to the length limit",
     "split": "split by reply, as the template rewrites earlier turns",
 }
+_SCANNED = 2**21  # tokens of shards that are looked at in one go
+_LOOK_BACK = 2**14  # tokens before a row in which the start of its document is sought
 
 
 class Corpus:
     """A list of examples. A continuous text is a single one."""
 
-    is_generated = False
+    is_generated = is_of_shards = False
+    may_hold_ends = False  # whether an example may be several documents, each up to an EOS
 
     def __init__(self, folder: Path, name: str) -> None:
         summary = read_json(folder / "summary.json")
@@ -56,6 +62,8 @@ class Corpus:
         """The documents' examples, from the cache if they are there."""
         if documents.generated is not None:
             return GeneratedCorpus(documents.generated, documents.name, tokenizer, limits)
+        if documents.shards is not None:
+            return ShardCorpus(documents, tokenizer, limits, by_document=True)
         require(
             documents.vocabulary in (None, tokenizer.vocabulary_fingerprint),
             f"{documents.name} was prepared with another tokenizer. Prepare it again, or use the raw text.",
@@ -72,6 +80,9 @@ class Corpus:
         source = self._source[self._source_ends[i] - self.source_lengths[i] : self._source_ends[i]]
         labels = self._labels[span] if self.has_pairs else None
         return Example(self._ids[span], labels, source if len(source) else None)
+
+    def piece(self, i: int, start: int, stop: int, first_position: int = 0) -> Piece:
+        return Piece.of(self[i], start, stop, first_position)
 
     def describe(self) -> str:
         tokens = f"{len(self._ids) + len(self._source):,} tokens"
@@ -116,6 +127,102 @@ class GeneratedCorpus(Corpus):
 
     def describe(self) -> str:
         return f"{len(self):,} generated rows of {self.lengths[0]} tokens"
+
+
+class ShardCorpus(Corpus):
+    """Ids that stay in their files, and are checked as they are read.
+
+    For training, each file is one example, and a row's documents are found as the row is cut.
+    For scoring, `by_document` reads the ids first, and makes each document an example.
+    """
+
+    is_of_shards = True
+    has_pairs = has_chats = False
+    unseen_characters = 0
+
+    def __init__(self, documents: Documents, tokenizer: Tokenizer, limits: Limits, *, by_document: bool) -> None:
+        shards, self.name = documents.shards, documents.name
+        assert shards is not None
+        self._vocab_size, self._eos = limits.vocab_size, tokenizer.eos_id
+        self._files = shards.open(tokenizer.size)
+        self.has_raw_files = any(not file.offset for file in self._files)
+        self._total = sum(file.count for file in self._files)
+        chosen = shards.chosen(self._total)
+        spans = list(self._overlaps(chosen))
+        # This finds a wrong dtype or tokenizer at once, and shows whether there are documents.
+        size = max(_SCANNED // len(self._files), 256)
+        has_eos = [self._after_eos(n, start, min(start + size, stop)).size for n, start, stop in spans]
+        self.is_continuous = len(spans) == 1 and not any(has_eos)
+        self.may_hold_ends = self._eos is not None and not by_document
+
+        found = (x for span in spans for x in self._documents(*span)) if by_document else spans
+        with_targets = ((n, start, stop) for n, start, stop in found if stop - start > 1)
+        capped = itertools.islice(with_targets, shards.max_documents or None)
+        self._spans = np.fromiter(capped, (np.int64, 3))  # [examples, (file, start, stop)]
+        require(len(self), f"{self.name} is too short: it has no two tokens in one document.")
+        self._by_document = by_document
+        self.is_continuous &= len(self) == 1
+        self.lengths = self._spans[:, 2] - self._spans[:, 1] - 1
+        self.source_lengths = np.broadcast_to(0, len(self))
+        dtypes = sorted({file.dtype.name for file in self._files})
+        used = [chosen.start, chosen.stop, shards.max_documents]
+        self.fingerprint = digest(documents.source_hash(), dtypes, used, self._eos)
+
+    def __len__(self) -> int:
+        return len(self._spans)
+
+    def __getitem__(self, i: int) -> Example:
+        number, start, stop = self._spans[i].tolist()
+        return Example(self._read(self._files[number], start, stop))
+
+    def piece(self, i: int, start: int, stop: int, first_position: int = 0) -> Piece:
+        number, origin, end = self._spans[i].tolist()
+        start, stop = origin + start, min(origin + stop + 1, end)
+        ids = self._read(self._files[number], start, stop)
+        inputs, targets = ids[:-1], ids[1:]
+        if self.may_hold_ends:
+            targets = np.where(inputs == self._eos, END, targets)
+            if first_position:  # state is carried into the row, but not from another document
+                ends = self._after_eos(number, start - min(first_position, _LOOK_BACK), start)
+                first_position = start - int(ends[-1]) if ends.size else first_position
+        return Piece(inputs, targets, None, first_position)
+
+    def describe(self) -> str:
+        used = int(self.lengths.sum()) + len(self)
+        documents = f"{len(self):,} documents, " if self._by_document and len(self) > 1 else ""
+        share = f"{used:,} tokens" if used == self._total else f"{used:,} tokens of the {self._total:,}"
+        files = f"{len(self._files):,} shards" if len(self._files) > 1 else "a shard"
+        return f"{documents}{share} in {files}"
+
+    def _overlaps(self, chosen: range) -> Iterator[tuple[int, int, int]]:
+        """(file, start, stop) for a range of the tokens of all the files, end to end."""
+        origin = 0
+        for number, file in enumerate(self._files):
+            start, stop = max(chosen.start - origin, 0), min(chosen.stop - origin, file.count)
+            if start < stop:
+                yield number, start, stop
+            origin += file.count
+
+    def _documents(self, number: int, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        for at in range(start, stop, _SCANNED):
+            for end in self._after_eos(number, at, min(at + _SCANNED, stop)).tolist():
+                yield number, start, end
+                start = end
+        yield number, start, stop
+
+    def _after_eos(self, number: int, start: int, stop: int) -> np.ndarray:
+        """The places in a file that follow an EOS."""
+        ids = self._read(self._files[number], start, stop)
+        return start + 1 + np.flatnonzero(ids == self._eos if self._eos is not None else [])
+
+    def _read(self, file: Shard, start: int, stop: int) -> np.ndarray:
+        """int32 [stop - start]. It is a copy, so it keeps no file open."""
+        ids = file.ids()[start:stop]
+        if ids.max() >= self._vocab_size or (file.dtype.kind == "i" and ids.min() < 0):
+            place = start + int(np.argmax((ids < 0) | (ids >= self._vocab_size)))
+            read_as = "" if file.offset else f", read with data.token_dtype={file.dtype}"
+            check_ids(ids, self._vocab_size, f"{file.path}, index {place:,}{read_as}")
+        return ids.astype(np.int32)
 
 
 def describe_counts(counts: dict[str, int]) -> str:

@@ -108,8 +108,10 @@ def _train(
 def _texts(groups: Sequence[Documents]) -> Iterator[str]:
     cure = "Set tokenizer.name to the tokenizer that made them."
     for documents in groups:
+        problem = f"{documents.name} holds token ids. {cure}"
+        require(documents.shards is None, problem)
         for document in documents.read():
-            require(document.ids is None, f"{documents.name} holds token ids. {cure}")
+            require(document.ids is None, problem)
             yield from _texts_of(document)
 
 

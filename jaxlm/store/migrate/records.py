@@ -25,9 +25,18 @@ _ADDED_KEYS = {
     "objective.name": "next_token",
     "data.validate_on_test": True,
     "data.shuffle_shards": 0,
+    "data.max_validation_tokens": 0,
 }
 # Keys whose default has changed, here or in a recipe. A run keeps the value that it began with.
 KEPT_AS_BEGUN = ("train.eval_carry_state", "data.validate_on_test", "data.shuffle_shards")
+# Keys that once had a number as their default. Left as None, they keep the run's value.
+KEPT_IF_NONE = (
+    "data.validation_fraction",
+    "data.max_validation_tokens",
+    "train.log_every",
+    "train.eval_every",
+    "train.save_every",
+)
 _NOT_CONFIG = ("format_version", "run_id", "recipe", "kernels", "base", "resolved", "versions")
 
 
