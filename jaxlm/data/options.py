@@ -37,7 +37,7 @@ class TokenizerConfig:
 class Ingredient:
     """One entry of `data.mixture`."""
 
-    source: Annotated[str, "A file, glob, folder, Hub data set or built-in corpus.", MAY_CHANGE] = ""
+    source: Annotated[str, "A file, glob, folder, bucket URL, Hub data set or built-in corpus.", MAY_CHANGE] = ""
     weight: Annotated[float, "Its relative share of the documents drawn.", POSITIVE] = 1.0
     name: Annotated[str, "Its name in the metrics. By default, the last part of the source."] = ""
     subset: Annotated[str, "The configuration of a Hub data set."] = ""
@@ -62,7 +62,7 @@ class Ingredient:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DataConfig:
     train: Annotated[
-        str, "A file, glob, folder, save_to_disk directory, Hub data set, built-in corpus or task.", MAY_CHANGE
+        str, "A file, glob, folder, bucket URL, save_to_disk folder, Hub data set, built-in corpus or task.", MAY_CHANGE
     ] = ""
     validation: Annotated[
         str, "Another source. By default, train's own split or a part held out of it.", MAY_CHANGE

@@ -103,9 +103,9 @@ class DataSplits:
         columns, cap = Columns.of(self.config, self._pairs_only, self.has_sides), self.config.max_validation_rows
         self.validation = {"": bounded(Documents.of(source, columns, cap, _CAP), self.config)}
         streamed = (streams.local_files(part.config) for part in self.parts if not part.train)
-        files = {path.resolve() for path in itertools.chain(*streamed)}
+        files = set(map(folders.identity, itertools.chain(*streamed)))
         # A stream reads a validation file in its folder, and must skip all of its rows.
-        is_streamed = any(path.resolve() in files for path in source.files)
+        is_streamed = any(folders.identity(path) in files for path in source.files)
         self._withheld = [Documents.of(source, columns) if is_streamed else self.validation[""]]
 
     def _check_shard_keys(self) -> None:

@@ -207,6 +207,24 @@ def test_a_run_resumes_exactly_on_moved_files_and_refuses_changed_ones(keys, tmp
     assert train("tiny", tmp_path / "broken", path, new_data=True, train__steps=7, **keys).history.step == 7
 
 
+def test_batches_from_a_bucket_resume_with_another_cache(s3, keys, tmp_path, monkeypatch):
+    for name, ids in (("a.bin", IDS[:700]), ("b.bin", IDS[700:1400]), ("held.bin", IDS[1400:])):
+        s3.put(f"data/{name}", write(tmp_path / "data" / name, ids).read_bytes())
+    s3.put("rows.jsonl", write_jsonl(tmp_path / "rows.jsonl", TEXTS).read_bytes())
+
+    def data_in(root, cache):
+        monkeypatch.setenv("JAXLM_CACHE", str(tmp_path / cache))
+        mixture = [{"source": f"{root}/data/*.bin"}, {"source": f"{root}/rows.jsonl"}]
+        return plan("tiny", None, data__mixture=mixture, data__validation=f"{root}/data/held.bin", **keys).data
+
+    local, first, second = data_in(tmp_path, "0"), data_in(s3.url, "1"), data_in(s3.url, "2")
+    assert len(first.train["*.bin"]) == 2  # the validation file is another copy, yet is left out
+    assert local.fingerprints == first.fingerprints == second.fingerprints
+    assert first.file_hashes() == second.file_hashes()
+    resumed, _ = take(second, 3, take(first, 2)[1])
+    assert list(segments_in(resumed)) == list(segments_in(take(local, 5)[0][2:]))
+
+
 def test_scores_are_those_of_the_same_documents_as_text(tmp_path):
     lm, shard = small_lm("transformer"), write(tmp_path / "a.npy", IDS)
     table = write_jsonl(tmp_path / "a.jsonl", TEXTS)

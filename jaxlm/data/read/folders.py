@@ -3,6 +3,7 @@
 import glob
 import hashlib
 import os
+import posixpath
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from jaxlm.data.read import readers
 from jaxlm.data.read.shards import FORMATS, is_shard
 from jaxlm.data.read.text_files import format_of, refuse_binary_format
 from jaxlm.errors import UserError, require
-from jaxlm.util import cache, notices
+from jaxlm.util import buckets, cache, notices
 from jaxlm.util.files import cache_dir, describes_run, read_json
 
 # The words that name a split, as in the datasets library.
@@ -25,13 +26,25 @@ _BETWEEN_WORDS = re.compile(r"[-._ 0-9/]")
 _HUB_ID = re.compile(r"[\w-][\w.-]*(/[\w.-]+)?")
 _OF_A_RUN = {"config.json", "metrics.jsonl", "report.html", "checkpoints", "model", "adapter"}
 _OF_A_RUN |= {"tokenizer", "profile", "tensorboard", "wandb"}
-_BESIDE_SHARDS = re.compile(r"readme|meta|manifest|index|config|dataset_info|token|vocab|merges|special_|added_")
+# The stems of files that describe token shards, or their tokenizer.
+_ABOUT_SHARDS = {"readme", "meta", "metadata", "manifest", "index", "config", "dataset_info", "vocab"}
+_ABOUT_SHARDS |= {"merges", "tokenizer", "tokenizer_config", "special_tokens_map", "added_tokens"}
 _DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+_origins: dict[Path, str] = {}  # where in a bucket each local copy came from
 
 
-def find_files(spec: str) -> list[Path]:
-    """The files that a path, folder or glob names. Empty if it can only be a Hub id."""
-    path = Path(spec).expanduser()
+def locate(spec: str) -> Path:
+    """The path or pattern on this machine. For a bucket's URL, this updates its local copy."""
+    return buckets.local_copy(spec) if buckets.is_url(spec) else Path(spec).expanduser()
+
+
+def identity(path: Path) -> str:
+    """It is the same for two names of a file, and for two copies of a bucket's object."""
+    return _origins.get(path) or str(path.resolve())
+
+
+def find_files(spec: str, path: Path) -> list[Path]:
+    """Those of the file, folder or glob that `spec` locates. Empty if it can only be a Hub id."""
     if path.is_file():
         return [path]
     if path.is_dir():
@@ -51,7 +64,10 @@ def find_files(spec: str) -> list[Path]:
 
 def file_splits(spec: str) -> dict[str, list[Path]]:
     """A folder's files by split, where their names give one. Other files are all for training."""
-    paths, root = find_files(spec), Path(spec).expanduser()
+    root = locate(spec)
+    paths = find_files(spec, root)
+    if buckets.is_url(spec):
+        _origins.update({x: posixpath.normpath(f"{spec}/{os.path.relpath(x, root)}") for x in paths})
     if len(paths) < 2:
         return {"train": paths} if paths else {}
     base = root if root.is_dir() else Path(os.path.commonpath(paths))
@@ -133,7 +149,7 @@ def _data_files(root: Path, spec: str) -> list[Path]:
     files = _walk(root, spec)
     paths = [x for x in files if x.is_file() and format_of(x) in readers.READERS]
     shards = [x for x in files if x.is_file() and is_shard(x)]
-    others = [x for x in paths if not _BESIDE_SHARDS.match(x.name.lower())]
+    others = [x for x in paths if x.stem.lower() not in _ABOUT_SHARDS]
     # nanoGPT keeps input.txt beside train.bin. But a table may also have arrays beside it.
     if shards and (not others or (_names_train(shards, root) and not _names_train(others, root))):
         if unread := sorted(set(files) - set(shards)):

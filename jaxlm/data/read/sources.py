@@ -10,7 +10,7 @@ from jaxlm.data.read import builtin, folders, hub_datasets, readers, tasks
 from jaxlm.data.read.readers import Row
 from jaxlm.data.read.shards import Shards, is_shard
 from jaxlm.errors import UserError, first_line, require, suggest
-from jaxlm.util import hub, notices
+from jaxlm.util import buckets, hub, notices
 from jaxlm.util.files import digest, read_json
 
 TOKENIZER_NOTE = "jaxlm.json"  # beside a prepared data set: which vocabulary made its ids
@@ -65,8 +65,8 @@ def open_splits(
         splits = _task_splits(spec, seed, split_seed or 0)
     elif spec.startswith(builtin.PREFIX):
         splits = {"train": _from_builtin(spec)}
-    elif _is_saved(spec):
-        splits = _saved_splits(Path(spec).expanduser())
+    elif _is_saved(folder := folders.locate(spec)):
+        splits = _saved_splits(folder)
     elif files := folders.file_splits(spec):
         splits = _file_splits(spec, files, without, encoding, token_dtype)
     else:
@@ -125,7 +125,9 @@ def choose_for_scoring(splits: dict[str, Source], spec: str, split: str, key: st
 
 def local_files(spec: str) -> list[Path]:
     """The user's files that a source names, if it names any."""
-    return [] if spec.startswith((builtin.PREFIX, tasks.PREFIX)) else folders.find_files(spec)
+    if spec.startswith((builtin.PREFIX, tasks.PREFIX)) or buckets.is_url(spec):
+        return []
+    return folders.find_files(spec, folders.locate(spec))
 
 
 def _task_splits(spec: str, seed: int, split_seed: int) -> dict[str, Source]:
@@ -159,8 +161,8 @@ def _file_splits(
     encoding: str,
     token_dtype: str,
 ) -> dict[str, Source]:
-    held = set(map(Path.resolve, without))
-    if kept := [path for path in files.get("train", []) if path.resolve() not in held]:
+    held = set(map(folders.identity, without))
+    if kept := [path for path in files.get("train", []) if folders.identity(path) not in held]:
         files["train"] = kept
     elif "train" in files:
         outcome = "so that loss says nothing about unseen text"
@@ -188,8 +190,7 @@ def _from_files(name: str, paths: list[Path], encoding: str, token_dtype: str) -
     return Source(name, [name, _file_signature(paths), encoding], rows, blocks, files=paths, shards=shards)
 
 
-def _is_saved(spec: str) -> bool:
-    folder = Path(spec).expanduser()
+def _is_saved(folder: Path) -> bool:
     return (folder / "dataset_dict.json").is_file() or (folder / "dataset_info.json").is_file()
 
 
