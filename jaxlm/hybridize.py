@@ -19,6 +19,7 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--mixer", default="mingru", choices=("mingru", "delta"), help="What replaces attention.")
     parser.add_argument("--keep", default=0.5, type=float, help="The share of attention layers that stay.")
     parser.add_argument("--tokens", type=int, help="To train on. By default 160,000 on a CPU, and else 100 million.")
+    parser.add_switch("--new_data", "Resume although the data has changed.")
     args, overrides = parser.parse(argv, "config")
     if args.data:
         overrides["data.train"] = args.data
@@ -31,7 +32,7 @@ def main(argv: Sequence[str]) -> None:
         from jaxlm.store.open_model import open_model
 
     conversion = Conversion(args.model, args.workdir, args.mixer, args.keep, args.tokens, overrides)
-    data = conversion.run().plan.data
+    data = conversion.run(new_data=args.new_data).plan.data
     log.info("\nComparing the hybrid with its teacher...")
     models = {"teacher": conversion.open_teacher(), "hybrid": open_model(args.workdir)}
     positions = models["teacher"].card.blueprint.abstract.max_positions

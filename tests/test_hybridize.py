@@ -18,7 +18,7 @@ from jaxlm.objectives.base import score
 from jaxlm.objectives.match_attention import MatchAttention
 from jaxlm.training.loop import Trainer
 from jaxlm.training.plan import make_plan
-from tests.helpers import assert_same_run, curve, random_weights, small_card, small_lm
+from tests.helpers import assert_same_run, curve, random_weights, sentences, small_card, small_lm, write_jsonl
 
 IDS = np.random.default_rng(0).integers(0, 30, 21)
 ROW = collate([[Piece(IDS[:-1], IDS[1:])]], (1,), Shape(20))
@@ -142,6 +142,10 @@ def test_each_stage_resumes_and_the_result_is_an_ordinary_model(
     other = flags(tmp_path, documents_file, "other", f"--mixer={mixer}", "--config.train.batch_size=4")
     assert hybridize.main(other) == 0
     assert "Stage 1 of 3 is done" in capsys.readouterr().err
+
+    other += ["--tokens=3000", f"--data={write_jsonl(tmp_path / 'more.jsonl', sentences(60, seed=1))}"]
+    assert hybridize.main(other) == 2 and "--new_data" in capsys.readouterr().err
+    assert hybridize.main([*other, "--new_data"]) == 0
 
 
 @pytest.mark.parametrize(

@@ -86,19 +86,19 @@ class Conversion:
     def open_teacher(self) -> Stored:
         return open_model(self._model, self._overrides.get("tokenizer.name"))
 
-    def run(self) -> Outcome:
+    def run(self, *, new_data: bool = False) -> Outcome:
         self._require_same_run(self._fitting, self._blocks)
         self._require_same_run(self._final, self._replaced)
         data = self._checked_data()
         if data.batching == "padded":  # padding would use up the budget
             self._overrides.setdefault("data.batching", "packed")
         if not self._final.has_progress:
-            self._fit()
+            self._fit(new_data)
             log.info("\nStage 2 of 3: choosing the layers that keep their attention")
             self._choose(data)
             log.info("")
         log.info("Stage 3 of 3: distilling")
-        return self._train(self._distilling_config(), self._final)
+        return self._train(self._distilling_config(), self._final, new_data)
 
     def _checked_data(self) -> TrainingData:
         """Finds any fault in the config or the data before a file is written."""
@@ -110,7 +110,7 @@ class Conversion:
         require(is_same, f"This data or config would add tokens, and {self._model} can teach only those that it has.")
         return data
 
-    def _fit(self) -> None:
+    def _fit(self, new_data: bool) -> None:
         recipe, workdir = self._recipe, self._fitting
         if workdir.has_progress and not (workdir.path / _STARTS).exists():
             log.info(f"Stage 1 of 3 is done, in {workdir.path}.")  # whatever the config has since become
@@ -122,7 +122,7 @@ class Conversion:
         if not workdir.has_progress:
             hybrid = self._hybrid(range(self._blocks))
             self._write_start(workdir, hybrid, weights.started(hybrid, self.open_teacher().read(place=_on_host)))
-        self._train(self._config(workdir, recipe.fitting_share, own | shared), workdir)
+        self._train(self._config(workdir, recipe.fitting_share, own | shared), workdir, new_data)
 
     def _choose(self, data: TrainingData) -> None:
         """Replaces the layers that change the teacher least, on text and on recall together."""
@@ -172,8 +172,8 @@ class Conversion:
         base["optim"]["warmup_steps"] = begun.get("optim.warmup_steps", steps // 20)
         return freeze(base, keys)
 
-    def _train(self, config: RunConfig, workdir: Workdir) -> Outcome:
-        outcome = run(config, workdir.path, write_report=write_run_report)
+    def _train(self, config: RunConfig, workdir: Workdir, new_data: bool) -> Outcome:
+        outcome = run(config, workdir.path, write_report=write_run_report, new_data=new_data)
         files.remove(workdir.path / _STARTS)
         return outcome
 

@@ -28,7 +28,7 @@ from jaxlm.objectives.next_token import NextToken
 WIDTH, LAYERS, VOCAB = 128, 2, 256
 LEAST_TOKENS, NEW_TOKENS = 4096, 256
 PATTERNS = {"minGRU": ("mingru",), "hybrid": ("mingru", "attention"), "attention": ("attention",)}
-GRU = "torch.nn.GRU"
+GRU, CHUNKED = "torch.nn.GRU", "minGRU in chunks"
 
 
 class Work(NamedTuple):
@@ -37,9 +37,10 @@ class Work(NamedTuple):
     memory: int  # bytes
 
 
-def our_training(blueprint: Blueprint, params: Params, ids: np.ndarray) -> Work:
+def our_training(blueprint: Blueprint, params: Params, ids: np.ndarray, chunk_len: int = 0) -> Work:
     batch = collate([[Piece(row, row)] for row in ids], (len(ids),), Shape(ids.shape[1]))
-    gradient = jax.grad(lambda params, batch: score(NextToken(), blueprint, params, batch, "float32").terms["targets"])
+    objective = NextToken(chunk_len=chunk_len)
+    gradient = jax.grad(lambda params, batch: score(objective, blueprint, params, batch, "float32").terms["targets"])
     compiled: Any = jax.jit(gradient).lower(params, batch).compile()
     scratch = compiled.memory_analysis().temp_size_in_bytes
     return Work(lambda: jax.block_until_ready(compiled(params, batch)), ids.size, scratch)
@@ -117,7 +118,7 @@ def draw(lengths: list[int], found: dict[tuple[str, str], list[tuple[float, floa
     figure = Figure(figsize=(9, 6), layout="constrained")
     for row, phase in zip(figure.subplots(2, 2, sharex=True), ("training", "decoding")):
         for column, (axes, unit) in enumerate(zip(row, ("tokens a second", "MB"))):
-            for name in (*PATTERNS, GRU):
+            for name in (name for name in (*PATTERNS, GRU, CHUNKED) if (phase, name) in found):
                 axes.loglog(lengths, [pair[column] for pair in found[phase, name]], marker=".", label=name)
             axes.set_title(f"{phase.capitalize()}: {unit}")
             axes.set_xticks(lengths, [f"{length:,}" for length in lengths], rotation=30)
@@ -131,6 +132,7 @@ def main() -> None:
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("--lengths", type=int, nargs="+", default=[256, 1024, 4096, 16384, 32768])
     flags.add_argument("--rounds", type=int, default=3, help="Timed ones, after one that warms up. [3]")
+    flags.add_argument("--chunk_len", type=int, default=1024, help="train.chunk_len, for minGRU in chunks. [1024]")
     flags.add_argument("--plot", type=benchmarking.plot_file, metavar="FILE")
     args = flags.parse_args()
     print(f"{benchmarking.machine()}\n\n| phase | context | model | tokens/s | MB |\n{'|---' * 5}|")
@@ -143,6 +145,8 @@ def main() -> None:
             params = jax.device_put(random_weights(blueprint))
             works["training", name] = our_training(blueprint, params, ids)
             works["decoding", name] = our_decoding(blueprint, params, length)
+            if name == "minGRU":
+                works["training", CHUNKED] = our_training(blueprint, params, ids, args.chunk_len)
         seconds = benchmarking.in_turn({" ".join(key): work.run for key, work in works.items()}, args.rounds + 1)
         for (phase, name), work in sorted(works.items()):
             rate = work.tokens / statistics.median(seconds[f"{phase} {name}"][1:])
