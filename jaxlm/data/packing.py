@@ -54,6 +54,15 @@ class Tape:
         self._corpus, self._order = corpus, order
         self._ends = np.cumsum(corpus.lengths[order])
 
+    def rows(self, starts: np.ndarray, length: int) -> list[Row]:
+        """All are asked for before any is read, so that a disk can fetch them at once."""
+        places = self._ends.searchsorted(starts, "right")
+        indices = self._order[places]
+        offsets = starts - self._ends[places] + self._corpus.lengths[indices]
+        for index, offset in zip(indices.tolist(), offsets.tolist()):
+            self._corpus.prefetch(index, offset, offset + length)
+        return [self.span(start, start + length) for start in starts.tolist()]
+
     def span(self, start: int, stop: int, carried_from: int | None = None) -> Row:
         """The pieces in a stretch. Positions count from `carried_from`, where the row began."""
         row = []
@@ -82,7 +91,8 @@ class Cuts:
 
     def __getitem__(self, i: int) -> Piece:
         index = int(np.searchsorted(self._ends, i, "right"))
-        start = (i - (self._ends[index - 1] if index else 0)) * self._length
+        start = int(i - (self._ends[index - 1] if index else 0)) * self._length
+        self._corpus.prefetch(index, start, start + self._length)
         return self._corpus.piece(index, start, start + self._length)
 
 
@@ -124,12 +134,13 @@ class Layout:
         return collate(self.rows(*divmod(step, self.steps_per_epoch)), self.leading, self.shape)
 
     def rows(self, epoch: int, step: int) -> list[Row]:
+        raise NotImplementedError
+
+    def _numbers(self, epoch: int, step: int) -> list[int]:
+        """Which of the epoch's rows the step takes."""
         places = range(self.rows_per_epoch)[step * self.rows_per_step :][: self.rows_per_step]
         order = self._row_order(epoch)
-        return [self.row(epoch, int(order[place])) for place in places]
-
-    def row(self, epoch: int, i: int) -> Row:
-        raise NotImplementedError
+        return [int(order[place]) for place in places]
 
     def _make_tape(self, epoch: int) -> Tape:
         return Tape(self.corpus, np.fromiter(self._order(len(self.corpus), epoch), np.int64))
@@ -147,14 +158,15 @@ class Windows(Layout):
         length = self.shape.length
         last_start = max(self.total - length, 0)
         starts = _random(self.seed, epoch, step, 2).randint(last_start + 1, size=self.rows_per_step)
-        return [self._tape(0).span(start, start + length) for start in starts]
+        return self._tape(0).rows(starts, length)
 
 
 class Packed(Layout):
     """Documents end to end, cut into full rows."""
 
-    def row(self, epoch: int, i: int) -> Row:
-        return self._tape(epoch).span(i * self.shape.length, (i + 1) * self.shape.length)
+    def rows(self, epoch: int, step: int) -> list[Row]:
+        length = self.shape.length
+        return self._tape(epoch).rows(np.array(self._numbers(epoch, step)) * length, length)
 
 
 class Streams(Layout):
@@ -179,8 +191,8 @@ class Padded(Layout):
     def rows_per_epoch(self) -> int:
         return len(self._cuts)
 
-    def row(self, epoch: int, i: int) -> Row:
-        return [self._cuts[i]]
+    def rows(self, epoch: int, step: int) -> list[Row]:
+        return [[self._cuts[i]] for i in self._numbers(epoch, step)]
 
     def batch(self, step: int) -> Batch:
         rows = self.rows(*divmod(step, self.steps_per_epoch))
@@ -208,9 +220,9 @@ class PackedPairs(Layout):
     def rows_per_epoch(self) -> int:
         return len(self._plan[2])
 
-    def row(self, epoch: int, i: int) -> Row:
+    def rows(self, epoch: int, step: int) -> list[Row]:
         cuts, order, rows = self._plan
-        return [cuts[order[j]] for j in rows[i]]
+        return [[cuts[order[j]] for j in rows[i]] for i in self._numbers(epoch, step)]
 
 
 def evaluation_batches(corpus: Corpus, shape: Shape, size: int, *, pack: bool, most: int = 0) -> Iterator[Batch]:

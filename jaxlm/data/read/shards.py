@@ -42,7 +42,14 @@ class Shard:
 
     def ids(self) -> np.ndarray:
         """[count]. No page is read until it is used."""
-        return _mapped(self)
+        return _mapped(self)[1]
+
+    def prefetch(self, start: int, stop: int) -> None:
+        """Has the system begin to read these ids. Unasked, it would read far around them."""
+        first, last = (self.offset + x * self.dtype.itemsize for x in (start, stop))
+        first -= first % mmap.PAGESIZE
+        if hasattr(mmap, "MADV_WILLNEED"):  # Windows lacks it
+            _mapped(self)[0].madvise(mmap.MADV_WILLNEED, first, last - first)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,10 +118,10 @@ def _bin(path: Path, file: BinaryIO, size: int, raw_dtype: np.dtype) -> Shard:
 
 
 @functools.lru_cache(_MOST_OPEN)
-def _mapped(shard: Shard) -> np.ndarray:
+def _mapped(shard: Shard) -> tuple[mmap.mmap, np.ndarray]:
     try:
         with shard.path.open("rb") as file:
             content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        return np.frombuffer(content, shard.dtype, shard.count, shard.offset)
+        return content, np.frombuffer(content, shard.dtype, shard.count, shard.offset)
     except (OSError, ValueError) as error:  # it has gone or shrunk since the run began
         raise UserError(f"Cannot read {shard.path}: {first_line(error)}") from error

@@ -84,6 +84,9 @@ class Corpus:
     def piece(self, i: int, start: int, stop: int, first_position: int = 0) -> Piece:
         return Piece.of(self[i], start, stop, first_position)
 
+    def prefetch(self, i: int, start: int, stop: int) -> None:
+        """A hint that this piece is needed soon."""
+
     def describe(self) -> str:
         tokens = f"{len(self._ids) + len(self._source):,} tokens"
         if self.is_continuous:
@@ -186,6 +189,10 @@ class ShardCorpus(Corpus):
                 ends = self._after_eos(number, start - min(first_position, _LOOK_BACK), start)
                 first_position = start - int(ends[-1]) if ends.size else first_position
         return Piece(inputs, targets, None, first_position)
+
+    def prefetch(self, i: int, start: int, stop: int) -> None:
+        number, origin, _ = self._spans[i].tolist()
+        self._files[number].prefetch(origin + start, origin + stop + 1)
 
     def describe(self) -> str:
         used = int(self.lengths.sum()) + len(self)
