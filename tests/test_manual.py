@@ -20,12 +20,13 @@ from tests.helpers import curve, finish, start
 DOCS = Path(__file__).parent.parent / "docs"
 
 
-def follow(page, folder):
-    """Runs a page's blocks that are marked `checked`, and returns what each printed."""
+def follow(page, folder, containing=""):
+    """Runs a page's `checked` blocks, or those `containing` a text. Returns what each printed."""
     text = (DOCS / f"{page}.md").read_text()
     for name, code in re.findall(r"^```\w+ file=(\S+)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
         (folder / name).write_text(code)
     blocks = re.findall(r"^```(\w+) checked\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    blocks = [(kind, code) for kind, code in blocks if containing in code]
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     options = {"cwd": folder, "env": env, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     programs = {"sh": ["bash", "-e"], "python": [sys.executable]}
@@ -52,7 +53,9 @@ def test_a_quick_recipe_learns_and_says_what_to_try_next(recipe, tmp_path, monke
     if recipe != "gpt2":
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.chdir(tmp_path)
-    ((out, err),), workdir = follow(recipe, tmp_path), tmp_path / "runs" / recipe
+    page = "transformers" if recipe in ("gpt2", "tiny") else recipe
+    ((out, err),) = follow(page, tmp_path, containing=f"--config={recipe}:quick")
+    workdir = tmp_path / "runs" / recipe
     assert "Warning" not in err and "Sample" in out
     losses = list(curve(workdir, "eval/loss").values())
     assert losses[-1] < (0.9 if recipe == "gpt2" else 0.6) * losses[0]  # GPT-2 knows English already
@@ -87,6 +90,7 @@ def test_the_chat_recipe_learns_and_replies(tmp_path):
 @pytest.mark.parametrize(
     ("page", "result"),
     [
+        ("tutorial", "my-model/config.json"),
         ("data", "capitals-ids/train"),
         ("python", "rhyme/config.json"),
         ("runs", "both.html"),
@@ -101,3 +105,28 @@ def test_a_pages_examples_run(page, result, tmp_path):
 
 def test_the_config_reference_is_up_to_date():
     assert (DOCS / "config.md").read_text() == reference()
+
+
+def prose(page):
+    """A page's text without its fenced code."""
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
+def anchors(page):
+    """Those that GitHub gives to the headings. It numbers the repeats of one from 1."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    names = [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings]
+    repeats = {f"{name}-{n}" for name in names for n in range(1, names.count(name))}
+    return {*names, *repeats}
+
+
+def test_every_relative_link_and_anchor_resolves():
+    root, broken = DOCS.parent, []
+    for page in [root / "README.md", root / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))]:
+        text = re.sub(r"`[^`\n]*`", "", prose(page))
+        for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", text):
+            name, _, anchor = link.partition("#")
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.relative_to(root)}: {link}")
+    assert not broken, "\n".join(broken)
