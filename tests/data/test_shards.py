@@ -16,7 +16,8 @@ from jaxlm.data.text.tokenizer import Tokenizer
 from jaxlm.data.text.vocabulary import from_merges
 from jaxlm.errors import TrainingError, UserError
 from tests.data.test_pipeline import take
-from tests.helpers import assert_same_run, char_tokenizer, plan, sentences, small_lm, train, write_jsonl
+from tests.helpers import assert_same_run, char_tokenizer, plan, sentences, small_lm, train, train_flags, write_jsonl
+from tests.training.test_processes import assert_one_curve, finish_hosts, start_hosts
 
 TOKENIZER = char_tokenizer()
 EOS = TOKENIZER.eos_id
@@ -207,6 +208,14 @@ def test_a_run_resumes_exactly_on_moved_files_and_refuses_changed_ones(keys, tmp
     assert train("tiny", tmp_path / "broken", path, new_data=True, train__steps=7, **keys).history.step == 7
 
 
+@pytest.mark.slow
+def test_two_hosts_train_as_one(keys, tmp_path, unoptimised_subprocesses):
+    path = write(tmp_path / "a.bin", IDS)
+    train("tiny", tmp_path / "one", path, **keys)
+    finish_hosts(start_hosts(train_flags("tiny", tmp_path / "two", path, **keys)))
+    assert_one_curve(tmp_path / "one", tmp_path / "two")
+
+
 def test_batches_from_a_bucket_resume_with_another_cache(s3, keys, tmp_path, monkeypatch):
     for name, ids in (("a.bin", IDS[:700]), ("b.bin", IDS[700:1400]), ("held.bin", IDS[1400:])):
         s3.put(f"data/{name}", write(tmp_path / "data" / name, ids).read_bytes())
@@ -291,6 +300,7 @@ def test_a_bad_file_is_named(message, keys, tmp_path):
         ("tiny", {"data__prefix": "a: "}, "data.prefix goes before prompts"),
         ("tiny", {"data__mixture": [{"source": "a.bin", "streaming": True}]}, "Turn streaming off"),
         ("pegasus", {}, "an encoder-decoder needs"),
+        ("recursive", {"model__routing": "sequence"}, "a model that reads ahead"),
     ],
 )
 def test_a_key_that_cannot_apply_is_refused(recipe, changes, message, keys, tmp_path, monkeypatch):
