@@ -32,9 +32,10 @@ from jaxlm.models import Model, family_name
 from jaxlm.models.hybrid import HybridConfig
 from jaxlm.models.params import Params
 from jaxlm.parallel.mesh import compute_dtype
+from jaxlm.store.copies import local_model, local_workdir
 from jaxlm.store.open_model import open_model
 from jaxlm.store.workdir import Workdir
-from jaxlm.util import notices, process, schema
+from jaxlm.util import buckets, notices, process, schema
 from jaxlm.util.console import log
 from jaxlm.util.files import local_path
 from jaxlm.util.markers import ADJUSTABLE, marked
@@ -52,7 +53,7 @@ class LanguageModel:
         """`origin` is the MODEL that it was loaded from."""
         self._card = card
         self._name = os.fspath(origin)
-        self._origin = Path(origin).expanduser().absolute() if origin else None
+        self._origin = origin if buckets.is_url(origin) else Path(origin).expanduser().absolute()
         self._chat_memory = ChatMemory()
         self._told = notices.Notices()
         self.model: Model = card.blueprint.build(params)
@@ -279,7 +280,7 @@ class LanguageModel:
 
     def _run_data(self) -> RunData | None:
         """Of the run that made this model, if it was loaded from its workdir."""
-        workdir = None if self._origin is None else Workdir.of_model(self._origin)
+        workdir = Workdir.of_model(local_model(self._origin)) if self._name else None
         if workdir is None or (record := workdir.record()) is None:
             return None
         seed, objective = record.config["seed"], record.config["objective.name"]
@@ -378,7 +379,7 @@ def fit(
 
     Args:
         config: a ConfigDict, a dict of its sections, or a name or file such as "tiny:quick".
-        workdir: by default a new folder under runs/.
+        workdir: a folder, or an s3:// or gs:// URL. By default a new folder under runs/.
         text: a text to train on, in place of the config's data.
         data: rows in its place: strings or dicts, a Dataset, a DataFrame, or a dict of splits.
         callbacks: each gets every line of metrics. True from one saves and pauses the run.
@@ -405,13 +406,13 @@ def fit(
     if isinstance(config, str | os.PathLike):
         config = load_config(os.fspath(config))
     if workdir is not None:
-        Workdir(local_path(workdir)).require_plugins()
+        Workdir(local_workdir(buckets.location(workdir))).require_plugins()
     data_keys = config.get("data", {})
     if splits is not None and "validation" not in splits and data_keys.get("validation"):
         # Given data replaces a config's sources, but its validation source is to stay.
         overrides |= {f"data.{x}": y for x, y in data_keys.items() if x.startswith("validation")}
     frozen = freeze(config, overrides)
-    path = new_workdir(frozen.model.family) if workdir is None else local_path(workdir)
+    path = new_workdir(frozen.model.family) if workdir is None else buckets.location(workdir)
     run(
         frozen,
         path,

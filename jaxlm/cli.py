@@ -15,11 +15,11 @@ from typing import Any, NoReturn
 
 from jaxlm.decoding.options import GenerationOptions
 from jaxlm.errors import Interrupted, TrainingError, UserError, suggest
-from jaxlm.util import process, schema
+from jaxlm.util import buckets, process, schema
 from jaxlm.util.console import Terminal, end_line, fitted, printable, unless_unread
 from jaxlm.util.files import finite, local_path
 
-MODEL_HELP = "A workdir or a checkpoint in it, an export, a PEFT adapter, a Hub id or a PyTorch file."
+MODEL_HELP = "A workdir or a checkpoint in it, an export, a PEFT adapter, a Hub id or a PyTorch file. It may be a URL."
 _WRONG_PATH = (FileNotFoundError, NotADirectoryError, IsADirectoryError, FileExistsError)
 
 
@@ -112,6 +112,11 @@ def run_plugins(args: argparse.Namespace) -> None:
 def path(text: str) -> Path:
     """A flag's type."""
     return _flag_value(local_path, text)
+
+
+def path_or_url(text: str) -> Path | str:
+    """The type of a flag that may name a bucket."""
+    return _flag_value(buckets.location, text)
 
 
 def _truth(text: str) -> bool:

@@ -10,7 +10,7 @@ from jaxlm.errors import require
 @cli.command
 def main(argv: Sequence[str]) -> None:
     parser = cli.Parser("report", __doc__)
-    parser.add_argument("workdirs", nargs="+", type=cli.path, metavar="WORKDIR")
+    parser.add_argument("workdirs", nargs="+", type=cli.path_or_url, metavar="WORKDIR")
     parser.add_argument("--output", type=cli.path, default="report.html", help="[report.html]")
     args, _ = parser.parse(argv)
     is_page = args.output.suffix.lower() in (".html", ".htm") and not args.output.is_dir()

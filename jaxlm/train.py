@@ -23,7 +23,7 @@ def _parser() -> cli.Parser:
     parser = cli.Parser("train", __doc__, add_help=False)
     parser.add_argument("-h", "--help", action="store_true", help="Show this. With --config, also its model's keys.")
     parser.add_argument("--config", help=CONFIG_HELP)
-    parser.add_argument("--workdir", type=cli.path, help="The run's folder. By default a new one under runs/.")
+    parser.add_argument("--workdir", type=cli.path_or_url, help="A folder or a bucket's URL. By default under runs/.")
     parser.add_switch("--dry_run", "Compile the step, say whether it fits, and show a batch. Touch nothing.")
     parser.add_argument("--target", metavar="GPU:N", help="With --dry_run, compile for such a machine, as in h100:8.")
     parser.add_switch("--json", "With --dry_run, print one JSON object.")
@@ -63,13 +63,14 @@ def train(argv: Sequence[str]) -> None:
         hosts.join(args.coordinator, args.num_processes, args.process_id)
         from jaxlm.api import new_workdir
         from jaxlm.reports.html import write_run_report
+        from jaxlm.store.copies import local_workdir
         from jaxlm.store.record import Recipe
         from jaxlm.store.workdir import Workdir
         from jaxlm.training import run
         from jaxlm.training.compilation import dry_run
 
     cli.run_plugins(args)  # only now, since one may start JAX
-    folder = None if args.workdir is None else Workdir(args.workdir)
+    folder = None if args.workdir is None else Workdir(local_workdir(args.workdir))
     record = None if folder is None else folder.record()
     file = ConfigFile(args.config)
     kept = record.recipe.variant if record and record.recipe else None
@@ -136,7 +137,7 @@ def choose_variant(
     return variant
 
 
-def _resume_command(argv: Sequence[str], generated_workdir: Path | None) -> str:
+def _resume_command(argv: Sequence[str], generated_workdir: Path | str | None) -> str:
     flags, words = [], iter(argv)
     for word in words:
         if word == "--stop_after":
@@ -158,25 +159,27 @@ def _program(command: str) -> list[str]:
     return [str(python), "-m", f"jaxlm.{command}"]
 
 
-def _farewell(outcome: "Outcome", path: Path, again: str, plugins: Sequence[Path]) -> str:
+def _farewell(outcome: "Outcome", path: Path | str, again: str, plugins: Sequence[Path]) -> str:
+    from jaxlm.store.copies import local_workdir
     from jaxlm.store.metrics import read_metrics
 
     plan, history = outcome
     patience = plan.config.train.patience
     if history.step >= plan.steps:
-        lines = [f"Finished {history.step:,} steps. The model is in {path / 'model'}."]
+        lines = [f"Finished {history.step:,} steps. The model is in {path}/model."]
     elif history.is_out_of_patience(patience):
         reason = f"no new best within train.patience={patience}"
         lines = [f"Finished early, at step {history.step:,}: {reason}."]
-        lines.append(f"The model is in {path / 'model'}.")
+        lines.append(f"The model is in {path}/model.")
     else:
         return f"Paused at step {history.step} of {plan.steps}. To go on:\n  {again}"
-    if (path / "adapter").exists():
-        lines.append(f"Its adapter alone, for PEFT, is in {path / 'adapter'}.")
+    folder = local_workdir(path)
+    if (folder / "adapter").exists():
+        lines.append(f"Its adapter alone, for PEFT, is in {path}/adapter.")
     if history.best_step is not None:
         best = f"{history.best_loss:.4f}, at step {history.best_step}"
         lines.append(f"The best validation loss was {best}.")
-    last = next((row for row in reversed(read_metrics(path)) if "sample" in row), None)
+    last = next((row for row in reversed(read_metrics(folder)) if "sample" in row), None)
     if last:
         lines += ["", "Sample (the prompt is in brackets):", set_apart(sample_text(last))]
     command, *flags = _next_step(outcome, last["sample_prompt"] if last else "Your text")

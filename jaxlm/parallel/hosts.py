@@ -9,7 +9,7 @@ import logging
 import os
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxlm.errors import UserError, require
+from jaxlm.errors import TrainingError, UserError, require
 from jaxlm.parallel.mesh import Mesh
 from jaxlm.util.console import log
 
@@ -62,6 +62,28 @@ def gather(tree: Any) -> Any:
     if jax.process_count() == 1:
         return tree
     return multihost_utils.process_allgather(tree, tiled=True)
+
+
+def gather_on_first(tree: Any) -> Any:
+    """NumPy arrays on the first host, and None on the others. They travel one at a time."""
+
+    def fetch(array: jax.Array) -> np.ndarray | None:
+        whole = gather(array)
+        return whole if is_primary() else None
+
+    return jax.tree.map(fetch, tree)
+
+
+@contextlib.contextmanager
+def failing_together(elsewhere: Exception) -> Iterator[None]:
+    """If the block fails on one host, the others raise `elsewhere` rather than wait for it."""
+    try:
+        yield
+    except (UserError, TrainingError, OSError):
+        any_host(True)
+        raise
+    if any_host(False):
+        raise elsewhere
 
 
 def _from_each_host(value: int) -> list[int]:
@@ -162,7 +184,7 @@ def require_shared(workdir: Path) -> None:
             is_missing = any_host(not _appears(probe))
     require(
         not is_missing,
-        f"Not every host sees the same {workdir}. Put the workdir on a shared file system.",
+        f"Not every host sees the same {workdir}. Put the workdir in a bucket, or on a shared file system.",
     )
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxlm.errors import UserError
+from jaxlm.store.copies import local_workdir
 from jaxlm.store.metrics import is_number, read_metrics
 from jaxlm.store.record import RunRecord, by_dotted_key
 from jaxlm.store.workdir import Workdir
@@ -28,11 +29,12 @@ class Run:
     rows: list[dict[str, Any]]
 
     @classmethod
-    def read(cls, path: Path, name: str) -> "Run":
-        record = Workdir(path).record()
+    def read(cls, path: Path | str, name: str) -> "Run":
+        folder = local_workdir(path)
+        record = Workdir(folder).record()
         if record is None:
             raise UserError(f"{path} is not a workdir: it has no config.json.")
-        run = cls(name, record, read_metrics(path))
+        run = cls(name, record, read_metrics(folder))
         run.name += run.mark
         return run
 

@@ -42,7 +42,7 @@ mark { background: #d9e8f5 } summary { cursor: pointer; margin: 1em 0 }
 """
 
 
-def write_report(workdirs: Sequence[Path], output: Path, warnings: Sequence[str] = ()) -> list[Run]:
+def write_report(workdirs: Sequence[Path | str], output: Path, warnings: Sequence[str] = ()) -> list[Run]:
     """Returns the runs that it read. `warnings` stand at the top."""
     runs = _read_runs(workdirs)
     if warning := compare.scoring_warning(runs):
@@ -77,9 +77,9 @@ def write_run_report(workdir: Path) -> None:
         log.warning(f"report.html was not written: {lack_of_room(error) or error}")
 
 
-def _read_runs(workdirs: Sequence[Path]) -> list[Run]:
+def _read_runs(workdirs: Sequence[Path | str]) -> list[Run]:
     """Each is named by as little of its path's end as tells them apart."""
-    paths = {path.resolve(): path for path in workdirs}
+    paths = {Path(path).resolve(): path for path in workdirs}
     depth = next(n for n in itertools.count(1) if len({x.parts[-n:] for x in paths}) == len(paths))
     names = ("/".join(path.parts[1:][-depth:]) for path in paths)
     return [Run.read(path, _public(name)) for path, name in zip(paths.values(), names)]

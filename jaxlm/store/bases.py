@@ -7,6 +7,7 @@ from pathlib import Path
 from jaxlm.models.params import Blueprint
 from jaxlm.store.record import Reference
 from jaxlm.store.workdir import Workdir
+from jaxlm.util.buckets import is_url
 from jaxlm.util.files import digest
 from jaxlm.util.markers import ADJUSTABLE, KERNEL, marked
 from jaxlm.weights.card import Base
@@ -24,7 +25,7 @@ def reference_to(name: str, stored: Stored, blueprint: Blueprint) -> Reference:
     return Reference(
         name=name,
         path=str(stored.path),
-        is_on_hub=not Path(name).expanduser().exists(),
+        is_on_hub=not (is_url(name) or Path(name).expanduser().exists()),
         has_adapter=stored.has_adapter,
         vocab_size=stored.card.blueprint.config.vocab_size,
         checksum=stored.checksum,
@@ -49,14 +50,16 @@ def changed_option(base: Base, found: Blueprint) -> str | None:
     return None
 
 
-def name_for_peft(base: Reference, adapter: Path) -> str | None:
+def name_for_peft(base: Reference, workdir: Workdir) -> str | None:
     """What an adapter names as its base, fit to be published. None if PEFT could not open that."""
-    path, adapter = Path(base.path).resolve(), adapter.resolve()
+    path, adapter = Path(base.path).resolve(), workdir.adapter.resolve()
     is_checkpoint = path.parent.name == "checkpoints" and Workdir.of_model(path)
     if base.has_adapter or path.is_file() or is_checkpoint or base.unstretched:
         return None
-    if base.is_on_hub:
+    if base.is_on_hub or is_url(base.name):
         return base.name
+    if workdir.mirror is not None:
+        return path.name  # no way leads from a bucket to a disk
     shared = next((folder for folder in path.parents if adapter.is_relative_to(folder)), None)
     if shared is None or shared in Path.home().resolve().parents:
         return path.name  # the way from one to the other would spell out the whole path

@@ -18,11 +18,12 @@ import numpy as np
 
 from jaxlm.errors import TrainingError, UserError, first_line, require
 from jaxlm.models.params import TOKEN_TABLES
-from jaxlm.parallel.hosts import any_host, is_primary
+from jaxlm.parallel.hosts import any_host, failing_together, gather_on_first, is_primary
 from jaxlm.store import orbax_io, seal
 from jaxlm.store.migrate import records
 from jaxlm.store.migrate.arrays import stored_names
 from jaxlm.store.record import FORMAT_VERSION, RunRecord
+from jaxlm.store.workdir import Workdir
 from jaxlm.util.console import log
 from jaxlm.util.full_disk import lack_of_room
 from jaxlm.weights.tensors import grown
@@ -35,11 +36,14 @@ _LORA_ROWS = tuple(TOKEN_TABLES.values())
 class Checkpoints:
     """Keeps the latest `keep` checkpoints, and the one that was the best as of each of those."""
 
-    def __init__(self, folder: Path, keep: int, record: RunRecord) -> None:
-        self._folder = folder.absolute()
+    def __init__(self, workdir: Workdir, keep: int, record: RunRecord) -> None:
+        self._folder = workdir.checkpoints.absolute()
+        self._mirror = workdir.mirror
+        # Hosts that meet in a bucket share no disk, so the first saves everyone's shards.
+        self._gathers = workdir.mirror is not None and jax.process_count() > 1
         self._keep = keep
         self._record = record
-        self._orbax = orbax_io.checkpointer()
+        self._orbax = orbax_io.checkpointer(is_alone=self._gathers)
         self._worker = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[None] | None = None
 
@@ -58,6 +62,10 @@ class Checkpoints:
         `progress` is JSON. `then` is called in the background, once the checkpoint is whole.
         """
         self.wait()
+        if self._gathers:
+            state = gather_on_first(state)
+            if not is_primary():
+                return
         partial = self._folder / f"{step}.partial"
         stamp = {"format_version": FORMAT_VERSION, "data_edition": self._record.data_edition}
         progress = json.loads(json.dumps(progress)) | stamp  # a copy, as training goes on
@@ -73,6 +81,8 @@ class Checkpoints:
                     self._prune()
                 if then is not None:
                     then()
+                if self._mirror is not None:
+                    self._mirror.try_upload()
 
         self._saving = self._worker.submit(finish)
 
@@ -102,6 +112,9 @@ class Checkpoints:
     def verify(self, step: int) -> dict[str, Any] | None:
         """A checkpoint's progress, or None with a warning if it is damaged. All hosts call it."""
         folder = self._folder / str(step)
+        if self._mirror is not None:
+            with failing_together(TrainingError(f"Another host could not download step {step}.")):
+                self._mirror.download_checkpoint(step)
         damage = seal.damage(folder) if is_primary() else None
         if any_host(damage is not None):
             if is_primary():
@@ -160,7 +173,8 @@ class Checkpoints:
         best = [_best_step(self._folder / str(step)) for step in latest]
         for step in set(steps) - {*latest, *best}:
             folder = self._folder / str(step)
-            if seal.damage(folder) is None:
+            # A mirror has only the seal of a checkpoint that it has not needed.
+            if self._mirror is not None or seal.damage(folder) is None:
                 # Renamed first, since a half-deleted one must not look whole.
                 shutil.rmtree(folder.rename(folder.with_suffix(".old")))
             else:

@@ -16,10 +16,12 @@ from jaxlm.errors import UserError, require
 from jaxlm.models.params import TOKEN_TABLES, Blueprint, Params
 from jaxlm.ops import quantized
 from jaxlm.store.bases import base_of, changed_option, reference_to
+from jaxlm.store.copies import local_model
 from jaxlm.store.migrate import records
 from jaxlm.store.record import Reference
 from jaxlm.store.workdir import Workdir, is_workdir
 from jaxlm.util import notices
+from jaxlm.util.buckets import is_url
 from jaxlm.util.files import read_json
 from jaxlm.weights import checksums, folders, load
 from jaxlm.weights.adapter import PeftAdapter
@@ -49,9 +51,9 @@ TEACHER_ROLE = Role("run", "teacher", "objective.teacher")
 def open_model(name: str | Path, tokenizer: str | Path | None = None, *, needs_weights: bool = True) -> Stored:
     """`tokenizer`, a Hub id or a folder, is for a model that has none of its own.
 
-    Without `needs_weights` none are downloaded, and the result may have no tensors.
+    Without `needs_weights` none are downloaded from the Hub, and the result may have no tensors.
     """
-    path, where = Path(name).expanduser(), str(name)
+    path, where = local_model(name), str(name)
     tokenizer = folders.tokenizer_source(tokenizer)
     if _holds_checkpoints(path.resolve()):
         raise UserError(f"{name} holds several checkpoints. Add one's step to the path. {_steps(path)}")
@@ -60,7 +62,7 @@ def open_model(name: str | Path, tokenizer: str | Path | None = None, *, needs_w
     if path.is_file() and not folders.stands_for_its_folder(path):
         return load.open_torch_file(path, tokenizer)
 
-    folder = _locate(where, with_weights=needs_weights)
+    folder = _locate(str(path) if is_url(name) else where, with_weights=needs_weights)
     hub_id = "" if path.exists() else where
     adapter = PeftAdapter(folder, where) if folders.has_adapter(folder) else None
     folders.warn_of_adapters_inside(folder)
@@ -69,7 +71,7 @@ def open_model(name: str | Path, tokenizer: str | Path | None = None, *, needs_w
         file = folder / folders.ADAPTER_USAGE
         own = read_json(file) if file.is_file() else {}
         base, folder = _find_base(adapter, records.usage(own, where).adapts, where)
-        if not hub_id and not Path(base).exists():
+        if not (hub_id or is_url(base) or Path(base).exists()):
             hub_id = base
 
     usage = saved_usage(folder, where)
@@ -120,7 +122,9 @@ def _is_as_named(reference: Reference, name: str) -> bool:
     return name == reference.name and not Path(name).expanduser().exists()
 
 
-def _last_found(reference: Reference) -> Path:
+def _last_found(reference: Reference) -> Path | str:
+    if is_url(reference.name):
+        return reference.name
     path = Path(reference.path)
     if reference.is_on_hub and not path.exists():
         return download(reference.name, lambda folder: None, revision=reference.commit)
@@ -129,7 +133,7 @@ def _last_found(reference: Reference) -> Path:
 
 def _locate(name: str, revision: str | None = None, *, with_weights: bool = True) -> Path:
     """The folder that holds a model or an adapter, checked for damage."""
-    path = Path(name).expanduser()
+    path = local_model(name)
     if not path.exists():
         return load.download_model(name, revision, with_weights=with_weights)
     folder = path.parent if path.is_file() else path

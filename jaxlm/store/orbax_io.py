@@ -33,9 +33,15 @@ _HOST_FOLDERS = "ocdbt.process_*"
 _SAVE_SECONDS = 7 * 24 * 3600
 
 
-def checkpointer() -> ocp.AsyncCheckpointer:
-    options = ocp.AsyncOptions(timeout_secs=_SAVE_SECONDS)
-    return ocp.AsyncCheckpointer(ocp.StandardCheckpointHandler(), async_options=options)
+def checkpointer(*, is_alone: bool) -> ocp.AsyncCheckpointer:
+    """With `is_alone`, this host saves without the others."""
+    host = jax.process_index()
+    writers = ocp.options.MultiprocessingOptions(host, {host}) if is_alone else ocp.options.MultiprocessingOptions()
+    return ocp.AsyncCheckpointer(
+        ocp.StandardCheckpointHandler(multiprocessing_options=writers),
+        async_options=ocp.AsyncOptions(timeout_secs=_SAVE_SECONDS),
+        multiprocessing_options=writers,
+    )
 
 
 def start_saving(orbax: ocp.AsyncCheckpointer, state: Path, arrays: dict[str, Any]) -> Callable[[], None]:

@@ -17,6 +17,7 @@ from jaxlm.data.text.tokenizer import Tokenizer
 from jaxlm.errors import UserError, require
 from jaxlm.store.metrics import METRICS, read_metrics
 from jaxlm.store.migrate import records
+from jaxlm.store.mirror import Mirror
 from jaxlm.store.record import RunRecord
 from jaxlm.util import files
 
@@ -24,8 +25,10 @@ _LIBRARIES = "jaxlm jax flax optax orbax-checkpoint grain datasets tokenizers tr
 
 
 class Workdir:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, mirror: Mirror | None = None) -> None:
+        """With `mirror`, the run is in a bucket, and `path` is this host's copy of it."""
         self.path = path
+        self.mirror = mirror
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
         self.adapter = path / "adapter"

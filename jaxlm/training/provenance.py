@@ -1,4 +1,4 @@
-"""What an export says of the run that made it. It may be published, so it names no local folder."""
+"""What an export says of the run that made it. It may be published, so it names no folder or bucket."""
 
 import glob
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxlm.store.metrics import read_metrics
 from jaxlm.training.plan import Plan
+from jaxlm.util.buckets import is_url
 from jaxlm.weights.card import Card, TrainingSummary
 
 _OPTIM_KEYS = ("name", "learning_rate", "schedule", "warmup_steps", "weight_decay")
@@ -68,4 +69,4 @@ def _scores(plan: Plan, workdir: Path, step: int) -> dict[str, dict[str, Any]]:
 def _public(source: str) -> str:
     path = Path(source).expanduser()
     is_local = path.is_absolute() or path.exists() or glob.has_magic(source)
-    return path.name if is_local else source
+    return path.name if is_local or is_url(source) else source

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlm.errors import require
+from jaxlm.errors import TrainingError, require
 from jaxlm.models.params import TEACHER, Params
 from jaxlm.parallel import hosts
 from jaxlm.store.bases import reference_to
@@ -59,7 +59,7 @@ class Start:
     def __init__(self, plan: Plan, workdir: Workdir) -> None:
         self._plan, self._workdir = plan, workdir
         self._has_metrics = bool(read_metrics(workdir.path))
-        self.checkpoints = Checkpoints(workdir.checkpoints, plan.config.train.keep, plan.record)
+        self.checkpoints = Checkpoints(workdir, plan.config.train.keep, plan.record)
         latest: tuple[int | None, Any] = self.checkpoints.latest() or (None, {})
         self.step, progress = latest  # the step is None for a new run
         self.history = History(**progress)
@@ -76,15 +76,16 @@ class Start:
         step = -1 if self.step is None else self.step
         is_finished = self.history.is_finished(plan)
         hosts.barrier()  # every host has now read what the first is about to change
-        if hosts.is_primary():
-            record = plan.record_at_start(
-                kernels=kernels, base=self.base, teacher=self.teacher, is_finished=is_finished
-            )
+        record = plan.record_at_start(kernels=kernels, base=self.base, teacher=self.teacher, is_finished=is_finished)
+        with hosts.failing_together(TrainingError(f"The first host could not write to {workdir.path}.")):
+            if not hosts.is_primary():
+                return
             workdir.start(record, plan.card.tokenizer, step)
             self.checkpoints.rewind(step)
+            if workdir.mirror is not None:
+                workdir.mirror.upload()
             if not is_finished:
                 trackers.open(plan.config.tracking, workdir.path, record.to_json(), step + 1)
-        hosts.barrier()
 
     def _initial(self, stepper: Stepper) -> TrainState:
         plan, workdir = self._plan, self._workdir

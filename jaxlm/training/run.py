@@ -10,6 +10,7 @@ from jaxlm.models import family_name
 from jaxlm.parallel import hosts
 from jaxlm.parallel.idle_gpu import warn_of_idle_gpu
 from jaxlm.parallel.mesh import Mesh, compute_dtype
+from jaxlm.store.mirror import mirrored
 from jaxlm.store.record import Recipe
 from jaxlm.store.workdir import Workdir
 from jaxlm.training.compilation.program import explaining_lack_of_memory
@@ -19,6 +20,7 @@ from jaxlm.training.options import RunConfig
 from jaxlm.training.plan import Plan, make_plan
 from jaxlm.training.restore import History
 from jaxlm.training.trackers import require_installed
+from jaxlm.util.buckets import is_url
 from jaxlm.util.console import log
 from jaxlm.util.full_disk import explaining_full_disk, lack_of_room
 
@@ -30,7 +32,7 @@ class Outcome(NamedTuple):
 
 def run(
     config: RunConfig,
-    path: Path,
+    path: Path | str,
     *,
     write_report: Callable[[Path], None],
     text: str | None = None,
@@ -39,15 +41,24 @@ def run(
     new_data: bool = False,
     given: Given = NOTHING,
 ) -> Outcome:
-    """Starts or continues the run in `path`. `write_report` is given that path at the end."""
+    """Starts or continues the run in `path`, which may be a bucket's URL.
+
+    `write_report` is given the run's local folder at the end.
+    """
     require(stop_after is None or stop_after >= 0, "stop_after must not be negative.")
     require_installed(config.tracking)
     hosts.require_joined()
-    workdir, mesh = Workdir(path), Mesh(config.parallel.fsdp)
+    mesh = Mesh(config.parallel.fsdp)
     # On CPUs, hosts must first meet within 30 s of each other, and planning can take longer.
     hosts.barrier()
-    hosts.require_shared(path)
-    with explaining_full_disk(path), contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
+        if is_url(path):
+            mirror = stack.enter_context(mirrored(str(path)))
+            workdir = Workdir(mirror.folder, mirror)
+        else:
+            workdir = Workdir(Path(path))
+            hosts.require_shared(workdir.path)
+        stack.enter_context(explaining_full_disk(workdir.path))
         # An existing run is locked before it is planned. A new folder is made only once the
         # input is known to be good.
         has_begun = workdir.record() is not None
@@ -66,14 +77,14 @@ def run(
             with explaining_lack_of_memory(mesh):
                 history = trainer.train(stop_after)
         except (Interrupted, TrainingError) as error:
-            if lack_of_room(error) is None and hosts.is_primary():
-                write_report(path)
+            if lack_of_room(error) is None:
+                _conclude(workdir, write_report)
             raise
-        if hosts.is_primary():
-            write_report(path)
-            if history.best_step == 0 < history.step and config.train.export == "best":
-                result = "so model/ holds the initial weights. See train.export."
-                log.warning(f"Training never improved on step 0, {result}")
+        with hosts.failing_together(TrainingError(f"The first host could not finish writing {path}.")):
+            _conclude(workdir, write_report)
+        if hosts.is_primary() and history.best_step == 0 < history.step and config.train.export == "best":
+            result = "so model/ holds the initial weights. See train.export."
+            log.warning(f"Training never improved on step 0, {result}")
         return Outcome(plan, history)
 
 
@@ -107,11 +118,13 @@ def summary(plan: Plan, mesh: Mesh) -> list[str]:
 
 def _lock(workdir: Workdir, stack: contextlib.ExitStack) -> None:
     """The first host takes the lock. If it cannot, all hosts stop."""
-    refusal = None
-    try:
+    with hosts.failing_together(UserError(f"Another trainer is using {workdir.path}.")):
         if hosts.is_primary():
             stack.enter_context(workdir.lock())
-    except UserError as error:
-        refusal = error
-    if hosts.any_host(refusal is not None):
-        raise refusal or UserError(f"Another trainer is using {workdir.path}.")
+
+
+def _conclude(workdir: Workdir, write_report: Callable[[Path], None]) -> None:
+    if hosts.is_primary():
+        write_report(workdir.path)
+        if workdir.mirror is not None:
+            workdir.mirror.finish()

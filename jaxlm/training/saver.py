@@ -35,7 +35,7 @@ class Saver:
         self._dtype = plan.card.dtype if dtype == "source" else dtype
         self._peft_base = None
         if start.base is not None and peft.has_peft_form(plan.card):
-            self._peft_base = name_for_peft(start.base, workdir.adapter)
+            self._peft_base = name_for_peft(start.base, workdir)
 
     def save(self, state: TrainState) -> None:
         """Saves the history's step, unless that is done. On return, `state` may be donated."""

@@ -110,15 +110,20 @@ class Bucket:
 
     def replace(self, name: str, content: bytes, old: Meta | None) -> Meta:
         """A conditional write: the object must still be `old`, or with None must not exist."""
-        mode: Any = "create" if old is None else {x: old[x] for x in ("e_tag", "version")}
+        mode: Any = "create" if old is None else {x: old[x] for x in ("e_tag", "version") if old[x]}
         with self._explained(name):
             return self._store.put(self._key(name), content, mode=mode)
 
     def write_parts(self, name: str, parts: Iterator[bytes]) -> Meta:
         """A multipart upload, which takes no condition. The object appears once `parts` ends."""
+        import obstore
+
         with self._explained(name):
-            key = self._key(name)
-            return self._store.put(key, parts, chunk_size=PART_BYTES, max_concurrency=4)
+            writer = obstore.open_writer(self._store, self._key(name), buffer_size=PART_BYTES, max_concurrency=4)
+            for part in parts:
+                writer.write(part)
+            writer.close()  # not by `with`, which would publish half an object after an error
+            return self._store.head(self._key(name))
 
     def delete(self, names: Iterable[str]) -> None:
         with self._explained(""):
@@ -143,9 +148,9 @@ class Bucket:
             raise kind(f"A request for {where} failed: {reason}. {cure}") from None
 
 
-def in_parallel(work: Callable[[str], None], names: Iterable[str]) -> None:
+def in_parallel(work: Callable[[str], Any], names: Iterable[str]) -> list[Any]:
     with ThreadPoolExecutor(_THREADS, "bucket") as pool:
-        list(pool.map(work, names))
+        return list(pool.map(work, names))
 
 
 def again_if_changed(work: Callable[[], Any]) -> Any:

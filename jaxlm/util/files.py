@@ -29,8 +29,11 @@ def local_path(name: str | os.PathLike[str]) -> Path:
     """A place to write to. A shell leaves the ~ of `--flag=~/name`, and Path accepts any URL."""
     text = os.fspath(name)
     if re.match(r"[A-Za-z][\w+.-]+:/", text):
-        cure = "Mount that storage, as gcsfuse does, and give the mounted folder."
-        raise UserError(f"{text} is not a local path. {cure}")
+        scheme = text.partition(":")[0]  # the rest may hold a password
+        raise UserError(
+            f"This must be a local path, not a URL ({scheme}://). Only a model, data and the "
+            "workdirs of train and report can be in a bucket, at s3:// or gs://."
+        )
     return Path(os.path.expanduser(text))
 
 

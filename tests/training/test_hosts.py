@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from jax.experimental import multihost_utils
 
-import jaxlm
 from jaxlm import train as train_command
 from jaxlm.decoding import loop
 from jaxlm.errors import UserError
@@ -72,15 +71,6 @@ def test_samples_and_rouge_decode_from_weights_that_are_on_the_device(pairs_file
     train("pegasus", tmp_path, pairs_file, **changes)
     assert len({id(params) for params in seen}) == 3  # two validations and a sample
     assert all(isinstance(x, jax.Array) for x in jax.tree.leaves(seen))
-
-
-def test_a_bucket_is_refused_as_a_workdir(tmp_path, capsys, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    assert train_command.main(["--config=tiny", "--workdir=gs://bucket/run"]) == 2
-    assert "Mount that storage" in capsys.readouterr().err
-    with pytest.raises(UserError, match="Mount that storage"):
-        jaxlm.fit("tiny", "s3://bucket/run")
-    assert not any(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(
