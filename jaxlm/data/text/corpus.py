@@ -219,6 +219,7 @@ class ShardCorpus(Corpus):
 
     def _after_eos(self, number: int, start: int, stop: int) -> np.ndarray:
         """The places in a file that follow an EOS."""
+        self._files[number].prefetch(start, stop)
         ids = self._read(self._files[number], start, stop)
         return start + 1 + np.flatnonzero(ids == self._eos if self._eos is not None else [])
 
