@@ -31,8 +31,10 @@ class _State(NamedTuple):
 
 
 class Lease:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, patience: float = 0) -> None:
+        """`check` retries for `patience` seconds. The rest give up soon, so as not to hold up an exit."""
         self._bucket = Bucket(url, timeout=30)
+        self._patient = Bucket(url, timeout=30, patience=patience)
         self._holder = secrets.token_hex(8)
         seconds = os.environ.get("JAXLM_LEASE_SECONDS") or DEFAULT_SECONDS
         self._seconds = schema.convert(seconds, float, "JAXLM_LEASE_SECONDS", POSITIVE)
@@ -53,24 +55,24 @@ class Lease:
 
     def check(self) -> None:
         """Raises unless this trainer has held the lease ever since it took it."""
-        if self._read().holder != self._holder:
+        if _read(self._patient).holder != self._holder:
             raise TrainingError(f"Another trainer has taken over {self._bucket.url}, so this one stops.")
 
     def _take(self) -> None:
         url = self._bucket.url
         in_use = f"Another trainer is using {url}. Stop it, or choose another workdir."
-        first = found = self._read()
+        first = found = _read(self._bucket)
         if first.holder:
             log.info(f"Waiting up to {first.seconds:g} s for the last trainer's lease to expire...")
         deadline = time.monotonic() + first.seconds
         while found.holder and time.monotonic() < deadline:
             time.sleep(first.seconds / _RENEWALS / 2)
-            found = self._read()
+            found = _read(self._bucket)
             require(found == first or not found.holder, in_use)
         try:
             self._write(self._holder, found.meta)
         except Changed:  # perhaps by this very write, which was retried as its answer was lost
-            require(self._read().holder == self._holder, in_use)
+            require(_read(self._bucket).holder == self._holder, in_use)
         with contextlib.suppress(Changed):
             self._write(self._holder, None)  # a server must refuse to create what exists
             raise UserError(f"The server of {url} ignores conditional writes, which a workdir needs.")
@@ -83,7 +85,7 @@ class Lease:
         """A failure is only a warning, since every upload checks the lease for itself."""
 
         def attempt() -> None:
-            found = self._read()
+            found = _read(self._bucket)
             if found.holder == self._holder:
                 self._write(holder, found.meta)
 
@@ -92,18 +94,19 @@ class Lease:
         except UserError as error:
             log.warning(f"The lease was not {'renewed' if holder else 'released'}. {error}")
 
-    def _read(self) -> _State:
-        if (found := self._bucket.read(LEASE)) is None:
-            return _State()
-        content, meta = found
-        try:
-            lease = json.loads(content)
-            return _State(lease["holder"], float(lease["seconds"]), meta)
-        except (ValueError, KeyError, TypeError) as error:
-            cure = "Delete it, if no trainer is running."
-            raise UserError(f"{self._bucket.url}/{LEASE} is damaged. {cure}") from error
-
     def _write(self, holder: str | None, old: Meta | None) -> None:
         # S3 tells versions apart by their content, so no two may be alike.
         lease = {"holder": holder, "seconds": self._seconds, "nonce": secrets.token_hex(8)}
         self._bucket.replace(LEASE, json.dumps(lease).encode(), old)
+
+
+def _read(bucket: Bucket) -> _State:
+    if (found := bucket.read(LEASE)) is None:
+        return _State()
+    content, meta = found
+    try:
+        lease = json.loads(content)
+        return _State(lease["holder"], float(lease["seconds"]), meta)
+    except (ValueError, KeyError, TypeError) as error:
+        cure = "Delete it, if no trainer is running."
+        raise UserError(f"{bucket.url}/{LEASE} is damaged. {cure}") from error

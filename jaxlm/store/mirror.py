@@ -11,6 +11,7 @@ Deletes take no condition, so they spare the steps that a successor might save.
 import contextlib
 import itertools
 import re
+import secrets
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -73,7 +74,8 @@ class Mirror:
         try:
             self.upload()
         except BucketError as error:
-            kept = self.folder.rename(self.folder.parent.with_name(f"unsent-{files.digest(str(self.folder)):.8}"))
+            kept = cache.writable("workdirs") / f"unsent-{secrets.token_hex(4)}"
+            self.folder.rename(kept)
             raise TrainingError(
                 f"The last upload failed. {error} The same command resumes from the bucket's last "
                 f"checkpoint. What it lacks is kept in {kept}, which is a workdir too."
@@ -123,7 +125,8 @@ class Mirror:
         def write(name: str) -> None:
             path, stamp = self.folder / name, self._stamp(name)
             # Orbax gives its large files random names, so no other trainer writes to those.
-            if path.stat().st_size > (PART_BYTES if re.fullmatch(_ARRAYS, name) else _LARGEST_WRITE):
+            most = PART_BYTES if re.fullmatch(_ARRAYS, name) else _LARGEST_WRITE
+            if path.stat().st_size > most:
                 meta = self._bucket.write_parts(name, self._parts(path))
             else:
                 meta = self._bucket.replace(name, path.read_bytes(), versions[name])
@@ -165,7 +168,7 @@ def mirrored(url: str) -> Iterator[Mirror]:
     """Takes the lease, and gives each host a new mirror for that long. All hosts call it."""
     with contextlib.ExitStack() as stack:
         with hosts.failing_together(UserError(f"Another host could not take {url}. See its error.")):
-            lease = Lease(url)
+            lease = Lease(url, _PATIENCE)
             home = stack.enter_context(cache.staging(cache.writable("workdirs")))
             mirror = Mirror(url, home / url.rpartition("/")[2], lease)
             if hosts.is_primary():

@@ -15,6 +15,8 @@ from datetime import timedelta
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import filelock
+
 from jaxlm.errors import UserError, first_line, require
 from jaxlm.util import cache, files
 from jaxlm.util.console import log
@@ -182,10 +184,14 @@ def local_copy(url: str) -> Path:
 
 
 def copy_of(url: str, label: str, choose: Callable[[Bucket], Listing]) -> Path:
-    """A folder in the cache with just the chosen objects. `label` names that choice."""
+    """A folder in the cache with just the chosen objects. `label` names that choice.
+
+    The cache never trims these: a run's data may be over its limit, and is read all through the run.
+    """
     bucket = Bucket(url)
-    with cache.updating("buckets", files.digest(bucket.url, label)) as entry:
-        folder = entry / "objects" / bucket.url.rpartition("/")[2]
+    entry = cache.writable("buckets") / files.digest(bucket.url, label)
+    folder = entry / "objects" / bucket.url.rpartition("/")[2]
+    with filelock.FileLock(entry / ".lock"):
         again_if_changed(lambda: _update(bucket, choose(bucket), folder, entry / "versions"))
     return folder
 

@@ -17,8 +17,7 @@ from jaxlm.util.console import log
 from jaxlm.util.files import STAGING_PREFIX, cache_dir, digest, read_json, write_json
 from jaxlm.util.markers import NOT_NEGATIVE
 
-# Its folders. JAX manages the last.
-KINDS = ("buckets", "kernels", "tokens", "tokenizers", "corpora", "programs")
+KINDS = ("kernels", "tokens", "tokenizers", "corpora", "programs")  # its folders; JAX manages the last
 DEFAULT_GB = 20.0
 _SEAL = ".seal.json"
 # Only such names are deleted, in case JAXLM_CACHE names a folder that holds other things too.
@@ -39,17 +38,6 @@ def cached(kind: str, key: str, build: Callable[[Path], None]) -> Path:
         return _without_cache(kind, key, build)
     _trim()
     return folder
-
-
-@contextlib.contextmanager
-def updating(kind: str, key: str) -> Iterator[Path]:
-    """An entry that the caller checks and changes in place, while other processes wait."""
-    folder = writable(kind) / key
-    _in_use.add(folder)
-    with filelock.FileLock(folder / ".lock"):
-        yield folder
-        os.utime(folder)
-    _trim()
 
 
 def writable(kind: str) -> Path:

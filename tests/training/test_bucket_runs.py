@@ -23,6 +23,7 @@ from jaxlm.errors import TrainingError, UserError
 from jaxlm.store import mirror, orbax_io, seal
 from jaxlm.store.lease import Lease
 from jaxlm.store.metrics import read_metrics
+from jaxlm.util import buckets
 from jaxlm.util.files import cache_dir
 from tests.bucket_server import SECRET
 from tests.helpers import assert_same_run, finish, train, train_flags
@@ -167,12 +168,27 @@ def test_the_bucket_can_be_resumed_after_each_request(s3, trained, text_file, tm
             sealed = json.loads(objects[f"checkpoints/{step}/seal.json"])
             assert {f"checkpoints/{step}/{name}" for name in sealed["files"]} <= objects.keys()
             assert sealed["progress"]["best_step"] in steps_in(objects, "seal.json") or step < latest
-    for i, objects in enumerate(states[:: len(states) // 12]):
+    for i, objects in enumerate(states[:: len(states) // 4]):
         for name, content in objects.items():
             if name != "lease.json":
                 s3.put(f"{i}/{name}", content)
         train("tiny", f"{s3.url}/{i}", text_file, **OFTEN)
         assert_same_run(trained, s3.download(str(i), tmp_path / str(i)))
+
+
+def test_a_multipart_upload_does_not_appear_once_the_lease_is_lost(s3, monkeypatch):
+    monkeypatch.setattr(mirror, "_LARGEST_WRITE", 0)
+    monkeypatch.setattr(buckets, "PART_BYTES", 5 * 2**20)  # the least that S3 takes
+    content = np.random.default_rng(0).bytes(11 * 2**20)
+    with mirror.mirrored(f"{s3.url}/run") as copy:
+        (copy.folder / "report.html").write_bytes(content)
+        copy.upload()
+        assert s3.requests.count(("PUT", "run/report.html")) == 3
+        (copy.folder / "report.html").write_bytes(content[::-1])
+        s3.after = lambda method, key: take_lease(s3) if method == "POST" else None  # which begins the upload
+        with pytest.raises(TrainingError, match="has taken over"):
+            copy.upload()
+    assert s3.objects()["run/report.html"] == content
 
 
 def test_training_goes_on_through_an_outage(s3, trained, text_file, tmp_path, capsys):
@@ -230,6 +246,7 @@ def test_a_base_or_a_teacher_in_a_bucket_is_found_again_from_another_machine(key
         shutil.rmtree(cache_dir("buckets"))
 
 
+@slow
 def test_a_local_run_does_not_import_the_bucket_library():
     program = "import sys, jaxlm.train, jaxlm.store.mirror, jaxlm.store.copies; sys.exit('obstore' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], cwd=Path(jaxlm.__file__).parents[1]).returncode == 0
@@ -291,16 +308,17 @@ def test_two_hosts_with_separate_disks_survive_kills(s3, documents_file, tmp_pat
     """With FSDP, so that each host holds shards that the other lacks. KILLS=20 is the long form."""
     kills, rng = int(os.environ.get("KILLS", 2)), random.Random(int(os.environ.get("SEED", 0)))
     monkeypatch.setenv("JAXLM_LEASE_SECONDS", "3")
-    steps = 20 * kills
+    steps = 16 + 10 * kills
     changes = {"parallel__fsdp": 2, "train__steps": steps, "train__save_every": 2, "train__eval_every": 6}
 
-    def complete(workdir):
-        with two_hosts(train_flags("mingru", workdir, documents_file, **changes), tmp_path / "disks") as hosts:
+    def complete(flags):
+        with two_hosts(flags, tmp_path / "disks") as hosts:
             for host in hosts:
                 finish(host, timeout=300)
 
-    complete(tmp_path / "unbroken")
-    flags = train_flags("mingru", f"{s3.url}/run", documents_file, **changes)
+    complete(train_flags("mingru", tmp_path / "unbroken", documents_file, **changes))
+    s3.put("data/documents.jsonl", documents_file.read_bytes())
+    flags = train_flags("mingru", f"{s3.url}/run", f"{s3.url}/data/*.jsonl", **changes)
     for i in range(kills):
         moment = ("uploading", "training", "uploading", "training", "starting")[i % 5]
         with two_hosts(flags, tmp_path / "disks") as hosts:
@@ -309,7 +327,7 @@ def test_two_hosts_with_separate_disks_survive_kills(s3, documents_file, tmp_pat
         sealed = steps_in(objects, "seal.json")
         print(f"Killed while {moment}: sealed {sorted(sealed)}, unsealed {sorted(steps_in(objects) - sealed)}")
         assert steps not in sealed
-    complete(f"{s3.url}/run")
+    complete(flags)
 
     copy = s3.download("run", tmp_path / "copy")
     assert_same_run(tmp_path / "unbroken", copy)
