@@ -79,4 +79,4 @@ def test_failures_are_explained_without_secrets(s3, monkeypatch):
     s3.before = lambda method, key: 403 if method == "GET" else None
     assert "Injected. Check the URL, the credentials" in refusal(f"{s3.url}/data")
     monkeypatch.setitem(sys.modules, "obstore", None)
-    assert "pip install 'jaxlm[buckets]'" in refusal(f"{s3.url}/data")
+    assert "pip install '.[buckets]'" in refusal(f"{s3.url}/data")

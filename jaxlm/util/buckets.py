@@ -55,14 +55,14 @@ class Bucket:
     """The objects under a URL, by their names from there. The name "" is the URL's own object."""
 
     def __init__(self, url: str, *, timeout: float = 900, patience: float = 10) -> None:
-        """A request may take `timeout` seconds. One that fails is retried for `patience` seconds."""
+        """A request may take `timeout` seconds. One that fails is retried for `patience`."""
         root, self._prefix = _split(url)
         self.url = url.rstrip("/")
         try:
             import obstore
         except ImportError as error:
-            cure = "Install it with: pip install 'jaxlm[buckets]'"
-            raise UserError(f"{url} needs the `buckets` extra. {cure}") from error
+            cure = "Install it: in jaxlm's clone, run `pip install '.[buckets]'`."
+            raise UserError(f"{url} needs jaxlm's `buckets` extra. {cure}") from error
         self._errors = obstore.exceptions
         with self._explained(""):
             self._store = obstore.store.from_url(
@@ -144,7 +144,7 @@ class Bucket:
         except (errors.BaseError, FileNotFoundError) as error:
             kind = if_missing if isinstance(error, FileNotFoundError) else BucketError
             # Not chained, and without the server's XML, which may quote a session token.
-            code = re.search(r"<Code>(\w+)</Code>", str(error))
+            code = re.search(r"(?:<Code>|HTTP error: )([\w ]+)", str(error))
             reason = code[1] if code else first_line(error).partition("<")[0].rstrip(":. ")
             cure = "Check the URL, the credentials, the region and the network."
             raise kind(f"A request for {where} failed: {reason}. {cure}") from None
