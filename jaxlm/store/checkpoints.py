@@ -87,14 +87,16 @@ class Checkpoints:
         self._saving = self._worker.submit(finish)
 
     def wait(self) -> None:
-        saving, self._saving = self._saving, None
-        if saving is not None:
-            saving.result()
+        """All hosts call it. Where only the first saves, the others learn here that it failed."""
+        if not self._gathers:
+            return self._join()
+        with failing_together(TrainingError("The first host could not save. See its error.")):
+            self._join()
 
     def check(self) -> None:
-        """Raises if a save in the background has failed."""
-        if self._saving is not None and self._saving.done():
-            self.wait()
+        """Raises if a save in the background has failed, unless hosts must hear that from `wait`."""
+        if self._saving is not None and self._saving.done() and not self._gathers:
+            self._join()
 
     def latest(self) -> tuple[int, dict[str, Any]] | None:
         """The newest undamaged checkpoint's step and progress. It changes nothing."""
@@ -155,9 +157,14 @@ class Checkpoints:
 
     def close(self) -> None:
         try:
-            self.wait()
+            self._join()
         finally:
             self._worker.shutdown()
+
+    def _join(self) -> None:
+        saving, self._saving = self._saving, None
+        if saving is not None:
+            saving.result()
 
     @contextlib.contextmanager
     def _explaining_failure(self, step: int) -> Iterator[None]:

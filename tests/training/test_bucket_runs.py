@@ -334,3 +334,12 @@ def test_two_hosts_with_separate_disks_survive_kills(s3, documents_file, tmp_pat
     assert len(read_metrics(copy)) == steps + 1
     np.testing.assert_equal(*(arrays_of(x / f"checkpoints/{steps}") for x in (tmp_path / "unbroken", copy)))
     assert steps_in(s3.objects("run/")) == {int(x.name) for x in (tmp_path / "unbroken/checkpoints").glob("[0-9]*")}
+
+
+@slow
+@pytest.mark.usefixtures("unoptimised_subprocesses")
+def test_both_hosts_stop_when_the_lease_is_lost(s3, text_file, tmp_path):
+    s3.after = lambda method, key: take_lease(s3) if (method, key) == ("PUT", "run/checkpoints/1/seal.json") else None
+    with two_hosts(train_flags("tiny", f"{s3.url}/run", text_file, **OFTEN), tmp_path / "disks") as hosts:
+        first, second = (finish(host, 1, timeout=120)[1] for host in hosts)
+    assert "has taken over" in first and "The first host could not save" in second
