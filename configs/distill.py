@@ -16,7 +16,7 @@ def get_config(variant: str = "quick") -> ConfigDict:
     if variant == "full":
         config.objective.teacher = "openai-community/gpt2"
         config.model.update(d_model=384, n_layers=6)
-        config.data.update(train="flpelerin/tinystories-100k", validation_fraction=0.005, seq_len=1024)
+        config.data.update(train="flpelerin/tinystories-100k", max_validation_tokens=100_000, seq_len=1024)
         config.optim.update(learning_rate=1e-3, warmup_steps=100)
         config.train.update(epochs=1, batch_size=32, eval_every=200, sample_every=200)
     else:

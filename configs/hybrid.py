@@ -16,7 +16,7 @@ def get_config(variant: str = "quick") -> ConfigDict:
     if variant == "full":
         config.model.update(d_model=512, n_layers=12, n_heads=8, window=256)
         config.tokenizer.name = "gpt2"
-        config.data.update(train="flpelerin/tinystories-100k", validation_fraction=0.005, seq_len=1024)
+        config.data.update(train="flpelerin/tinystories-100k", max_validation_tokens=100_000, seq_len=1024)
         config.optim.update(learning_rate=6e-4, schedule="trapezoid", warmup_steps=100, beta2=0.95, weight_decay=0.1)
         config.train.update(epochs=3, batch_size=32, eval_every=200, sample_every=200)
     elif variant == "qwen3_5":  # three blocks of the delta rule, then one of attention

@@ -14,7 +14,7 @@ def get_config(variant: str = "quick") -> ConfigDict:
     if variant == "full":
         config.model.update(d_model=384, d_inner=768, n_layers=6)
         config.tokenizer.name = "gpt2"
-        config.data.update(train="flpelerin/tinystories-100k", validation_fraction=0.005, seq_len=1024)
+        config.data.update(train="flpelerin/tinystories-100k", max_validation_tokens=100_000, seq_len=1024)
         config.data.batching = "streams"
         config.optim.update(learning_rate=1e-4, decay_all=True, clip_norm=0.0)
         config.train.update(epochs=1, batch_size=4, reset_state_every=16, export="last")

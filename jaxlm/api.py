@@ -153,6 +153,7 @@ class LanguageModel:
         split: str = "",
         max_rows: int = 0,
         encoding: str = "",
+        token_dtype: str = "auto",
         chat: bool | None = None,
         template_options: Mapping[str, Any] | None = None,
         by_position: bool = False,
@@ -200,6 +201,7 @@ class LanguageModel:
             "subset": subset,
             "split": split,
             "encoding": encoding,
+            "token_dtype": token_dtype,
             "chat": _uses_template(chat, template_options, card.usage.chat),
         }
         config = schema.build(DataConfig, keys, "data.")

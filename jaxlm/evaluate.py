@@ -31,6 +31,7 @@ _DATA_FLAGS = {
     "subset": (str, "The configuration of a Hub data set."),
     "split": (str, "By default validation, test or train. A run's validation is what it held out."),
     "encoding": (str, "Of the files, such as cp1251. By default it is detected."),
+    "token_dtype": (str, "Of a .bin file with no header, such as uint32. By default, as in training."),
     "max_rows": (int, "Score only the first rows."),
 }
 _TASK_FLAGS = ("include_path", "num_fewshot", "think_end_token")

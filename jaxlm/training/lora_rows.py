@@ -30,7 +30,7 @@ def rows_to_train(
     size = base.card.tokenizer.size
     added = {i for i in base.card.tokenizer.added_ids if i < base.card.blueprint.config.vocab_size}
     used = _used(data, card.blueprint.config.vocab_size)
-    if data.has_streams:  # a stream may hold any of them
+    if data.has_streams or any(x.is_of_shards for x in data.train.values()):  # these are never read whole
         used[list(added)] = True
     used_ids = np.flatnonzero(used[:size])
 
@@ -50,7 +50,7 @@ def _used(data: TrainingData, vocab_size: int) -> np.ndarray:
     """bool [vocab]: the tokens of the training data."""
     used = np.zeros(vocab_size, bool)
     for corpus in data.train.values():
-        for i in range(0 if corpus.is_generated else len(corpus)):
+        for i in range(0 if corpus.is_generated or corpus.is_of_shards else len(corpus)):
             example = corpus[i]
             first = 0 if example.source is None else 1  # every model has met its start token
             for start in range(first, len(example.ids), _IDS_AT_ONCE):

@@ -135,8 +135,12 @@ def test_more_shards_than_file_handles(keys, tmp_path):
     assert found == pairs_within(documents)
 
 
-def test_ten_billion_tokens_take_no_more_memory_than_a_few(keys, tmp_path):
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_ten_billion_tokens_take_no_more_memory_than_a_few(lora_rank, keys, tmp_path):
     path = write(tmp_path / "a.bin", IDS)
+    if lora_rank:  # which looks for untrained tokens in other data
+        small_lm("transformer", n_layers=1).save(tmp_path / "base")
+        keys = keys | {"model__pretrained": str(tmp_path / "base"), "model__lora_rank": lora_rank}
     take(plan("tiny", path, **keys).data, 1)  # for the imports
     with path.open("ab") as file:
         file.truncate(2 * 10**10)  # it is sparse
@@ -239,6 +243,8 @@ def test_scores_are_those_of_the_same_documents_as_text(tmp_path):
     table = write_jsonl(tmp_path / "a.jsonl", TEXTS)
     options = {"seq_len": 16, "max_rows": 40, "predictions": True}
     assert lm.evaluate(shard, **options) == lm.evaluate(table, **options)
+    raw = write(tmp_path / "a.bin", IDS, "uint8")
+    assert lm.evaluate(raw, token_dtype="uint8", **options) == lm.evaluate(table, **options)
     with pytest.raises(UserError, match="cannot apply to: text_column"):
         lm.evaluate(shard, text_column="body")
 

@@ -104,7 +104,7 @@ def test_an_older_run_keeps_its_unbounded_split(text_file, tmp_path, monkeypatch
 
     monkeypatch.setattr(validation, "DEFAULT_TOKENS", 25)
     train("tiny", tmp_path / "old", text_file, stop_after=4)
-    train("tiny", tmp_path / "old", text_file)
+    train("tiny", tmp_path / "old", text_file, data__max_validation_tokens=9)  # as a recipe now has
     assert_same_run(tmp_path / "whole", tmp_path / "old")
     with pytest.raises(UserError, match=r"data\.max_validation_tokens was None and is now 9"):
         train("tiny", tmp_path / "new", text_file, data__max_validation_tokens=9)

@@ -120,6 +120,8 @@ def _marked(row: Batch, chosen: np.ndarray, tokenizer: Tokenizer) -> str:
     """The text of one document of a row, with its targets in «»."""
     ids = [*row.inputs[chosen], row.targets[chosen][-1]]
     are_targets = [False, *(row.weights[chosen] > 0)]
+    if not are_targets[-1]:  # then the last target is only a placeholder
+        ids.pop()
     parts = []
     for is_target, run in itertools.groupby(zip(ids, are_targets), lambda pair: pair[1]):
         text = tokenizer.decode([token for token, _ in run], keep_special=True)
