@@ -9,11 +9,10 @@ import shutil
 import subprocess
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxlm.ops import kernels
 
@@ -57,12 +56,8 @@ def _load(name: str) -> bool:
 
 
 def in_place_of(plain: Callable, kernel: Callable) -> Callable:
-    """`kernel`, but `plain` for its derivative, and for arrays that turn out to be on another device."""
-
-    @jax.custom_jvp
-    def function(*arrays: Any) -> Any:
-        return lax.platform_dependent(*arrays, cpu=kernel, default=plain)
-
+    """`kernel`, with the derivative of `plain`, which computes the same."""
+    function = jax.custom_jvp(lambda *arrays: kernel(*arrays))
     function.defjvp(functools.partial(jax.jvp, plain))
     return function
 
