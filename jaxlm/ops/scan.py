@@ -50,7 +50,7 @@ def mingru_scan(
     g(x) is x + 0.5 for x >= 0 and sigmoid(x) below. Shapes and options are those of `linear_scan`. The backward pass
     recomputes the gates, so only the inputs and h stay in memory.
 
-    On a CPU, "auto" is a kernel in C++, if there is a compiler.
+    On a CPU, "auto" is a kernel in C++, if there is a compiler. For `jax.export`, name another `impl`.
     `impl` may also name a fused kernel of `kernels.TABLE`, or be "pallas" for the one that suits this GPU or TPU.
     """
     return _checked_scan(_mingru_gates, gate_logits, candidate, h0, reset, impl)

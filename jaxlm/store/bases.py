@@ -56,10 +56,10 @@ def name_for_peft(base: Reference, workdir: Workdir) -> str | None:
     is_checkpoint = path.parent.name == "checkpoints" and Workdir.of_model(path)
     if base.has_adapter or path.is_file() or is_checkpoint or base.unstretched:
         return None
-    if base.is_on_hub or is_url(base.name):
+    if base.is_on_hub:
         return base.name
-    if workdir.mirror is not None:
-        return path.name  # no way leads from a bucket to a disk
+    if workdir.mirror is not None or is_url(base.name):
+        return path.name  # no path leads between a bucket and a disk, and a bucket's name is private
     shared = next((folder for folder in path.parents if adapter.is_relative_to(folder)), None)
     if shared is None or shared in Path.home().resolve().parents:
         return path.name  # the way from one to the other would spell out the whole path

@@ -45,6 +45,7 @@ _LARGEST_WRITE = 2**30  # bytes that are sent in one request, and so can be sent
 class Mirror:
     def __init__(self, url: str, folder: Path, lease: Lease) -> None:
         self.folder = folder
+        self.is_ahead = False  # it has a checkpoint that could not be uploaded
         self._bucket = Bucket(url, patience=_PATIENCE)
         self._lease = lease
         self._synced: dict[str, tuple[int, ...]] = {}  # each file's stamp, when the bucket got it
@@ -52,21 +53,26 @@ class Mirror:
 
     def download(self) -> Listing:
         """All that a start needs, which it returns. Of a checkpoint, that is only the seal."""
+        listing = self._bucket.listing()
+        is_foreign = "config.json" not in listing and matching(listing, "checkpoints/.+")
+        require(not is_foreign, f"{self._bucket.url} has checkpoints but no config.json. Choose another workdir.")
         self.folder.mkdir()
-        return self._download(_NEEDED_AT_START)
+        return self._download(listing, _NEEDED_AT_START)
 
     def download_checkpoint(self, step: int) -> None:
-        self._download(rf"checkpoints/{step}/.+")
+        self._download(self._bucket.listing(), rf"checkpoints/{step}/.+")
 
     def upload(self) -> None:
         """Brings the bucket up to the mirror. Only the first host calls it, one call at a time."""
         buckets.again_if_changed(self._upload)
+        self.is_ahead = False
 
     def try_upload(self) -> None:
         """Training goes on through an outage, and the next upload makes up for this one."""
         try:
             self.upload()
         except BucketError as error:
+            self.is_ahead = True
             log.warning(f"An upload failed, and is tried again with the next checkpoint. {error}")
 
     def finish(self) -> None:
@@ -74,15 +80,20 @@ class Mirror:
         try:
             self.upload()
         except BucketError as error:
-            kept = cache.writable("workdirs") / f"unsent-{secrets.token_hex(4)}"
-            self.folder.rename(kept)
-            raise TrainingError(
-                f"The last upload failed. {error} The same command resumes from the bucket's last "
-                f"checkpoint. What it lacks is kept in {kept}, which is a workdir too."
-            ) from error
+            raise TrainingError(f"The last upload failed. {error} {self.keep()}") from error
 
-    def _download(self, pattern: str) -> Listing:
-        chosen = matching(self._bucket.listing(), pattern)
+    def keep(self) -> str:
+        """Moves the mirror to where it will not be deleted, and says so."""
+        kept = cache.writable("workdirs") / f"unsent-{secrets.token_hex(4)}"
+        self.folder.rename(kept)
+        self.is_ahead = False
+        return (
+            "The same command resumes from the bucket's last checkpoint. "
+            f"What it lacks is kept in {kept}, which is a workdir too."
+        )
+
+    def _download(self, listing: Listing, pattern: str) -> Listing:
+        chosen = matching(listing, pattern)
 
         def download(name: str) -> None:
             if not (self.folder / name).exists():
@@ -183,6 +194,9 @@ def mirrored(url: str) -> Iterator[Mirror]:
         except (UserError, TrainingError) as error:  # the user knows the run by its URL
             error.args = (str(error).replace(str(mirror.folder), url),)
             raise
+        finally:
+            if mirror.is_ahead:
+                log.warning(mirror.keep())
 
 
 def matching(listing: Listing, pattern: str) -> Listing:

@@ -174,7 +174,9 @@ def _find_base(adapter: PeftAdapter, known: Base | None, where: str) -> tuple[st
     workdir = Workdir.of_model(adapter.folder)
     if workdir and (record := workdir.record()) and record.base:
         known = known or Base(record.base.checksum, record.model.options)
-        if not record.base.is_on_hub and Path(record.base.path).exists():
+        if is_url(record.base.name):
+            places = [record.base.name]
+        elif not record.base.is_on_hub and Path(record.base.path).exists():
             places = [x for x in (*places, record.base.path) if Path(x).exists()]
     errors = []
     for place in places if known else places[:1]:

@@ -50,8 +50,9 @@ class EarlierRun:
         """Where a default has changed since, the run keeps the value that it began with."""
         asked = by_dotted_key(config.to_json())
         left_open = [key for key in KEPT_IF_NONE if asked[key] is None]
-        began_by_fraction = self.record.config["data.validation_fraction"] is not None
-        if began_by_fraction and "data.validation_fraction" in left_open:  # recipes now give a size instead
+        # Recipes once held out a fraction with no limit, and now set a limit.
+        fraction, limit = (self.record.config[f"data.{x}"] for x in ("validation_fraction", "max_validation_tokens"))
+        if fraction is not None and limit == 0 and asked["data.validation_fraction"] in (None, fraction):
             left_open.append("data.max_validation_tokens")
         if config.train.eval_unit != self.record.config.get("train.eval_unit", "steps"):
             left_open = [key for key in left_open if key != "train.eval_every"]

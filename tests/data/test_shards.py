@@ -105,6 +105,8 @@ def test_a_shard_with_no_eos_gives_the_batches_of_its_text(keys, tmp_path):
 def test_folders_and_globs_give_their_splits(source, keys, tmp_path, capsys):
     parts = DOCUMENTS[:20], DOCUMENTS[20:50], DOCUMENTS[50:]
     names = "fineweb_train_000001.bin", "fineweb_train_000002.bin", "fineweb_val_000000.bin"
+    if source == "nanogpt":
+        names = "train.bin", "train_2.bin", "val.bin"
     paths = [write(tmp_path / x, list(itertools.chain(*ids)), "gpt-2") for x, ids in zip(names, parts)]
     more = {"data__validation": str(paths[2])} if source == "glob" else {}
     if source == "nanogpt":
@@ -117,9 +119,16 @@ def test_folders_and_globs_give_their_splits(source, keys, tmp_path, capsys):
 
 def test_arrays_beside_a_table_are_not_its_data(tmp_path, capsys):
     write_jsonl(tmp_path / "rows.jsonl", TEXTS)
-    write(tmp_path / "labels.npy", IDS)
+    write(tmp_path / "train_labels.npy", range(60))
     assert len(plan("tiny", tmp_path).data.train[""]) == 54
-    assert "labels.npy" in capsys.readouterr().err
+    assert "train_labels.npy" in capsys.readouterr().err
+
+
+def test_a_note_beside_shards_is_not_trained_on(tmp_path):
+    write(tmp_path / "shard_000.bin", IDS)
+    (tmp_path / "notes.txt").write_text("Tokenised on Monday.")
+    with pytest.raises(UserError, match=r"both token shards.*notes\.txt.*glob"):
+        plan("tiny", tmp_path)
 
 
 def test_more_shards_than_file_handles(keys, tmp_path):

@@ -33,6 +33,31 @@ def test_a_few_rows_times_a_matrix(count, is_table):
     assert relative_error(jax.grad(lambda x: product(x, matrix).sum())(rows)[0], kernel.sum(1, np.float64)) < 1e-5
 
 
+def test_rows_of_another_width_are_refused():
+    with pytest.raises(TypeError, match="Cannot multiply"):
+        few_rows.product(normal(4, 500), normal(512, 512))
+
+
+SHARDED = """
+import jax, numpy as np
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jaxlm.ops import mingru_scan
+
+x, rows = np.random.default_rng(0).normal(size=(2, 16, 3)).astype("float32"), PartitionSpec("d")
+gradient = jax.grad(lambda x: mingru_scan(x, x, x[:, 0]).sum())
+for kind in (AxisType.Auto, AxisType.Explicit):
+    mesh = jax.make_mesh((2,), ("d",), (kind,))
+    for function in (gradient, jax.shard_map(gradient, mesh=mesh, in_specs=rows, out_specs=rows)):
+        got = jax.jit(function)(jax.device_put(x, NamedSharding(mesh, rows)))
+        np.testing.assert_allclose(got, gradient(x), atol=1e-5)
+        assert not got.sharding.is_fully_replicated
+"""
+
+
+def test_the_scan_keeps_sharded_rows_on_their_devices():
+    subprocess.run([sys.executable, "-c", SHARDED], env=os.environ | {"JAX_NUM_CPU_DEVICES": "2"}, check=True)
+
+
 def test_the_scan_is_exact_at_the_ends_of_its_gates():
     logits = np.broadcast_to(np.float32([-1e4, -np.inf, 1e4, np.inf, np.nan] * 8), (1, 20, 40))
     candidate, h0 = np.abs(normal(1, 20, 40)), normal(1, 40)

@@ -10,6 +10,8 @@ from jaxlm.models import FAMILIES
 from tests.release import record
 
 RECORDS = Path(__file__).parent.parent / "fixtures/version-1"
+# As the changelog says. A small run still gets the released values: see training/test_long_runs.py.
+NOW_BY_SIZE = {"data.validation_fraction", "train.log_every", "train.eval_every", "train.save_every"}
 
 
 def recorded(name, folder=RECORDS):
@@ -21,6 +23,7 @@ def test_every_released_flag_and_key_is_there_with_its_default():
     for command, flags in interface.pop("flags").items():
         assert flags and set(flags) <= set(record.flags(command))
     for title, defaults in interface.items():
+        defaults |= dict.fromkeys(defaults.keys() & NOW_BY_SIZE, "None")
         assert defaults.items() <= record.defaults(title.removeprefix("keys of ")).items()
 
 

@@ -215,6 +215,22 @@ def test_an_outage_to_the_end_leaves_two_ways_to_go_on(s3, trained, text_file, t
     assert_same_run(trained, s3.download("run", tmp_path / "copy"))
 
 
+def test_what_was_not_uploaded_is_kept_after_any_error(s3, capsys):
+    s3.before = lambda method, key: 503 if key == "run/metrics.jsonl" else None
+    with pytest.raises(ZeroDivisionError), mirror.mirrored(f"{s3.url}/run") as copy:
+        (copy.folder / "metrics.jsonl").write_text("{}")
+        copy.try_upload()
+        raise ZeroDivisionError
+    assert Path(re.search(r"kept in\s(\S+),", capsys.readouterr().err)[1], "metrics.jsonl").read_text() == "{}"
+
+
+def test_another_tools_checkpoints_are_left_alone(s3, text_file):
+    s3.put("run/checkpoints/1/theirs.pt", b"weights")
+    with pytest.raises(UserError, match="has checkpoints but no config"):
+        train("tiny", f"{s3.url}/run", text_file)
+    assert s3.objects()["run/checkpoints/1/theirs.pt"] == b"weights"
+
+
 @slow
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(s3, trained, text_file, tmp_path, capsys):
     url, changes = f"{s3.url}/run", {"train__save_every": 1, "train__keep": 3}
@@ -240,7 +256,8 @@ def test_a_base_or_a_teacher_in_a_bucket_is_found_again_from_another_machine(key
         train("gpt2", url, pairs_file, stop_after=stop, **{key: base}, **more)
         shutil.rmtree(cache_dir("buckets"))
     assert_same_run(tmp_path / "whole", s3.download("run", tmp_path / "copy"))
-    assert s3.name not in (tmp_path / "copy/model/README.md").read_text()
+    published = [*tmp_path.glob("copy/model/*"), *tmp_path.glob("copy/adapter/*")]
+    assert not [path for path in published if s3.name.encode() in path.read_bytes()]
     for part in ["checkpoints/6", *(["adapter"] if key == "model__pretrained" else [])]:
         np.testing.assert_array_equal(logits(f"{url}/{part}"), logits(tmp_path / "whole" / part))
         shutil.rmtree(cache_dir("buckets"))

@@ -103,7 +103,8 @@ def test_an_older_run_keeps_its_unbounded_split(text_file, tmp_path, monkeypatch
     (tmp_path / "old/config.json").write_text(json.dumps(saved))
 
     monkeypatch.setattr(validation, "DEFAULT_TOKENS", 25)
-    train("tiny", tmp_path / "old", text_file, stop_after=4)
+    train("tiny", tmp_path / "old", text_file, stop_after=3)
+    train("tiny", tmp_path / "old", text_file, 4, data__max_validation_tokens=9, data__validation_fraction=0.1)
     train("tiny", tmp_path / "old", text_file, data__max_validation_tokens=9)  # as a recipe now has
     assert_same_run(tmp_path / "whole", tmp_path / "old")
     with pytest.raises(UserError, match=r"data\.max_validation_tokens was None and is now 9"):

@@ -150,11 +150,16 @@ def _data_files(root: Path, spec: str) -> list[Path]:
     paths = [x for x in files if x.is_file() and format_of(x) in readers.READERS]
     shards = [x for x in files if x.is_file() and is_shard(x)]
     others = [x for x in paths if x.stem.lower() not in _ABOUT_SHARDS]
-    # nanoGPT keeps input.txt beside train.bin. But a table may also have arrays beside it.
-    if shards and (not others or (_names_train(shards, root) and not _names_train(others, root))):
+    is_nanogpts = root / "train.bin" in shards and others == [root / "input.txt"]
+    if shards and (not others or is_nanogpts):
         if unread := sorted(set(files) - set(shards)):
             notices.warn(f"Left out of {spec}, beside its token shards: {_listed(unread, root)}.")
         return shards
+    if _size(shards) > _size(others):  # smaller ones are taken for a table's labels or indices
+        raise UserError(
+            f"{spec} has both token shards, {_listed(shards, root)}, and other data, {_listed(others, root)}. "
+            f"Choose with a glob, such as '{spec}/*{shards[0].suffix}', or move the rest away."
+        )
     for path in () if paths else files:
         refuse_binary_format(path)
     kinds = ", ".join(readers.READERS)
@@ -163,7 +168,7 @@ def _data_files(root: Path, spec: str) -> list[Path]:
     if unknown := sorted(set(files) - set(paths)):
         notices.warn(
             f"Left out of {spec}: {_listed(unknown, root)}. A folder gives its {kinds} files. "
-            "A glob reads any other as text."
+            "A glob reads any other as text, or as a token shard."
         )
     if all(map(readers.is_text, paths)):
         return paths
@@ -173,9 +178,8 @@ def _data_files(root: Path, spec: str) -> list[Path]:
     return sorted(set(paths) - set(about))
 
 
-def _names_train(paths: list[Path], root: Path) -> bool:
-    names = (path.relative_to(root).as_posix().lower() for path in paths)
-    return any(set(_BETWEEN_WORDS.split(name)) & set(SPLIT_WORDS["train"]) for name in names)
+def _size(paths: list[Path]) -> int:
+    return sum(path.stat().st_size for path in paths)
 
 
 def _walk(root: Path, spec: str) -> list[Path]:

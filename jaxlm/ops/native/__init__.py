@@ -9,6 +9,7 @@ import shutil
 import subprocess
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -56,10 +57,22 @@ def _load(name: str) -> bool:
 
 
 def in_place_of(plain: Callable, kernel: Callable) -> Callable:
-    """`kernel`, with the derivative of `plain`, which computes the same."""
-    function = jax.custom_jvp(lambda *arrays: kernel(*arrays))
+    """`kernel`, but `plain`, which computes the same, for its derivative and for sharded arrays."""
+
+    @jax.custom_jvp
+    def function(*arrays: Any) -> Any:
+        is_local = all(map(_is_local, jax.tree.leaves(arrays)))
+        return kernel(*arrays) if is_local else plain(*arrays)
+
     function.defjvp(functools.partial(jax.jvp, plain))
     return function
+
+
+def _is_local(x: Array) -> bool:
+    """XLA cannot split a kernel, and a kernel does not say how its results vary over devices."""
+    kind = jax.typeof(x)
+    mesh = kind.sharding.mesh
+    return not kind.manual_axis_type.varying and (mesh.size <= 1 or mesh.are_all_axes_manual)
 
 
 def _call(target: str, shapes: list[tuple[int, ...]], *arrays: Array) -> list[Array]:
@@ -70,6 +83,8 @@ def _call(target: str, shapes: list[tuple[int, ...]], *arrays: Array) -> list[Ar
 def product(rows: Array, matrix: Array, *, is_table: bool) -> Array:
     """float32 [rows, in] times a float32 or int8 [in, out], or times a table [out, in]."""
     lines, width = matrix.shape
+    if rows.shape[1:] != (width if is_table else lines,):  # the kernel would read out of bounds
+        raise TypeError(f"Cannot multiply rows of shape {rows.shape} by a matrix of shape {matrix.shape}.")
     if is_table:
         return _call(f"product_{matrix.dtype}", [(len(rows), lines)], rows, matrix)[0]
     bands = max(lines // _BAND, 2)

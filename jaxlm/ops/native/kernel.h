@@ -27,12 +27,21 @@ __attribute__((flatten, target("avx2,fma"))) void WithAvx2(Task& task, int64_t i
 }
 #endif
 
+// Clang's `flatten` reaches only one call deep, so all that a task calls stands between these.
+#if defined(__clang__)
+#define BEGIN_INLINED _Pragma("clang attribute push(__attribute__((always_inline)), apply_to = function)")
+#define END_INLINED _Pragma("clang attribute pop")
+#else
+#define BEGIN_INLINED
+#define END_INLINED
+#endif
+
 #ifndef MOST_LANES  // lowered to test the narrower forms
 #define MOST_LANES 16
 #endif
 
 template <typename Task>
-__attribute__((flatten)) void WithBestInstructions(Task& task, int64_t i) {
+void WithBestInstructions(Task& task, int64_t i) {
 #if defined(__x86_64__)
   if (MOST_LANES >= 16 && __builtin_cpu_supports("avx512bw")) return WithAvx512(task, i);
   if (MOST_LANES >= 8 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return WithAvx2(task, i);

@@ -3,6 +3,7 @@
 
 #include "kernel.h"
 
+BEGIN_INLINED
 namespace {
 
 constexpr int kLines = 8;  // read at once. A task's first line is a multiple of it.
@@ -145,6 +146,7 @@ void Multiply(Call call) {
 }
 
 }  // namespace
+END_INLINED
 
 KERNEL(jaxlm_product_float32, Multiply<float>)
 KERNEL(jaxlm_product_int8, Multiply<int8_t>)

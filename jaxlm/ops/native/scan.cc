@@ -4,6 +4,7 @@
 
 #include "kernel.h"
 
+BEGIN_INLINED
 namespace {
 
 constexpr int64_t kLeastShared = 1 << 15;  // numbers. Fewer do not repay waking a second core.
@@ -139,6 +140,7 @@ void Backward(Call call) {
 }
 
 }  // namespace
+END_INLINED
 
 KERNEL(jaxlm_scan_forward, Forward)
 KERNEL(jaxlm_scan_backward, Backward)
