@@ -127,7 +127,7 @@ def _scores(
 ) -> dict[str, Any]:
     model, targets = card.blueprint.build(params), int(corpus.lengths.sum())
     if carry_state and not (by_position or corpus.is_generated):
-        log.info("The state is carried through each document, as in training. A seq_len would restart it.")
+        log.info("The hidden state is carried through each document. With --seq_len=N it is reset every N tokens.")
         batches, state = carried_batches(corpus, rows * shape.length), model.initial_state(1, 0)
     else:
         rows = min(rows, ceil_div(targets, shape.length) + len(corpus))  # no more can be filled

@@ -37,6 +37,15 @@ class Work(NamedTuple):
     memory: int  # bytes
 
 
+def model_of(mixers: tuple[str, ...]) -> tuple[Blueprint, Params]:
+    blueprint = Blueprint(Hybrid, HybridConfig(mixers=mixers, d_model=WIDTH, n_layers=LAYERS, n_heads=2))
+    return blueprint, jax.device_put(random_weights(blueprint))
+
+
+def random_ids(length: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(VOCAB, size=(max(LEAST_TOKENS // length, 1), length))
+
+
 def our_training(blueprint: Blueprint, params: Params, ids: np.ndarray, chunk_len: int = 0) -> Work:
     batch = collate([[Piece(row, row)] for row in ids], (len(ids),), Shape(ids.shape[1]))
     objective = NextToken(chunk_len=chunk_len)
@@ -128,21 +137,39 @@ def draw(lengths: list[int], found: dict[tuple[str, str], list[tuple[float, floa
     figure.savefig(path, dpi=90)
 
 
+def time_mingru(args: argparse.Namespace) -> None:
+    """Each rate is also given against the first, which was timed in the same rounds."""
+    works = {
+        f"{length:,} tokens, chunk_len {chunk_len}": our_training(*model_of(("mingru",)), random_ids(length), chunk_len)
+        for length in args.lengths
+        for chunk_len in (0, args.chunk_len)
+        if chunk_len < length
+    }
+    seconds = benchmarking.in_turn({name: work.run for name, work in works.items()}, args.rounds + 1)
+    rates = {name: work.tokens / statistics.median(seconds[name][1:]) for name, work in works.items()}
+    first = next(iter(rates.values()))
+    for name, rate in rates.items():
+        print(f"{name}: {rate:,.0f} tokens/s, {rate / first:.2f} of the first, {works[name].memory / 1e6:.0f} MB")
+
+
 def main() -> None:
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("--lengths", type=int, nargs="+", default=[256, 1024, 4096, 16384, 32768])
     flags.add_argument("--rounds", type=int, default=3, help="Timed ones, after one that warms up. [3]")
     flags.add_argument("--chunk_len", type=int, default=1024, help="train.chunk_len, for minGRU in chunks. [1024]")
+    flags.add_argument("--mingru", action="store_true", help="Time only minGRU's training, at all lengths in turn.")
     flags.add_argument("--plot", type=benchmarking.plot_file, metavar="FILE")
     args = flags.parse_args()
+    if args.mingru:
+        time_mingru(args)
+        return
     print(f"{benchmarking.machine()}\n\n| phase | context | model | tokens/s | MB |\n{'|---' * 5}|")
     found: dict[tuple[str, str], list[tuple[float, float]]] = {}
     for length in args.lengths:
-        ids = np.random.default_rng(0).integers(VOCAB, size=(max(LEAST_TOKENS // length, 1), length))
+        ids = random_ids(length)
         works = {("training", GRU): gru_training(ids), ("decoding", GRU): gru_decoding()}
         for name, mixers in PATTERNS.items():
-            blueprint = Blueprint(Hybrid, HybridConfig(mixers=mixers, d_model=WIDTH, n_layers=LAYERS, n_heads=2))
-            params = jax.device_put(random_weights(blueprint))
+            blueprint, params = model_of(mixers)
             works["training", name] = our_training(blueprint, params, ids)
             works["decoding", name] = our_decoding(blueprint, params, length)
             if name == "minGRU":

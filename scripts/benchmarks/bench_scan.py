@@ -37,6 +37,17 @@ def forward_and_backward(impl: str, gate_logits: jax.Array, candidate: jax.Array
     return h, *pull_back(h_grad)
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def inside_a_loss(impl: str, gate_logits: jax.Array, candidate: jax.Array, h_grad: jax.Array) -> tuple:
+    """The loss in place of h, which is then scratch memory."""
+
+    def loss(*inputs: jax.Array) -> jax.Array:
+        return (mingru_scan(*inputs, impl=impl) * h_grad).sum()
+
+    value, grads = jax.value_and_grad(loss, (0, 1))(gate_logits, candidate)
+    return value, *grads
+
+
 def exact(*arrays: np.ndarray) -> list[np.ndarray]:
     """The same three results from a float64 loop."""
     logits, candidate, d = (x.astype(np.float64).swapaxes(0, 1) for x in arrays)
@@ -56,7 +67,8 @@ def corner(x: Any) -> np.ndarray:
 
 
 def error(results: Any, expected: list[np.ndarray]) -> float:
-    return max(float(np.linalg.norm(corner(x) - y) / np.linalg.norm(y)) for x, y in zip(results, expected))
+    pairs = [(corner(x), y) for x, y in zip(results, expected) if x.ndim]
+    return max(float(np.linalg.norm(x - y) / np.linalg.norm(y)) for x, y in pairs)
 
 
 def torch_peer(arrays: list[jax.Array]) -> tuple[Callable[[], Any], Callable[[], Any]]:
@@ -116,6 +128,7 @@ def main() -> None:
     flags.add_argument("--dtype", choices=TOLERANCE, help="[float32 on a CPU, bfloat16 elsewhere]")
     flags.add_argument("--impls", nargs="+", help="[all that this device has]")
     flags.add_argument("--tuned", action="store_true", help="Tune the allocator, for all sides, as `train` does.")
+    flags.add_argument("--loss", action="store_true", help="Ours also computes a loss. The peers' work is as before.")
     args = flags.parse_args()
     if args.tuned:
         process.reuse_freed_memory()
@@ -130,7 +143,7 @@ def main() -> None:
         arrays = [jax.random.normal(jax.random.key(i), shape, dtype) for i in range(3)]
         expected, sides = exact(*map(corner, arrays)), dict[str, Callable[[], Any]]()
         for impl in dict.fromkeys([*impls, *[peer] * (peer == "associative")]):
-            sides[impl] = functools.partial(forward_and_backward, impl, *arrays)
+            sides[impl] = functools.partial(inside_a_loss if args.loss else forward_and_backward, impl, *arrays)
             found = error(sides[impl](), expected)
             check(found < TOLERANCE[dtype], f"{impl} at {shape} is off by {found:.1e}")
         if peer not in sides:
