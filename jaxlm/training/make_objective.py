@@ -85,11 +85,6 @@ def with_teacher(config: RunConfig, aim: Aim, card: Card, teacher: Teacher | Non
     model, name = card.blueprint.abstract, config.objective.name
     can_pair = model.is_causal and not model.is_encoder_decoder
     require(can_pair or not aim.reads_preferences, "Preference pairs need a causal decoder.")
-    require(
-        model.is_recurrent or not config.train.chunk_len,
-        "train.chunk_len needs a model with no attention, whose state has a fixed size. "
-        "With attention, model.remat=true saves memory.",
-    )
     second = None
     if aim.needs_starting_model:
         require(config.model.pretrained, f"{name} compares a model with its start, so it needs model.pretrained.")

@@ -163,6 +163,11 @@ def make_plan(
     if record.file_hashes is None:
         record = dataclasses.replace(record, file_hashes=data.file_hashes())
 
+    require(
+        card.blueprint.abstract.is_recurrent or not config.train.chunk_len,
+        "train.chunk_len needs a model with no attention, whose state has a fixed size. "
+        "With attention, model.remat=true saves memory.",
+    )
     _trace_once(card.blueprint, aim.objective, data, config.train.precision, mesh)
     is_encoder_decoder = card.blueprint.family.is_encoder_decoder
     require(is_encoder_decoder or not config.train.rouge_rows, "train.rouge_rows needs an encoder-decoder.")
