@@ -68,7 +68,7 @@ class Blueprint:
     def kinds(self) -> Mapping[str, Kind]:
         """The role and axes of each weight, and of each of the `stacks`."""
         kinds = {name: self._kind(name) for name in self._variables}
-        for name in self._quantized_kernels:
+        for name in self._quantized.keys() & self._linear_kernels:
             kinds[name] = Kind(Role.MATRIX, (PACKED, "out"))
         for stack, names in self.stacks.items():
             role, axes = kinds[names[0]]
@@ -129,9 +129,8 @@ class Blueprint:
     @property
     def hidden_kernels(self) -> set[str]:
         """The names of the kernels of the `Linear` layers inside the model, stacks included."""
-        kernels = {f"{name}.kernel" for name in _linear_layers(self.abstract)}
-        kernels |= {stack for stack, names in self.stacks.items() if names[0] in kernels}
-        return kernels & {name for name, kind in self.kinds.items() if kind.role is Role.MATRIX}
+        kernels = self._linear_kernels
+        return kernels | {stack for stack, names in self.stacks.items() if names[0] in kernels}
 
     @property
     def adaptable_layers(self) -> list[str]:
@@ -142,16 +141,21 @@ class Blueprint:
         """Those of the `adaptable_layers` that are Flax's own."""
         return set(self.adaptable_layers) - _linear_layers(self.abstract).keys()
 
-    def held_shapes(self, dtype: str) -> Params:
+    @_cached
+    def held_shapes(self, dtype: str) -> Mapping[str, Any]:
         """The `shapes` of a frozen model, whose large weights are held in `dtype`, or quantised."""
-        return dict(self._held_shapes(dtype))
+        shapes = self.shapes
+        for name, x in shapes.items():
+            if name in self._quantized:
+                shapes[name] = jax.eval_shape(functools.partial(self.held, name, dtype=dtype), x)
+            elif name in self._held_cast:
+                shapes[name] = x.update(dtype=dtype)
+        return shapes
 
     def held(self, name: str, value: Any, dtype: str) -> Any:
         """A weight in float32, as a frozen model holds it."""
-        if name in self._quantized_kernels:
-            return Quantized.of(value, self.quantized, dtype)
-        if name in self._quantized_tables:
-            return Quantized.of(value, "int8", dtype, is_table=name == "embed.embedding")
+        if kind := self._quantized.get(name):
+            return Quantized.of(value, kind, dtype, is_table=name == "embed.embedding")
         return value.astype(dtype, copy=False) if name in self._held_cast else value
 
     def frozen_shapes(self, dtype: str) -> Params:
@@ -192,15 +196,9 @@ class Blueprint:
 
     def initialise_adapters(self, key: jax.Array) -> Params:
         """Fresh adapters alone."""
-        rngs = nnx.Rngs(key)
-        shapes = self.shapes
-        params: Params = {x: np.zeros(shapes[x].shape, np.float32) for x in TOKEN_TABLES.values() if x in shapes}
-        for name, layer in _adaptable_layers(self.student.abstract).items():
-            if f"{name}.adapter.down" in shapes:
-                adapter = self._adapter_for(layer, rngs)
-                params[f"{name}.adapter.down"] = adapter.down[...]
-                params[f"{name}.adapter.up"] = adapter.up[...]
-        return params
+        model = nnx.clone(self.student.abstract)
+        self._attach_adapters(model, nnx.Rngs(key))  # all other weights stay shapes
+        return {name: x for name, x in params_of(model).items() if isinstance(x, jax.Array)}
 
     def build(self, params: Mapping[str, Any]) -> Model:
         """The model that has these weights, which may be by layer or in `stacks`."""
@@ -274,30 +272,25 @@ class Blueprint:
 
     @property
     @_cached
-    def _quantized_kernels(self) -> set[str]:
+    def _linear_kernels(self) -> set[str]:
         kernels = {f"{name}.kernel" for name in _linear_layers(self.abstract)}
-        names = kernels & self._held_cast if self.quantized else set()
-        return {name for name in names if self._kind(name).role is Role.MATRIX}
+        named = kernels & self._variables.keys()  # a kernel that two layers share has one name
+        return {name for name in named if self._kind(name).role is Role.MATRIX}
 
     @property
-    def _quantized_tables(self) -> tuple[str, ...]:
-        """Decoding reads the whole head for each token. Training leaves it as it is."""
+    @_cached
+    def _quantized(self) -> Mapping[str, str]:
+        """The weights that are held so, each with its kind of quantisation."""
+        if not self.quantized:
+            return {}
+        kinds = dict.fromkeys(self._linear_kernels & self._held_cast, self.quantized)
+        # Decoding reads the whole head for each token. Training leaves it as it is.
         model = self.abstract
         is_plain = type(model).head is Model.head and type(model.embed) is Embed
         is_plain &= model.lm_head is None or type(model.lm_head) is Linear
-        if self.quantized and is_plain and not (self.lora_rank or self.teacher):
-            return "embed.embedding", "lm_head.kernel"
-        return ()
-
-    @_cached
-    def _held_shapes(self, dtype: str) -> Params:
-        shapes = self.shapes
-        for name, x in shapes.items():
-            if name in self._quantized_kernels or name in self._quantized_tables:
-                shapes[name] = jax.eval_shape(functools.partial(self.held, name, dtype=dtype), x)
-            elif name in self._held_cast:
-                shapes[name] = x.update(dtype=dtype)
-        return shapes
+        if is_plain and not (self.lora_rank or self.teacher):
+            kinds |= {"embed.embedding": "int8", "lm_head.kernel": "int8"}
+        return kinds
 
     def _looped_blocks(self, path: str) -> list[range]:
         """For each place in the pattern that a list of blocks repeats, its blocks' numbers."""
@@ -319,23 +312,24 @@ class Blueprint:
             config = dataclasses.replace(config, scan_layers=False)
         model = self.family(config, rngs=rngs)
         _require_plain_weights(model)
+        self._attach_adapters(model, rngs)
+        if self.teacher is not None:
+            model.teacher = nnx.data(self.teacher._construct(key))
+        return model
+
+    def _attach_adapters(self, model: Model, rngs: nnx.Rngs) -> None:
         if self.lora_rank:
             for name, layer in _adaptable_layers(model).items():
                 if self.lora_layers is None or name in self.lora_layers:
-                    lora.attach(layer, self._adapter_for(layer, rngs))
+                    d_in, d_out = lora.matrix_shape(layer.kernel.shape)
+                    adapter = Adapter(d_in, d_out, self.lora_rank, self.lora_scale, rngs=rngs)
+                    lora.attach(layer, adapter)
         if self.lora_rows:
             for table in (model.embed, getattr(model, "decoder_embed", None)):
                 if table is not None:
                     lora.attach(table, lora.RowAdapter(self.lora_rows, table.embedding.shape[1]))
             if model.lm_head is not None:
                 model.head_adapter = lora.RowAdapter(self.lora_rows, model.lm_head.kernel.shape[0])
-        if self.teacher is not None:
-            model.teacher = nnx.data(self.teacher._construct(key))
-        return model
-
-    def _adapter_for(self, layer: Any, rngs: nnx.Rngs) -> Adapter:
-        d_in, d_out = lora.matrix_shape(layer.kernel.shape)
-        return Adapter(d_in, d_out, self.lora_rank, self.lora_scale, rngs=rngs)
 
 
 def _layer(number: int, layers: Any) -> Any:
