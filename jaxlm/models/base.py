@@ -8,12 +8,13 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxlm.models.layers import Embed
+from jaxlm.models.layers import Attention, Embed
 from jaxlm.models.layers.roles import kind_of
 from jaxlm.ops import few_rows, quantized
 from jaxlm.ops.head import Head
 from jaxlm.util.markers import ADJUSTABLE, COUNT, FRACTION, KERNEL, MAY_CHANGE, Range
 
+STD = 0.02  # of most initial weights, as in GPT-2
 MAX_LAYERS = 1000  # each has weights to trace, so a slip of the keyboard would take hours
 # Whatever a model carries between calls. Every array in it has the batch as its first axis.
 State = Any
@@ -122,6 +123,12 @@ class AttentionConfig(ModelConfig):
         """For `ops.attention` and `layers.Attention`."""
         return {"dropout_rate": self.rate(self.attention_dropout), "impl": self.attention}
 
+    def make_attention(self, rngs: nnx.Rngs, *, std: float = STD, **options: Any) -> Attention:
+        """A layer of these sizes. `options` are its others."""
+        sizes = self.d_model, self.n_heads, self.head_dim
+        options = self.attention_options() | options
+        return Attention(*sizes, std=std, rngs=rngs, **options)
+
     def rate(self, own: float | None) -> float:
         """A dropout option's value, with None resolved."""
         return self.dropout if own is None else own
@@ -178,15 +185,14 @@ class Model(nnx.Module):
 
     def next_logits(self, hidden: Array) -> Array:
         """The head on a few rows, [rows, width] -> [rows, vocab], for decoding."""
-        head = self.head()
-        if isinstance(self.embed, Embed) and self.embed.is_quantized:  # then so is any other head
-            is_tied = self.lm_head is None
-            held = (self.embed.embedding if is_tied else self.lm_head.kernel).get_value()
+        head, is_tied = self.head(), self.lm_head is None
+        table = self.embed.embedding.get_value() if isinstance(self.embed, Embed) else None
+        if isinstance(table, quantized.Quantized):  # then so is any other head
+            held = table if is_tied else self.lm_head.kernel.get_value()
             return head.completed(quantized.product(hidden, held, is_table=is_tied), hidden)
-        if self.lm_head is not None:
-            return head(hidden)
-        products = few_rows.product(hidden, head.kernel.T, is_table=True)
-        return head.completed(products, hidden)
+        if is_tied:
+            return head.completed(few_rows.product(hidden, head.kernel.T, is_table=True), hidden)
+        return head(hidden)
 
     def auxiliary_losses(self, output: Output, token_losses: Array, weights: Array) -> dict[str, Array]:
         """Losses to add to the cross-entropy, each [batch]. They are averaged over rows."""

@@ -7,7 +7,7 @@ import jax
 from flax import nnx
 from jax import Array
 
-from jaxlm.models.base import Model, ModelConfig, Output, State, Tokens
+from jaxlm.models.base import STD, Model, ModelConfig, Output, State, Tokens
 from jaxlm.models.layers import Context, Linear, Mixer, run_stack
 
 
@@ -26,7 +26,7 @@ class Decoder(Model):
         self.lm_head = head
         self.is_recurrent = all(map(_is_recurrent, self.blocks))
 
-    def initial_state(self, batch: int, length: int) -> list[State]:
+    def initial_state(self, batch: int, length: int) -> State:
         return [block.initial_state(batch, length) for block in self.blocks]
 
     def embedded(self, tokens: Tokens, key: Array | None) -> Array:
@@ -41,7 +41,7 @@ class Decoder(Model):
         return Output(self.final_norm(x), None if state is None else states, {}, {})
 
 
-def untied_head(config: ModelConfig, *, std: float = 0.02, bias: bool = False, rngs: nnx.Rngs) -> Linear | None:
+def untied_head(config: ModelConfig, *, std: float = STD, bias: bool = False, rngs: nnx.Rngs) -> Linear | None:
     if config.tie_head:
         return None
     return Linear(config.d_model, config.vocab_size, std=std, bias=bias, rngs=rngs)

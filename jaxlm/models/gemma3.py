@@ -8,9 +8,8 @@ from jax import Array
 
 from jaxlm import ops
 from jaxlm.models.base import Activation, Count, State, Tokens
-from jaxlm.models.decoder import Decoder, untied_head
-from jaxlm.models.layers import Context, Embed, ScaledRotary, keys_from
-from jaxlm.models.rotary_options import STD, PatternConfig, Period
+from jaxlm.models.layers import Context, Mixer, ScaledRotary, keys_from
+from jaxlm.models.rotary_options import PatternConfig, Period, RotaryDecoder
 from jaxlm.util.markers import POSITIVE, Range
 
 
@@ -26,24 +25,24 @@ class Gemma3Config(PatternConfig):
         float | None, "Scores are divided by its square root. None means a head's width.", POSITIVE
     ] = None
     attention_bias: Annotated[bool, "Give attention's projections biases."] = False
+    norm_offset = 1
 
 
 class GemmaBlock(nnx.Module):
     def __init__(self, config: Gemma3Config, is_full: bool, rngs: nnx.Rngs) -> None:
-        self.attention_norm = config.make_norm(offset=1)
+        self.attention_norm = config.make_norm()
         self.attention = config.make_attention(
             rngs,
             window=None if is_full else config.window,
             rotary=config.rotary if is_full else ScaledRotary(config.window_rope_theta),
             scale=(config.score_divisor or config.head_dim) ** -0.5,
             qk_norm_eps=config.norm_eps,
-            norm_offset=1,
             bias=config.attention_bias,
         )
-        self.after_attention = config.make_norm(offset=1)
-        self.mlp_norm = config.make_norm(offset=1)
+        self.after_attention = config.make_norm()
+        self.mlp_norm = config.make_norm()
         self.mlp = config.make_mlp(rngs, config.activation)
-        self.after_mlp = config.make_norm(offset=1)
+        self.after_mlp = config.make_norm()
         self.dropout = config.dropout
 
     def initial_state(self, batch: int, length: int) -> State:
@@ -58,14 +57,11 @@ class GemmaBlock(nnx.Module):
         return x, state
 
 
-class Gemma3(Decoder):
+class Gemma3(RotaryDecoder):
     Config = Gemma3Config
 
-    def __init__(self, config: Gemma3Config, *, rngs: nnx.Rngs) -> None:
-        embed = Embed(config.vocab_size, config.d_model, std=STD, rngs=rngs)
-        blocks = [GemmaBlock(config, config.is_full(i), rngs) for i in range(config.n_layers)]
-        norm = config.make_norm(offset=1)
-        super().__init__(config, embed, blocks, norm, untied_head(config, rngs=rngs))
+    def block(self, config: Gemma3Config, number: int, rngs: nnx.Rngs) -> Mixer:
+        return GemmaBlock(config, config.is_full(number), rngs)
 
     def embedded(self, tokens: Tokens, key: Array | None) -> Array:
         return self.embed(tokens.ids) * self.config.d_model**0.5

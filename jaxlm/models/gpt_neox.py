@@ -7,11 +7,10 @@ from flax import nnx
 from jax import Array
 
 from jaxlm import ops
-from jaxlm.models.base import Activation, State, Tokens
-from jaxlm.models.decoder import Decoder, untied_head
-from jaxlm.models.layers import MLP, Attention, Context, Embed, Norm, keys_from
+from jaxlm.models.base import STD, Activation, State, Tokens
+from jaxlm.models.layers import MLP, Attention, Context, Mixer, Norm, keys_from
 from jaxlm.models.layers.attention import parts_of_heads
-from jaxlm.models.rotary_options import STD, RopeFraction, RotaryConfig
+from jaxlm.models.rotary_options import RopeFraction, RotaryConfig, RotaryDecoder
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,6 +19,9 @@ class NeoXConfig(RotaryConfig):
     activation: Annotated[Activation, "The MLP's activation."] = "gelu"
     attention_bias: Annotated[bool, "Give attention's projections biases."] = True
     parallel: Annotated[bool, "The MLP reads the block's input, without attention's output."] = True
+
+    def make_norm(self) -> Norm:
+        return Norm(self.d_model, eps=self.norm_eps)
 
 
 class NeoXAttention(Attention):
@@ -30,10 +32,9 @@ class NeoXAttention(Attention):
 
 class NeoXBlock(nnx.Module):
     def __init__(self, config: NeoXConfig, rngs: nnx.Rngs) -> None:
-        width = config.d_model
-        self.attention_norm = Norm(width, eps=config.norm_eps)
+        self.attention_norm = config.make_norm()
         self.attention = NeoXAttention(
-            width,
+            config.d_model,
             config.n_heads,
             config.head_dim,
             std=STD,
@@ -43,8 +44,8 @@ class NeoXBlock(nnx.Module):
             rngs=rngs,
             **config.attention_options(),
         )
-        self.mlp_norm = Norm(width, eps=config.norm_eps)
-        self.mlp = MLP(width, config.mlp_width, config.activation, std=STD, rngs=rngs)
+        self.mlp_norm = config.make_norm()
+        self.mlp = MLP(config.d_model, config.mlp_width, config.activation, std=STD, rngs=rngs)
         self.parallel, self.dropout = config.parallel, config.dropout
 
     def initial_state(self, batch: int, length: int) -> State:
@@ -58,15 +59,12 @@ class NeoXBlock(nnx.Module):
         return attended + ops.dropout(update, self.dropout, next(keys)), state
 
 
-class NeoX(Decoder):
+class NeoX(RotaryDecoder):
     Config = NeoXConfig
     first_key = 1  # the embeddings take key 0
 
-    def __init__(self, config: NeoXConfig, *, rngs: nnx.Rngs) -> None:
-        embed = Embed(config.vocab_size, config.d_model, std=STD, rngs=rngs)
-        blocks = [NeoXBlock(config, rngs) for _ in range(config.n_layers)]
-        norm = Norm(config.d_model, eps=config.norm_eps)
-        super().__init__(config, embed, blocks, norm, untied_head(config, rngs=rngs))
+    def block(self, config: NeoXConfig, number: int, rngs: nnx.Rngs) -> Mixer:
+        return NeoXBlock(config, rngs)
 
     def embedded(self, tokens: Tokens, key: Array | None) -> Array:
         return ops.dropout(self.embed(tokens.ids), self.config.dropout, next(keys_from(key)))

@@ -1,16 +1,15 @@
 """Llama and GPT-2 with a recurrence in place of attention in some blocks, as `jaxlm hybridize` makes them."""
 
 import dataclasses
-import functools
 from typing import Annotated, Any, Literal
 
 from flax import nnx
 
-from jaxlm.models.base import AttentionConfig, Model
-from jaxlm.models.layers import MLP, Block, Mixer, Norm
+from jaxlm.models.base import STD, AttentionConfig, Model
+from jaxlm.models.layers import MLP, Block, Mixer
 from jaxlm.models.layers.replacement import REPLACEMENTS
 from jaxlm.models.llama import Llama, LlamaConfig, llama_block
-from jaxlm.models.transformer import STD, Transformer, TransformerConfig
+from jaxlm.models.transformer import Transformer, TransformerConfig
 
 RECURRENCE = "recurrence"  # what such a mixer's weights are stored under
 
@@ -59,8 +58,8 @@ class HybridTransformer(Transformer):
         if number not in config.recurrent_blocks:
             return super().block(config, number, rngs)
         mlp = MLP(config.d_model, config.mlp_width, config.activation, std=STD, rngs=rngs)
-        norm = functools.partial(Norm, config.d_model, eps=config.norm_eps)
-        return Block(config.make_recurrence(rngs), mlp, norm, dropout=config.dropout, name=RECURRENCE)
+        mixer = config.make_recurrence(rngs)
+        return Block(mixer, mlp, config.make_norm, dropout=config.dropout, name=RECURRENCE)
 
 
 HYBRID_OF: dict[type[Model], type[Model]] = {Llama: HybridLlama, Transformer: HybridTransformer}

@@ -6,9 +6,8 @@ from typing import Annotated
 from flax import nnx
 
 from jaxlm.models.base import Activation, Size
-from jaxlm.models.decoder import Decoder, untied_head
-from jaxlm.models.layers import Attention, Block, Embed, Mixer
-from jaxlm.models.rotary_options import STD, Blocks, GroupedConfig
+from jaxlm.models.layers import Attention, Block, Mixer
+from jaxlm.models.rotary_options import Blocks, GroupedConfig, RotaryDecoder
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,16 +36,11 @@ def llama_attention(config: LlamaConfig, number: int, rngs: nnx.Rngs) -> Attenti
 def llama_block(config: LlamaConfig, mixer: Mixer, rngs: nnx.Rngs, name: str = "mixer") -> Block:
     """Llama's norms and gated MLP around any mixer, whose weights are stored under `name`."""
     mlp = config.make_mlp(rngs, config.activation, config.mlp_bias)
-    return Block(mixer, mlp, config.make_norm, dropout=config.dropout, name=name)
+    return config.make_block(name, mixer, mlp)
 
 
-class Llama(Decoder):
+class Llama(RotaryDecoder):
     Config = LlamaConfig
-
-    def __init__(self, config: LlamaConfig, *, rngs: nnx.Rngs) -> None:
-        embed = Embed(config.vocab_size, config.d_model, std=STD, rngs=rngs)
-        blocks = [self.block(config, number, rngs) for number in range(config.n_layers)]
-        super().__init__(config, embed, blocks, config.make_norm(), untied_head(config, rngs=rngs))
 
     def block(self, config: LlamaConfig, number: int, rngs: nnx.Rngs) -> Mixer:
         return llama_block(config, llama_attention(config, number, rngs), rngs, name="attention")

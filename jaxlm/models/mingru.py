@@ -8,7 +8,7 @@ from flax import nnx
 from jax import Array
 
 from jaxlm import ops
-from jaxlm.models.base import ModelConfig, Output, ScanKernel, Size, State, Statistic, Tokens
+from jaxlm.models.base import ModelConfig, Output, ScanKernel, Size, State, Tokens
 from jaxlm.models.decoder import Decoder, untied_head
 from jaxlm.models.layers import MLP, Context, Embed, Norm, keys_from
 from jaxlm.models.layers.recurrent import CausalConv, MinGRUCell, MinLSTMCell, Recurrence
@@ -26,10 +26,6 @@ class MinGRUConfig(ModelConfig):
     embedding_std: Annotated[float, "Standard deviation of the initial embedding."] = 0.02
     scan: Annotated[ScanKernel, "How training computes the recurrence."] = "auto"
 
-    @property
-    def inner_width(self) -> int:
-        return 2 * self.d_model if self.d_inner is None else self.d_inner
-
 
 class BlockState(NamedTuple):
     history: Array  # [batch, conv_width - 1, d_model], the convolution's last inputs
@@ -43,7 +39,8 @@ class MinGRUBlock(Recurrence):
     """
 
     def __init__(self, config: MinGRUConfig, cell: type[MinGRUCell], *, rngs: nnx.Rngs) -> None:
-        width, inner, d_ff = config.d_model, config.inner_width, config.mlp_width
+        width, d_ff = config.d_model, config.mlp_width
+        inner = config.d_inner or 2 * width
 
         def out_std(fan_in: int) -> float:
             return 0.0 if config.zero_init else (6 * config.n_layers * fan_in) ** -0.5
@@ -88,18 +85,14 @@ class MinGRU(Decoder):
         super().__init__(config, embed, blocks, norm, untied_head(config, rngs=rngs))
 
     def __call__(self, tokens: Tokens, state: State = None, *, memory: Any = None, key: Array | None = None) -> Output:
-        """It always gives the next state, and that state's statistics."""
+        """It always gives the next state, and its mean and variance over layers and channels."""
         output = super().__call__(tokens, state or [None] * len(self.blocks), key=key)
-        return output._replace(metrics=_hidden_statistics(output.state, tokens))
+        hidden = jnp.concatenate([block.hidden for block in output.state], axis=1)
+        real = (tokens.segments > 0).any(1).astype(jnp.float32)
+        mean, variance = hidden.mean(1) * real, hidden.var(1) * real
+        metrics = {"hidden_mean": (mean, real), "hidden_variance": (variance, real)}
+        return output._replace(metrics=metrics)
 
 
 class MinLSTM(MinGRU):
     Cell = MinLSTMCell
-
-
-def _hidden_statistics(state: list[BlockState], tokens: Tokens) -> dict[str, Statistic]:
-    """The mean and variance, over layers and channels, of each row's last hidden state."""
-    hidden = jnp.concatenate([block.hidden for block in state], axis=1)
-    real = (tokens.segments > 0).any(1).astype(jnp.float32)
-    mean, variance = hidden.mean(1) * real, hidden.var(1) * real
-    return {"hidden_mean": (mean, real), "hidden_variance": (variance, real)}

@@ -1,13 +1,12 @@
 """What each name in `model.mixers` builds. Ours have 4 to 5 x d_model^2 weights."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 from flax import nnx
 
-from jaxlm.models.layers import Attention, ConvolvedDelta, GatedDelta, Mixer, Recurrence, Rotary, ShortConv
+from jaxlm.models.layers import ConvolvedDelta, GatedDelta, Mixer, Recurrence, Rotary, ShortConv
 from jaxlm.models.layers.recurrent import MinGRUCell, MinLSTMCell
 from jaxlm.models.layers.roles import initial_std
 
@@ -23,16 +22,18 @@ def minlstm(config: Any, *, rngs: nnx.Rngs) -> Mixer:
     return _recurrence(config, MinLSTMCell, config.d_inner or config.d_model, rngs)
 
 
-def attention(config: Any, *, rngs: nnx.Rngs) -> Mixer:
-    return _attention(config, None, rngs)
+def attention(config: Any, *, rngs: nnx.Rngs, **options: Any) -> Mixer:
+    rotary = Rotary(config.rope_theta) if config.rope_theta else None
+    std = initial_std(config.d_model)
+    return config.make_attention(rngs, std=std, rotary=rotary, bias=False, **options)
 
 
 def window(config: Any, *, rngs: nnx.Rngs) -> Mixer:
-    return _attention(config, config.window, rngs)
+    return attention(config, window=config.window, rngs=rngs)
 
 
 def gated_attention(config: Any, *, rngs: nnx.Rngs) -> Mixer:
-    return _attention(config, None, rngs, gated=True, qk_norm_eps=1e-6)
+    return attention(config, gated=True, qk_norm_eps=1e-6, rngs=rngs)
 
 
 def delta(config: Any, *, rngs: nnx.Rngs) -> Mixer:
@@ -56,21 +57,6 @@ def _recurrence(config: Any, cell: type[MinGRUCell], inner: int, rngs: nnx.Rngs)
     return Recurrence(config.d_model, inner, cell, out_std=std, impl=config.scan, rngs=rngs)
 
 
-def _attention(config: Any, window: int | None, rngs: nnx.Rngs, **options: Any) -> Mixer:
-    return Attention(
-        config.d_model,
-        config.n_heads,
-        config.head_dim,
-        std=initial_std(config.d_model),
-        window=window,
-        rotary=Rotary(config.rope_theta) if config.rope_theta else None,
-        bias=False,
-        rngs=rngs,
-        **config.attention_options(),
-        **options,
-    )
-
-
 SHIPPED = (mingru, minlstm, attention, window, gated_attention, delta, conv_delta, short_conv)
 # `jaxlm.register` adds to it. Each takes the width (or the hybrid's options, if it calls them
 # `config`), `rngs`, and any options of its own as keywords.
@@ -83,39 +69,36 @@ class MixerEntry(str):
     So a model outlives a notebook's registering the name again, and JAX's caches tell them apart.
     """
 
+    name: str
     builder: Callable[..., Mixer]
+    options: dict[str, Any]
 
     @classmethod
     def of(cls, text: str) -> "MixerEntry":
         if isinstance(text, cls):
             return text
         entry = cls(text.strip())
+        entry.name, *settings = str(entry).split(":")
         if entry.name not in MIXERS:
             known = f"Choose from {', '.join(MIXERS)}, or give the file that registers it with --plugin."
             raise ValueError(f"model.mixers has {entry.name!r}, which is no mixer. {known}")
         entry.builder = MIXERS[entry.name]
-        entry.options  # noqa: B018 (raises if they do not fit)
+        entry.options = dict(map(entry._option, settings))
         return entry
 
-    @property
-    def name(self) -> str:
-        return str(self).partition(":")[0]
-
-    @functools.cached_property
-    def options(self) -> dict[str, Any]:
-        """Each is read as the type of its default."""
-        defaults, options = option_defaults(self.builder), {}
-        for setting in self.split(":")[1:]:
-            key, _, text = setting.partition("=")
-            if key not in defaults:
-                known = ", ".join(defaults) or "none"
-                raise ValueError(f"model.mixers: {self.name} has no option {key!r}. It has {known}.")
-            kind = type(defaults[key])
-            try:
-                options[key] = _TRUTHS[text.lower()] if kind is bool else kind(text)
-            except (KeyError, ValueError):
-                raise ValueError(f"model.mixers: {key} must be of type {kind.__name__}, not {text!r}.") from None
-        return options
+    def _option(self, setting: str) -> tuple[str, Any]:
+        """Reads "taps=3". The value takes the type of its default."""
+        key, _, text = setting.partition("=")
+        own = parameters_of(self.builder)[1:]
+        defaults = {x.name: x.default for x in own if isinstance(x.default, int | float | str)}
+        if key not in defaults:
+            known = ", ".join(defaults) or "none"
+            raise ValueError(f"model.mixers: {self.name} has no option {key!r}. It has {known}.")
+        kind = type(defaults[key])
+        try:
+            return key, _TRUTHS[text.lower()] if kind is bool else kind(text)
+        except (KeyError, ValueError):
+            raise ValueError(f"model.mixers: {key} must be of type {kind.__name__}, not {text!r}.") from None
 
     def build(self, config: Any, rngs: nnx.Rngs) -> Mixer:
         first = parameters_of(self.builder)[0]
@@ -136,8 +119,3 @@ def parameters_of(builder: Any) -> list[inspect.Parameter]:
     if isinstance(builder, type):  # Flax's metaclass hides a module's signature
         return list(inspect.signature(builder.__init__).parameters.values())[1:]  # type: ignore[misc]
     return list(inspect.signature(builder).parameters.values())
-
-
-def option_defaults(builder: Any) -> dict[str, Any]:
-    options = parameters_of(builder)[1:]
-    return {x.name: x.default for x in options if isinstance(x.default, int | float | str)}

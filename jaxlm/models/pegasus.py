@@ -9,14 +9,12 @@ from flax import nnx
 from jax import Array, lax
 
 from jaxlm import ops
-from jaxlm.models.base import Chance, Fixed, Rate, Size, State
-from jaxlm.models.decoder import untied_head
+from jaxlm.models.base import STD, Chance, Fixed, Rate, Size, State
 from jaxlm.models.layers import MLP, Attention, Block, Context, Embed, Norm, Role, keys_from
 from jaxlm.models.layers.roles import Kind
 from jaxlm.models.seq2seq import EncoderDecoder, Seq2SeqConfig, Side
 from jaxlm.ops.head import Head
 
-STD = 0.02
 Activation = Annotated[Literal["gelu", "gelu_tanh", "relu", "silu"], "The MLP's activation."]
 
 
@@ -108,14 +106,8 @@ class Pegasus(EncoderDecoder):
     Config = PegasusConfig
 
     def __init__(self, config: PegasusConfig, *, rngs: nnx.Rngs) -> None:
-        width, vocab = config.d_model, config.vocab_size
-        self.config = config
-        self.embed = Embed(vocab, width, std=STD, rngs=rngs)
-        self.encoder = PegasusSide(config, decoder=False, rngs=rngs)
-        self.decoder = PegasusSide(config, decoder=True, rngs=rngs)
-        self.lm_head = untied_head(config, rngs=rngs)
-        self.logits_bias = Fixed(jnp.zeros(vocab), kind=Kind(Role.VECTOR, ("vocab",)))
-        self.decoder_embed = None if config.share_embedding else Embed(vocab, width, std=STD, rngs=rngs)
+        super().__init__(config, PegasusSide, std=STD, head_std=STD, rngs=rngs)
+        self.logits_bias = Fixed(jnp.zeros(config.vocab_size), kind=Kind(Role.VECTOR, ("vocab",)))
 
     def lookup(self, ids: Array, *, decoder: bool = False) -> Array:
         x = super().lookup(ids, decoder=decoder)

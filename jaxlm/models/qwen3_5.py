@@ -1,15 +1,13 @@
 """Qwen3.5's text model: the delta rule in most blocks, and gated attention in the rest."""
 
 import dataclasses
-import functools
 from typing import Annotated, Any
 
 from flax import nnx
 
-from jaxlm.models.base import Count, Size
-from jaxlm.models.decoder import Decoder, untied_head
-from jaxlm.models.layers import Block, ConvolvedDelta, Embed, Mixer
-from jaxlm.models.rotary_options import STD, PatternConfig, RopeFraction
+from jaxlm.models.base import STD, Count, Size
+from jaxlm.models.layers import ConvolvedDelta, Mixer
+from jaxlm.models.rotary_options import PatternConfig, RopeFraction, RotaryDecoder
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -21,6 +19,7 @@ class Qwen35Config(PatternConfig):
     delta_key_dim: Annotated[Size, "Width of such a head. None means attention's."] = None
     delta_value_dim: Annotated[Size, "Width of a head of values. None means attention's."] = None
     conv_taps: Annotated[Count, "Taps of the convolution before the delta rule."] = 4
+    norm_offset = 1
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -32,35 +31,23 @@ class Qwen35Config(PatternConfig):
         self.quotient("delta_heads", "delta_key_heads")
 
 
-class Qwen35(Decoder):
+class Qwen35(RotaryDecoder):
     Config = Qwen35Config
 
-    def __init__(self, config: Qwen35Config, *, rngs: nnx.Rngs) -> None:
-        embed = Embed(config.vocab_size, config.d_model, std=STD, rngs=rngs)
-        norm = functools.partial(config.make_norm, offset=1)
-        blocks = []
-        for number in range(config.n_layers):
-            name = "attention" if config.is_full(number) else "delta"
-            mixer = _attention(config, rngs) if name == "attention" else _delta(config, rngs)
-            mlp = config.make_mlp(rngs)
-            blocks.append(Block(mixer, mlp, norm, dropout=config.dropout, name=name))
-        super().__init__(config, embed, blocks, norm(), untied_head(config, rngs=rngs))
-
-
-def _attention(config: Qwen35Config, rngs: nnx.Rngs) -> Mixer:
-    eps, bias = config.norm_eps, config.attention_bias
-    return config.make_attention(rngs, gated=True, qk_norm_eps=eps, norm_offset=1, bias=bias)
-
-
-def _delta(config: Any, rngs: nnx.Rngs) -> Mixer:
-    return ConvolvedDelta(
-        config.d_model,
-        config.delta_heads,
-        config.delta_key_dim,
-        config.delta_value_dim,
-        key_heads=config.delta_key_heads,
-        taps=config.conv_taps,
-        std=STD,
-        eps=config.norm_eps,
-        rngs=rngs,
-    )
+    def block(self, config: Any, number: int, rngs: nnx.Rngs) -> Mixer:
+        eps, bias = config.norm_eps, config.attention_bias
+        if config.is_full(number):
+            attention = config.make_attention(rngs, gated=True, qk_norm_eps=eps, bias=bias)
+            return config.make_block("attention", attention, config.make_mlp(rngs))
+        delta = ConvolvedDelta(
+            config.d_model,
+            config.delta_heads,
+            config.delta_key_dim,
+            config.delta_value_dim,
+            key_heads=config.delta_key_heads,
+            taps=config.conv_taps,
+            std=STD,
+            eps=eps,
+            rngs=rngs,
+        )
+        return config.make_block("delta", delta, config.make_mlp(rngs))

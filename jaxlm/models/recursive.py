@@ -6,7 +6,6 @@ decoding, and cached decoding equals the full pass.
 """
 
 import dataclasses
-import itertools
 from typing import Annotated, Any, Literal, NamedTuple
 
 import jax
@@ -15,12 +14,10 @@ from flax import nnx
 from jax import Array, lax
 
 from jaxlm.models import layers
-from jaxlm.models.base import AttentionConfig, MaxPositions, Model, Output, State, Statistic, Tokens
+from jaxlm.models.base import STD, AttentionConfig, MaxPositions, Model, Output, State, Statistic, Tokens
 from jaxlm.models.decoder import untied_head
-from jaxlm.models.experts import choose_and_recurse
-from jaxlm.models.layers import Context, KeysValues, LayerCache, Norm, run_stack, watch
-from jaxlm.models.layers.mixer import nth_key
-from jaxlm.models.routers import ROUTERS, STD
+from jaxlm.models.layers import Context, KeysValues, LayerCache, Norm, keys_from, run_stack, watch
+from jaxlm.models.routers import ROUTERS
 from jaxlm.ops import shards
 from jaxlm.util.markers import ADJUSTABLE, Range
 
@@ -81,10 +78,9 @@ class Recursion(NamedTuple):
 
 
 def _block(config: RecursiveConfig, rngs: nnx.Rngs) -> layers.Block:
-    width, heads, options = config.d_model, config.n_heads, config.attention_options()
-    rotary = layers.Rotary()
+    width = config.d_model
     return layers.Block(
-        layers.Attention(width, heads, width // heads, std=STD, rotary=rotary, rngs=rngs, **options),
+        config.make_attention(rngs, rotary=layers.Rotary()),
         layers.MLP(width, config.mlp_width, "gelu", std=STD, dropout=config.dropout, rngs=rngs),
         lambda: Norm(width, eps=config.norm_eps),
         dropout=config.dropout,
@@ -128,12 +124,12 @@ class Recursive(Model):
         x = self.embed(tokens.ids)
         x, caches = run_stack(self.blocks, x, caches, context, **config.stack_options())
 
-        keys = (nth_key(key, n) for n in itertools.count(config.n_layers))  # after the blocks'
+        keys = keys_from(key, first=config.n_layers)  # after the blocks'
         if config.routing == "expert" and key is not None and state is None:
             block, router = shards.gathered((self.shared, self.router))
             context = context.with_key(next(keys))
             with jax.named_scope("recursion"):
-                x, passes, loss = choose_and_recurse(block, router, x, context, config)
+                x, passes, loss = router.choose_and_recurse(block, x, context)
             metrics = self._depth_metrics(passes, context.real)
             return Output(self.final_norm(x), None, metrics, {"threshold": loss})
 

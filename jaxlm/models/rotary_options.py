@@ -1,17 +1,17 @@
-"""The options that the published families with rotary positions share."""
+"""What the published families with rotary positions share: their options and their frame."""
 
 import dataclasses
 import math
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from flax import nnx
 
-from jaxlm.models.base import AttentionConfig, Size
-from jaxlm.models.layers import MLP, Attention, Norm
+from jaxlm.models.base import STD, AttentionConfig, Size
+from jaxlm.models.decoder import Decoder, untied_head
+from jaxlm.models.layers import MLP, Attention, Block, Embed, Mixer, Norm
 from jaxlm.models.layers.rotary import ScaledRotary, Yarn, yarn_amplitude
 from jaxlm.util.markers import NOT_NEGATIVE, POSITIVE, Range
 
-STD = 0.02
 Blocks = tuple[int, ...]
 RopeFraction = Annotated[float, "The part of each head that is rotated.", Range(above=0, at_most=1)]
 Period = Annotated[int, "Every so many blocks, one has full attention. 0 means none.", NOT_NEGATIVE]
@@ -83,6 +83,7 @@ class GroupedConfig(RotaryConfig):
     d_ff: Annotated[Size, "Width of the gated MLP. None means 8/3 x d_model, rounded up to 32."] = None
     n_kv_heads: Annotated[Size, "Heads of keys and values. None means n_heads."] = None
     d_head: Annotated[Size, "Width of a head. None means d_model / n_heads."] = None
+    norm_offset: ClassVar[float] = 0.0  # what every norm adds to its stored scale
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -101,17 +102,19 @@ class GroupedConfig(RotaryConfig):
     def mlp_width(self) -> int:
         return self.d_ff or 32 * math.ceil(8 * self.d_model / 3 / 32)
 
-    def make_norm(self, offset: float = 0.0) -> Norm:
-        return Norm(self.d_model, eps=self.norm_eps, rms=True, offset=offset)
+    def make_norm(self) -> Norm:
+        return Norm(self.d_model, eps=self.norm_eps, rms=True, offset=self.norm_offset)
 
     def make_mlp(self, rngs: nnx.Rngs, activation: str = "silu", bias: bool = False) -> MLP:
         sizes = self.d_model, self.mlp_width
         return MLP(*sizes, activation, std=STD, bias=bias, gated=True, rngs=rngs)
 
     def make_attention(self, rngs: nnx.Rngs, **options: Any) -> Attention:
-        options = {"rotary": self.rotary, **self.attention_options(), **options}
-        sizes = self.d_model, self.n_heads, self.head_dim
-        return Attention(*sizes, std=STD, kv_heads=self.kv_heads, rngs=rngs, **options)
+        options = {"rotary": self.rotary, "norm_offset": self.norm_offset, **options}
+        return super().make_attention(rngs, kv_heads=self.kv_heads, **options)
+
+    def make_block(self, name: str, mixer: Mixer, mlp: MLP) -> Block:
+        return Block(mixer, mlp, self.make_norm, dropout=self.dropout, name=name)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -125,3 +128,15 @@ class PatternConfig(GroupedConfig):
         if self.full_blocks or not self.full_every:
             return number in self.full_blocks
         return (number + 1) % self.full_every == 0
+
+
+class RotaryDecoder(Decoder):
+    """Its families differ in their blocks, and in the norm that their configs make."""
+
+    def __init__(self, config: Any, *, rngs: nnx.Rngs) -> None:
+        embed = Embed(config.vocab_size, config.d_model, std=STD, rngs=rngs)
+        blocks = [self.block(config, number, rngs) for number in range(config.n_layers)]
+        super().__init__(config, embed, blocks, config.make_norm(), untied_head(config, rngs=rngs))
+
+    def block(self, config: Any, number: int, rngs: nnx.Rngs) -> Mixer:
+        raise NotImplementedError

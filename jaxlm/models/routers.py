@@ -1,5 +1,6 @@
 """How the recursive model picks a depth, and the losses that teach it to."""
 
+import math
 from typing import Any
 
 import jax
@@ -8,9 +9,9 @@ from flax import nnx
 from jax import Array, lax
 
 from jaxlm import ops
-from jaxlm.models.layers import Linear, Norm
+from jaxlm.models.base import STD
+from jaxlm.models.layers import Context, Linear, Mixer, Norm, run_stack
 
-STD = 0.02
 ROUTER_Z_LOSS = 1e-5  # keeps the token router's logits small
 # The sequence router's target: perplexity under these bounds is "simple", then "medium".
 PERPLEXITY_BOUNDS = (20.0, 50.0)
@@ -72,7 +73,7 @@ class ExpertRouter(nnx.Module):
         self.score = Linear(config.d_model, config.depths[-1], std=STD, bias=False, rngs=rngs)
         # It reads the token too: a lone number would learn more slowly than the scores drift.
         self.threshold = Linear(config.d_model, config.depths[-1], std=0, rngs=rngs)
-        self.scale = config.expert_scale
+        self.config = config
 
     def __call__(self, x: Array, level: Array | int) -> tuple[Array, Array]:
         """[batch, time, d_model] -> each token's score, and its margin over the threshold."""
@@ -82,12 +83,42 @@ class ExpertRouter(nnx.Module):
 
     def gated(self, x: Array, passed: Array, score: Array) -> Array:
         """x with a part of the block's update. The model's loss trains the score through it."""
-        return x + self.scale * jax.nn.sigmoid(score)[..., None] * (passed - x)
+        return x + self.config.expert_scale * jax.nn.sigmoid(score)[..., None] * (passed - x)
 
-    def threshold_loss(self, margin: Array, chosen: Array, candidates: Array) -> Array:
-        """[batch], from arrays of [batch, time]."""
-        cross_entropy = jax.nn.softplus(jnp.where(chosen, -margin, margin))
-        return THRESHOLD_LOSS * _row_mean(cross_entropy[..., None], candidates)[:, 0]
+    def choose_and_recurse(self, block: Mixer, x: Array, context: Context) -> tuple[Array, Array, Array]:
+        """Training's passes, each of which computes an array of only the tokens that it keeps.
+
+        Pass r of N, counted from 0, keeps (N - r) / N of a row's tokens: the last pass's best.
+        Returns x, each token's passes [batch, time], and the threshold's loss [batch].
+        """
+        batch, length, _ = x.shape
+        deepest, remat = self.config.depths[-1], self.config.remat
+        rows = jnp.arange(batch)[:, None]
+        real_count = context.real.sum(1, keepdims=True)
+        passes = jnp.zeros((batch, length), jnp.int32)
+        loss = jnp.zeros(batch)
+
+        # The tokens still going on, and their places in the row.
+        kept, places = x, jnp.broadcast_to(jnp.arange(length), (batch, length))
+        for level in range(deepest):
+            score, margin = self(kept, level)
+            if level:
+                # Less a little, so that rounding cannot raise a whole number to the next.
+                wanted = jnp.ceil(real_count * (deepest - level) / deepest - 1e-3)
+                size = math.ceil(length * (deepest - level) / deepest)
+                chosen, picks = _best(jnp.where(context.real, score, -jnp.inf), wanted, size)
+                loss += _threshold_loss(margin, chosen, context.real) / (deepest - 1)
+                segments = jnp.where(chosen, context.segments, 0)
+                kept, places, score, segments, positions = (
+                    jnp.asarray(array).at[rows, picks].get(unique_indices=True, mode="promise_in_bounds")
+                    for array in (kept, places, score, segments, context.positions)
+                )
+                context = context._replace(segments=segments, positions=positions)
+            passed, _ = run_stack([block], kept, None, context, remat=remat, first_key=level)
+            kept = jnp.where(context.real[..., None], self.gated(kept, passed, score), kept)
+            x = x.at[rows, places].set(kept, unique_indices=True) if level else kept
+            passes = passes.at[rows, places].add(jnp.int32(context.real), unique_indices=True)
+        return x, passes, loss
 
 
 class SequenceRouter(nnx.Module):
@@ -99,13 +130,13 @@ class SequenceRouter(nnx.Module):
         self.pool = Linear(width, width, std=STD, rngs=rngs)
         self.hidden = Linear(width, width // 2, std=STD, rngs=rngs)
         self.choose = Linear(width // 2, len(config.depths), std=STD, rngs=rngs)
-        self.dropout = config.dropout
 
     def __call__(self, x: Array, real: Array, key: Array | None) -> Array:
         """[batch, time, d_model] -> logits [batch, 1, len(depths)]."""
         pooled = jnp.tanh(self.pool(_row_mean(x, real)))
         hidden = jax.nn.gelu(self.hidden(pooled), approximate=False)
-        return self.choose(ops.dropout(hidden, self.dropout, key)).astype(jnp.float32)[:, None]
+        hidden = ops.dropout(hidden, self.config.dropout, key)
+        return self.choose(hidden).astype(jnp.float32)[:, None]
 
     def loss(self, logits: Array, token_losses: Array, weights: Array) -> Array:
         """[batch]. The target is the class of the row's own perplexity."""
@@ -116,6 +147,22 @@ class SequenceRouter(nnx.Module):
 
 
 ROUTERS: dict[str, Any] = {"token": TokenRouter, "expert": ExpertRouter, "sequence": SequenceRouter}
+
+
+def _best(scores: Array, wanted: Array, size: int) -> tuple[Array, Array]:
+    """Which tokens are their row's `wanted` best, and `size` places: theirs, then spare ones."""
+    batch, length = scores.shape
+    _, places = lax.top_k(lax.stop_gradient(scores), size)
+    is_wanted = jnp.arange(size) < wanted
+    rows = jnp.arange(batch)[:, None]
+    chosen = jnp.zeros(scores.shape, bool).at[rows, places].set(is_wanted, unique_indices=True)
+    return chosen, jnp.sort(jnp.where(is_wanted, places, places + length), stable=False) % length
+
+
+def _threshold_loss(margin: Array, chosen: Array, candidates: Array) -> Array:
+    """[batch], from arrays of [batch, time]."""
+    cross_entropy = jax.nn.softplus(jnp.where(chosen, -margin, margin))
+    return THRESHOLD_LOSS * _row_mean(cross_entropy[..., None], candidates)[:, 0]
 
 
 def _row_mean(x: Array, real: Array) -> Array:

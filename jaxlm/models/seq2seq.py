@@ -1,6 +1,7 @@
 """What the encoder-decoder families share: their options, a stack of blocks and the two calls."""
 
 import dataclasses
+import functools
 from typing import Annotated, Any, NamedTuple
 
 import jax
@@ -8,7 +9,8 @@ from flax import nnx
 from jax import Array
 
 from jaxlm.models.base import DEPTH, AttentionConfig, Model, Output, State, Tokens
-from jaxlm.models.layers import Context, KeysValues, Source, run_stack
+from jaxlm.models.decoder import untied_head
+from jaxlm.models.layers import Context, Embed, KeysValues, Source, run_stack
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,13 +55,21 @@ class Side(nnx.Module):
 class EncoderDecoder(Model):
     is_encoder_decoder = True
     block_lists = ("encoder.blocks", "decoder.blocks")
-    encoder: Any
-    decoder: Any
-    decoder_embed: Any  # None if it shares the encoder's
+
+    def __init__(self, config: Seq2SeqConfig, side: Any, std: float, head_std: float, rngs: nnx.Rngs) -> None:
+        """`side` is the family's `Side` class, and `std` that of its embeddings."""
+        table = functools.partial(Embed, config.vocab_size, config.d_model, std=std, rngs=rngs)
+        self.config = config
+        self.embed = table()
+        self.encoder = side(config, decoder=False, rngs=rngs)
+        self.decoder = side(config, decoder=True, rngs=rngs)
+        self.lm_head = untied_head(config, std=head_std, rngs=rngs)
+        self.decoder_embed = None if config.share_embedding else table()
 
     def lookup(self, ids: Array, *, decoder: bool = False) -> Array:
-        has_own_table = decoder and self.decoder_embed is not None
-        return self.decoder_embed(ids) if has_own_table else self.embed(ids)
+        if decoder and self.decoder_embed is not None:
+            return self.decoder_embed(ids)
+        return self.embed(ids)
 
     def initial_state(self, batch: int, length: int) -> State:
         return [block.initial_state(batch, length) for block in self.decoder.blocks]

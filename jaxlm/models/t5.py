@@ -10,7 +10,6 @@ from jax import Array
 
 from jaxlm import ops
 from jaxlm.models.base import Count, Size, State
-from jaxlm.models.decoder import untied_head
 from jaxlm.models.layers import MLP, Attention, Block, Context, Embed, Norm, Role, keys_from
 from jaxlm.models.seq2seq import EncoderDecoder, Seq2SeqConfig, Side
 
@@ -45,9 +44,7 @@ class T5Side(Side):
         width, d_ff, std = config.d_model, config.mlp_width, config.d_model**-0.5
 
         def attention(causal: bool) -> Attention:
-            options = config.attention_options()
-            options.update(bias=False, scale=1.0, causal=causal)
-            return Attention(width, config.n_heads, config.head_dim, std=std, rngs=rngs, **options)
+            return config.make_attention(rngs, std=std, causal=causal, bias=False, scale=1.0)
 
         def norm() -> Norm:
             return Norm(width, eps=config.norm_eps, rms=True)
@@ -102,10 +99,4 @@ class T5(EncoderDecoder):
     Config = T5Config
 
     def __init__(self, config: T5Config, *, rngs: nnx.Rngs) -> None:
-        width, vocab = config.d_model, config.vocab_size
-        self.config = config
-        self.embed = Embed(vocab, width, std=1.0, rngs=rngs)
-        self.encoder = T5Side(config, decoder=False, rngs=rngs)
-        self.decoder = T5Side(config, decoder=True, rngs=rngs)
-        self.lm_head = untied_head(config, std=width**-0.5, rngs=rngs)
-        self.decoder_embed = None if config.share_embedding else Embed(vocab, width, std=1.0, rngs=rngs)
+        super().__init__(config, T5Side, std=1.0, head_std=config.d_model**-0.5, rngs=rngs)

@@ -7,11 +7,9 @@ from flax import nnx
 from jax import Array
 
 from jaxlm import ops
-from jaxlm.models.base import Activation, AttentionConfig, MaxPositions, Rate, State, Tokens
+from jaxlm.models.base import STD, Activation, AttentionConfig, MaxPositions, Rate, State, Tokens
 from jaxlm.models.decoder import Decoder, untied_head
 from jaxlm.models.layers import MLP, Attention, Context, Embed, Mixer, Norm, keys_from
-
-STD = 0.02
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,6 +21,9 @@ class TransformerConfig(AttentionConfig):
     embedding_dropout: Annotated[Rate, "Dropout on the embeddings. None means model.dropout."] = None
     norm_eps: Annotated[float, "LayerNorm's epsilon."] = 1e-5
 
+    def make_norm(self) -> Norm:
+        return Norm(self.d_model, eps=self.norm_eps)
+
 
 class GPTBlock(Attention):
     """It is its own attention layer, as its weights are stored so: `blocks.0.qkv.kernel`."""
@@ -31,8 +32,8 @@ class GPTBlock(Attention):
         width, heads, options = config.d_model, config.n_heads, config.attention_options()
         super().__init__(width, heads, config.head_dim, std=STD, fused=True, rngs=rngs, **options)
         self.config = config
-        self.attention_norm = Norm(width, eps=config.norm_eps)
-        self.mlp_norm = Norm(width, eps=config.norm_eps)
+        self.attention_norm = config.make_norm()
+        self.mlp_norm = config.make_norm()
         self.mlp = MLP(width, config.mlp_width, config.activation, std=STD, rngs=rngs)
 
     def __call__(self, x: Array, state: State, context: Context) -> tuple[Array, State]:
@@ -55,7 +56,7 @@ class Transformer(Decoder):
         self.positions = Embed(config.max_positions, width, std=STD, index="position", rngs=rngs)
         blocks = [self.block(config, number, rngs) for number in range(config.n_layers)]
         head = untied_head(config, bias=config.head_bias, rngs=rngs)
-        super().__init__(config, embed, blocks, Norm(width, eps=config.norm_eps), head)
+        super().__init__(config, embed, blocks, config.make_norm(), head)
 
     def block(self, config: TransformerConfig, number: int, rngs: nnx.Rngs) -> Mixer:
         return GPTBlock(config, rngs=rngs)

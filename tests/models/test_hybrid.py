@@ -3,6 +3,7 @@ import pytest
 from jaxlm.config import freeze, load_config
 from jaxlm.errors import UserError
 from jaxlm.models.hybrid import Hybrid, HybridConfig
+from jaxlm.models.mixers import MIXERS, MixerEntry
 from jaxlm.models.params import Blueprint
 from tests.helpers import assert_same_run, curve, plan, train
 
@@ -45,3 +46,14 @@ def test_a_pattern_without_attention_carries_its_state_and_resumes_exactly_under
 def test_a_pattern_that_cannot_be_built_is_refused(mixers, message):
     with pytest.raises(UserError, match=message):
         freeze(load_config("hybrid"), {"model.mixers": mixers})
+
+
+def test_a_mixers_options_take_the_types_of_their_defaults(monkeypatch):
+    def own(width, *, taps=3, gain=1.0, gated=True, rngs):
+        return width, taps, gain, gated
+
+    monkeypatch.setitem(MIXERS, "own", own)
+    built = MixerEntry.of("own:taps=5:gain=2:gated=False").build(HybridConfig(), None)
+    assert repr(built) == "(128, 5, 2.0, False)"
+    with pytest.raises(ValueError, match="gated must be of type bool, not 'no'"):
+        MixerEntry.of("own:gated=no")

@@ -101,12 +101,7 @@ class Embed(nnx.Module):
 
     def __call__(self, ids: Array) -> Array:
         """int [...] -> float32 [..., width]."""
-        table = self.embedding.get_value() if self.is_quantized else self.embedding[...]
-        return table[ids].astype(jnp.float32)
-
-    @property
-    def is_quantized(self) -> bool:
-        return isinstance(self.embedding.get_value(), quantized.Quantized)
+        return self.embedding[ids].astype(jnp.float32)
 
 
 class Norm(nnx.Module):

@@ -46,27 +46,15 @@ class _Memory(nnx.Module):
             y = split_heads(jax.nn.silu(y.astype(jnp.float32)), y.shape[-1] // head_dim)
             return y.repeat(self.heads // y.shape[1], 1)
 
-        def unless_padding(by_head: Array) -> Array:
-            """[batch, time, heads] -> [batch, heads, time]."""
-            return jnp.where(context.real[..., None], by_head, 0).swapaxes(1, 2)
-
         queries, keys, values = projected
         queries = unit(activated(queries, self.key_dim)) * self.key_dim**-0.5
         keys = unit(activated(keys, self.key_dim))
+        operands = [queries, keys, activated(values, self.value_dim)]
         fading = jax.nn.softplus(self.fade(x) + self.fade_bias[...])
         fading *= jnp.exp(self.fade_log_scale[...])
         strength = jax.nn.sigmoid(self.strength(x).astype(jnp.float32))
-        # A CPU has no fast batched product of bfloat16.
-        dtype = jnp.float32 if kernels.platform() == "cpu" else self.out.kernel.dtype
-        recalled, memory = ops.gated_delta_rule(
-            queries.astype(dtype),
-            keys.astype(dtype),
-            activated(values, self.value_dim).astype(dtype),
-            unless_padding(-fading),
-            unless_padding(strength),
-            memory,
-            reset=context.real & (context.positions == 0),
-        )
+        dtype = self.out.kernel.dtype
+        recalled, memory = delta_rule(operands, fading, strength, memory, context, dtype)
         gated = self.norm(recalled.astype(jnp.float32)) * activated(self.gate(x), self.value_dim)
         return self.out(join_heads(gated)), memory
 
@@ -117,6 +105,18 @@ class ConvolvedDelta(_Memory):
             projected = jnp.split(mixed, [self.key_width, 2 * self.key_width], -1)
             y, memory = self.recall(x, projected, memory, context)
             return y, (history, memory)
+
+
+def delta_rule(
+    operands: list[Array], fading: Array, strength: Array, memory: Array | None, context: Context, dtype: Any
+) -> tuple[Array, Array]:
+    """`operands` are queries, keys and values, by head. The gates are [batch, time, heads]."""
+    if kernels.platform() == "cpu":  # it has no fast batched product of bfloat16
+        dtype = jnp.float32
+    queries, keys, values = (x.astype(dtype) for x in operands)
+    real, reset = context.real[..., None], context.starts
+    log_decay, strength = (jnp.where(real, x, 0).swapaxes(1, 2) for x in (-fading, strength))
+    return ops.gated_delta_rule(queries, keys, values, log_decay, strength, memory, reset=reset)
 
 
 def unit(x: Array) -> Array:

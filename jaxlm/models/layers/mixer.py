@@ -33,6 +33,11 @@ class Context(NamedTuple):
     def real(self) -> Array:
         return self.segments > 0
 
+    @property
+    def starts(self) -> Array:
+        """True at each document's first token."""
+        return self.real & (self.positions == 0)
+
     def real_range(self) -> tuple[Array, Array]:
         """Each row's first real token, and the place after its last: [batch], 0 if it is empty."""
         after = jnp.arange(1, self.segments.shape[1] + 1)
@@ -95,6 +100,6 @@ def nth_key(key: Array | None, n: int | Array) -> Array | None:
     return None if key is None else jax.random.fold_in(key, n)
 
 
-def keys_from(key: Array | None) -> Iterator[Array | None]:
+def keys_from(key: Array | None, first: int = 0) -> Iterator[Array | None]:
     """An endless supply of dropout keys, or of None when dropout is off."""
-    return (nth_key(key, n) for n in itertools.count())
+    return (nth_key(key, n) for n in itertools.count(first))

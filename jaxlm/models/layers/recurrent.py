@@ -125,8 +125,7 @@ class Recurrence(nnx.Module):
         real = context.real
         _, end = context.real_range()
         with jax.named_scope("recurrence"):
-            reset = real & (context.positions == 0)
-            h = self.cell(x, state, reset, self.impl, real)  # [batch, time, inner]
+            h = self.cell(x, state, context.starts, self.impl, real)  # [batch, time, inner]
             last = h[jnp.arange(len(h)), end - 1].astype(jnp.float32)
             if state is not None:  # an empty row keeps it, unrounded
                 last = jnp.where(end[:, None] > 0, last, state)

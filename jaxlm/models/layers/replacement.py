@@ -13,17 +13,18 @@ from jax import Array
 from jaxlm import ops
 from jaxlm.models.layers.attention import join_heads, split_heads
 from jaxlm.models.layers.basic import Linear
-from jaxlm.models.layers.delta import unit
+from jaxlm.models.layers.delta import delta_rule, unit
 from jaxlm.models.layers.mixer import Context
 from jaxlm.models.layers.recurrent import CausalConv
 from jaxlm.models.layers.roles import Role, initial_std, weight
-from jaxlm.ops import kernels
 
 TAPS = 4  # of the values' convolution, which stands in for heads that look a few tokens back
 
 
 class Replacement(nnx.Module):
     """Values, a short convolution, a recurrence, a gate and a projection. The state is (history, memory)."""
+
+    memory_shape: tuple[int, ...]  # of one row
 
     def __init__(self, width: int, heads: int, head_dim: int, *, rngs: nnx.Rngs) -> None:
         inner = heads * head_dim
@@ -35,21 +36,17 @@ class Replacement(nnx.Module):
         self.out = Linear(inner, width, std=initial_std(inner), rngs=rngs)
 
     def initial_state(self, batch: int, length: int = 0) -> tuple[Array, Array]:
-        return self.conv.initial_state(batch), self.empty_memory(batch)
+        return self.conv.initial_state(batch), jnp.zeros((batch, *self.memory_shape))
 
     def __call__(self, x: Array, state: Any, context: Context) -> tuple[Array, Any]:
         history, memory = (None, None) if state is None else state
         with jax.named_scope("recurrence"):
             values, history = self.conv(self.value(x).astype(jnp.float32), history, context)
-            reset = context.real & (context.positions == 0)
-            mixed, memory = self.mix(x, values, memory, context.real[..., None], reset)
+            mixed, memory = self.mix(x, values, memory, context)
             return self.out(mixed * jax.nn.sigmoid(self.out_gate(x))), (history, memory)
 
-    def empty_memory(self, batch: int) -> Array:
-        raise NotImplementedError
-
-    def mix(self, x: Array, values: Array, memory: Array | None, real: Array, reset: Array) -> tuple[Array, Array]:
-        """Values [batch, time, inner] -> their averages and the last memory. `real` is [batch, time, 1]."""
+    def mix(self, x: Array, values: Array, memory: Array | None, context: Context) -> tuple[Array, Array]:
+        """Values [batch, time, inner] -> their averages and the last memory."""
         raise NotImplementedError
 
 
@@ -59,13 +56,11 @@ class GRUReplacement(Replacement):
     def __init__(self, width: int, heads: int, head_dim: int, *, rngs: nnx.Rngs) -> None:
         super().__init__(width, heads, head_dim, rngs=rngs)
         self.gate = _gate(width, jnp.linspace(-4, 1, heads).repeat(head_dim), rngs)
+        self.memory_shape = (heads * head_dim,)
 
-    def empty_memory(self, batch: int) -> Array:
-        return jnp.zeros((batch, self.heads * self.head_dim))
-
-    def mix(self, x: Array, values: Array, memory: Array | None, real: Array, reset: Array) -> tuple[Array, Array]:
-        z = jnp.where(real, jax.nn.sigmoid(self.gate(x).astype(jnp.float32)), 0)
-        h = ops.linear_scan(1 - z, z * values, memory, reset=reset)
+    def mix(self, x: Array, values: Array, memory: Array | None, context: Context) -> tuple[Array, Array]:
+        z = jnp.where(context.real[..., None], jax.nn.sigmoid(self.gate(x).astype(jnp.float32)), 0)
+        h = ops.linear_scan(1 - z, z * values, memory, reset=context.starts)
         return h, h[:, -1]
 
 
@@ -83,29 +78,19 @@ class DeltaReplacement(Replacement):
         self.pull = weight(jnp.full(heads * head_dim, head_dim**-0.5), Role.VECTOR, ("out",))
         self.fade = _gate(width, jnp.linspace(-6, -2, heads), rngs)
         self.strength = _gate(width, jnp.full(heads, -1.0), rngs)
+        self.memory_shape = heads, head_dim, head_dim
 
-    def empty_memory(self, batch: int) -> Array:
-        return jnp.zeros((batch, self.heads, self.head_dim, self.head_dim))
-
-    def mix(self, x: Array, values: Array, memory: Array | None, real: Array, reset: Array) -> tuple[Array, Array]:
+    def mix(self, x: Array, values: Array, memory: Array | None, context: Context) -> tuple[Array, Array]:
         pull = self.pull[...].reshape(self.heads, 1, self.head_dim)
 
         def direction(layer: Linear) -> Array:
             return unit(unit(split_heads(layer(x).astype(jnp.float32), self.heads)) + pull)
 
-        log_decay = jnp.where(real, -jax.nn.softplus(self.fade(x).astype(jnp.float32)), 0)
-        strength = jnp.where(real, jax.nn.sigmoid(self.strength(x).astype(jnp.float32)), 0)
-        # A CPU has no fast batched product of bfloat16.
-        dtype = jnp.float32 if kernels.platform() == "cpu" else self.out.kernel.dtype
-        recalled, memory = ops.gated_delta_rule(
-            direction(self.query).astype(dtype),
-            direction(self.key).astype(dtype),
-            split_heads(values, self.heads).astype(dtype),
-            log_decay.swapaxes(1, 2),
-            strength.swapaxes(1, 2),
-            memory,
-            reset=reset,
-        )
+        operands = [direction(self.query), direction(self.key), split_heads(values, self.heads)]
+        fading = jax.nn.softplus(self.fade(x).astype(jnp.float32))
+        strength = jax.nn.sigmoid(self.strength(x).astype(jnp.float32))
+        dtype = self.out.kernel.dtype
+        recalled, memory = delta_rule(operands, fading, strength, memory, context, dtype)
         return join_heads(recalled), memory
 
 
