@@ -11,16 +11,15 @@ import jax
 import numpy as np
 
 from jaxlm.data.batch import Piece, Shape, collate
-from jaxlm.data.read.documents import cell_text
-from jaxlm.data.text.encoding import Encoder, Limits, check_ids, framed, with_prefix, without_frame
+from jaxlm.data.text.encoding import Encoder, Limits, check_ids
 from jaxlm.decoding import loop, ngrams
-from jaxlm.decoding.lengths import generation_defaults
+from jaxlm.decoding.as_trained import encode_prompts, generation_defaults
 from jaxlm.decoding.live_text import LiveText
 from jaxlm.decoding.options import MAX_TOKENS, GenerationOptions
 from jaxlm.decoding.search import Request, Search
 from jaxlm.decoding.settings import Settings
 from jaxlm.decoding.stop_strings import stop_table
-from jaxlm.errors import UserError, require
+from jaxlm.errors import require
 from jaxlm.models import Tokens
 from jaxlm.models.base import State
 from jaxlm.models.params import Params
@@ -73,21 +72,14 @@ class Generator:
         """Prompts as ids, the same as in training."""
         tokenizer = self._card.tokenizer
         places = ["The prompt"] if len(prompts) == 1 else [f"Prompt {i + 1}" for i in range(len(prompts))]
-        prefix = self._card.usage.prefix
-        prompts = [cell_text({"": prompt}, "", place) for prompt, place in zip(prompts, places)]
-        prompts = [with_prefix(prompt, prefix) for prompt in prompts]
-        if self._model.is_encoder_decoder:
-            prompts = list(map(tokenizer.without_eos, prompts))
         encoder = Encoder(tokenizer, Limits(tokenizer.size, MAX_TOKENS))
-        encoded = encoder.encode_texts(prompts, places)
+        encoded = encode_prompts(self._card, encoder, prompts, places, self.options.seq_len)
         encoder.report_lost_characters("the prompt" if len(prompts) == 1 else "the prompts")
         if self._model.is_encoder_decoder:
-            return self._as_sources([without_frame(tokenizer, ids) for ids in encoded])
-        if self._card.usage.bos:
-            encoded = list(map(tokenizer.with_bos, encoded))
+            return encoded
         for place, ids in zip(places, encoded):
-            if not len(ids) and tokenizer.bos_id is None:
-                raise UserError(f"{place} is empty, and this model has no start token. Give at least one character.")
+            refusal = f"{place} is empty, and this model has no start token. Give at least one character."
+            require(len(ids) or tokenizer.bos_id is not None, refusal)
         return [ids if len(ids) else np.array([tokenizer.bos_id]) for ids in encoded]
 
     def text(self, ids: np.ndarray, goes_on: bool = False) -> str:
@@ -117,15 +109,6 @@ class Generator:
         if self._model.is_encoder_decoder or not prompt:
             return False
         return not self._card.tokenizer.drops_at_end(prompt[-1])
-
-    def _as_sources(self, encoded: list[np.ndarray]) -> list[np.ndarray]:
-        positions = self._model.max_positions
-        most = min((x for x in (self.options.seq_len, positions) if x is not None), default=None)
-        sources = [framed(self._card.tokenizer, ids, most) for ids in encoded]
-        if cut := sum(was_cut for _, was_cut in sources):
-            limit = f"the model's {most} positions" if most == positions else f"{most} tokens. For more, raise seq_len"
-            log.warning(f"{cut} of {len(sources)} sources were cut to {limit}.")
-        return [ids for ids, _ in sources]
 
     def _search(self, inputs: Sequence[np.ndarray], report: Report) -> list[np.ndarray]:
         """`report` gets the first result's ids so far, after each new one."""

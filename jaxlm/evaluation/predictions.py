@@ -15,9 +15,9 @@ from jaxlm.data.text.chat_format import ChatFormat
 from jaxlm.data.text.corpus import Corpus
 from jaxlm.data.text.encoding import Encoder, Example, Limits
 from jaxlm.data.text.prompts import with_row
+from jaxlm.decoding.as_trained import trained_limits
 from jaxlm.decoding.chat import REPLY_TOKENS, ends_of_turn
 from jaxlm.decoding.generate import Generator
-from jaxlm.decoding.lengths import trained_limits
 from jaxlm.decoding.options import MAX_TOKENS
 from jaxlm.errors import require
 from jaxlm.evaluation.scoring import score_pieces

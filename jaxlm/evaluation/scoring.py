@@ -12,8 +12,8 @@ from jax import Array
 
 from jaxlm.data.batch import Batch, Piece, Shape, collate, first_fit
 from jaxlm.data.options import IGNORED
-from jaxlm.data.text import encoding
-from jaxlm.data.text.encoding import Encoder, Limits
+from jaxlm.data.text.encoding import Encoder, Limits, check_ids, with_prefix
+from jaxlm.decoding.as_trained import encode_prompts
 from jaxlm.errors import UserError, require
 from jaxlm.evaluation.measure import ACCELERATOR_BATCH_TOKENS, one_ahead
 from jaxlm.models.params import Blueprint, Params
@@ -39,21 +39,14 @@ def encode_pairs(card: Card, prompts: Sequence[str], completions: Sequence[str])
     tokenizer, model = card.tokenizer, card.blueprint.abstract
     encoder = Encoder(tokenizer, Limits(model.config.vocab_size, 0))
     places = [f"Pair {number}" for number in range(1, len(prompts) + 1)]
-    prompts = [encoding.with_prefix(prompt, card.usage.prefix) for prompt in prompts]
-    firsts = encoder.encode_texts(prompts, places)
-    seconds = encoder.encode_texts(completions, places, None if model.is_encoder_decoder else prompts)
-    encoder.report_lost_characters("the texts")
+    firsts = encode_prompts(card, encoder, prompts, places)
     if model.is_encoder_decoder:
-        most = model.max_positions
-        bare = [encoding.without_frame(tokenizer, ids) for ids in firsts]
-        sources = [encoding.framed(tokenizer, ids, most) for ids in bare]
-        if cut := sum(was_cut for _, was_cut in sources):
-            notices.warn(f"{cut:,} sources were cut to the model's {most:,} positions.")
-        firsts = [ids for ids, _ in sources]
+        seconds = encoder.encode_texts(completions, places)
         seconds = [tokenizer.with_bos(ids) if len(ids) else ids for ids in seconds]
     else:
-        firsts = [tokenizer.with_bos(ids) if card.usage.bos else ids for ids in firsts]
         firsts = [ids if len(ids) else np.array([start_id(card)]) for ids in firsts]
+        seconds = encoder.encode_texts(completions, places, [with_prefix(x, card.usage.prefix) for x in prompts])
+    encoder.report_lost_characters("the texts")
     return list(zip(firsts, seconds))
 
 
@@ -93,7 +86,7 @@ def score_pieces(blueprint: Blueprint, params: Params, pieces: Sequence[Piece]) 
 def _pieces(blueprint: Blueprint, prompt: np.ndarray, completion: np.ndarray) -> Iterator[Piece]:
     """One piece, or for a completion beyond the model's positions, windows that overlap by half."""
     model, source, length = blueprint.abstract, None, len(completion)
-    encoding.check_ids(np.concatenate([prompt, completion]), model.config.vocab_size, "A text")
+    check_ids(np.concatenate([prompt, completion]), model.config.vocab_size, "A text")
     if not length:
         return
     most = model.max_positions or len(prompt) + length

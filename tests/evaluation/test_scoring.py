@@ -12,6 +12,7 @@ from jaxlm.data.text.tokenizer import Tokenizer
 from jaxlm.errors import UserError
 from jaxlm.evaluation import scoring
 from tests.data.test_chats import chat_tokenizer
+from tests.data.test_special_tokens import sentencepiece
 from tests.helpers import char_tokenizer, sentences, small_card, small_lm, write_jsonl
 
 EOS = char_tokenizer().eos_id
@@ -53,6 +54,13 @@ def test_a_text_beyond_the_positions_is_scored_from_its_latest_tokens(capsys):
     windows = [(0, 1, 25), (0, 25, 49), (11, 49, 60)]
     expected = sum(alone(lm, ids[start:first], ids[first:stop]) for start, first, stop in windows)
     assert lm.score(text[:1], text[1:60]) == pytest.approx([expected], abs=1e-3)
+
+
+def test_a_source_that_ends_in_a_typed_eos_gets_no_second_one():
+    card = small_card("t5", vocab_size=300)
+    card = dataclasses.replace(card, tokenizer=Tokenizer.from_transformers(sentencepiece("words")))
+    (plain, _), (typed, _) = scoring.encode_pairs(card, ["the cat", "the cat</s>"], ["cat", "cat"])
+    assert typed.tolist() == plain.tolist()
 
 
 def test_local_tasks_of_every_kind(tmp_path, capsys):
