@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from jaxlm.data.options import DataConfig
 from jaxlm.data.read import in_memory, sources
 from jaxlm.data.read import tasks as generated_tasks
-from jaxlm.data.read.chats import checked_text, read_chat
+from jaxlm.data.read.chats import read_chat
 from jaxlm.data.read.documents import Columns
 from jaxlm.data.read.tables import column_key
 from jaxlm.data.text import chat_format
@@ -94,9 +94,7 @@ class LanguageModel:
         self, prompts: Sequence[str] | str, *, show: Callable[[str], None] | None = None, **options: Any
     ) -> list[str]:
         """The new text for each prompt. `show` is given a single result part by part."""
-        prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-        are_strings = all(isinstance(prompt, str) for prompt in prompts)
-        require(are_strings, "Prompts must be strings. For ids, use generate_ids.")
+        prompts = _strings(prompts, "Prompts must be strings. For ids, use generate_ids.")
         return Generator(self._card, self._params, options).texts(prompts, show)
 
     def generate_ids(self, prompts: Sequence[Sequence[int]], **options: Any) -> list[list[int]]:
@@ -130,13 +128,14 @@ class LanguageModel:
 
     def score(self, prompts: Sequence[str] | str, completions: Sequence[str] | str) -> list[float]:
         """The log-probability of each completion after its prompt, in nats. No EOS is added."""
-        prompts, completions = _strings(prompts, "Prompts"), _strings(completions, "Completions")
+        prompts = _strings(prompts, "Prompts must be strings.")
+        completions = _strings(completions, "Completions must be strings.")
         counts = f"There are {len(prompts)} prompts but {len(completions)} completions."
         require(len(prompts) == len(completions), counts)
         with notices.Notices():
             pairs = encode_pairs(self._card, prompts, completions)
             scores = score_ids(self._card.blueprint, self._params, pairs)
-        return [score.log_probability for score in scores]
+        return [log_probability for log_probability, _ in scores]
 
     def evaluate(
         self,
@@ -323,10 +322,10 @@ def _uses_template(chat: bool | None, template_options: Mapping[str, Any] | None
     return bool(template_options) or (default if chat is None else chat)
 
 
-def _strings(texts: Sequence[str] | str, what: str) -> list[str]:
+def _strings(texts: Sequence[str] | str, refusal: str) -> list[str]:
     texts = [texts] if isinstance(texts, str) else list(texts)
-    require(all(isinstance(text, str) for text in texts), f"{what} must be strings.")
-    return [checked_text(text, what) for text in texts]
+    require(all(isinstance(text, str) for text in texts), refusal)
+    return texts
 
 
 def load(model: PathLike, *, tokenizer: PathLike | None = None, dtype: str = "auto", **options: Any) -> LanguageModel:

@@ -14,9 +14,9 @@ from jaxlm.weights.card import Card
 def encode_prompts(
     card: Card, encoder: Encoder, prompts: Sequence[str], places: Sequence[str], seq_len: int | None = None
 ) -> list[np.ndarray]:
-    """An empty prompt may get no ids. A source is cut to `seq_len`, and to the model's positions."""
+    """An empty prompt may get no ids. A source is cut to `seq_len` and the model's positions."""
     tokenizer, model = card.tokenizer, card.blueprint.abstract
-    prompts = [with_prefix(checked_text(x, place), card.usage.prefix) for x, place in zip(prompts, places)]
+    prompts = [with_prefix(x, card.usage.prefix) for x in map(checked_text, prompts, places)]
     if not model.is_encoder_decoder:
         encoded = encoder.encode_texts(prompts, places)
         return list(map(tokenizer.with_bos, encoded)) if card.usage.bos else encoded

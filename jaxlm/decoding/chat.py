@@ -1,22 +1,20 @@
 """Replies in a chat. The KV cache is kept from turn to turn, so only new tokens are read."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxlm.data.read.chats import Chat
 from jaxlm.data.text.chat_format import ChatFormat
 from jaxlm.data.text.encoding import Encoder, Limits
 from jaxlm.decoding import loop
-from jaxlm.decoding.generate import Generator
+from jaxlm.decoding.generate import Generator, Report, Rows, Show, padded
 from jaxlm.decoding.options import MAX_TOKENS
-from jaxlm.decoding.search import Request, Search
+from jaxlm.decoding.search import Request
 from jaxlm.errors import require
-from jaxlm.models import Tokens
 from jaxlm.models.base import State
 from jaxlm.models.params import Blueprint, Params
 from jaxlm.util.arithmetic import power_of_two_from
@@ -27,16 +25,11 @@ CHUNK = 64  # tokens of a prompt that are read at once
 LEAST_ROOM = 1024  # slots of a cache. When full it doubles, which compiles and reads again.
 
 
-class _Kept(NamedTuple):
-    ids: np.ndarray
-    state: State  # after those ids
-
-
 class ChatMemory:
     """The states before and after the last reply, which may come back as other tokens."""
 
     def __init__(self) -> None:
-        self._kept: list[_Kept] = []
+        self._kept: list[tuple[np.ndarray, State]] = []  # ids, and the state after them
         self._room = 0
         self._params: Params = {}
 
@@ -44,17 +37,18 @@ class ChatMemory:
         """It is the caller's, and may be donated."""
         is_same_model = all(self._params.get(name) is value for name, value in params.items())
         kept = self._kept if is_same_model and room == self._room else []
-        usable = [x for x in kept if np.array_equal(ids[: len(x.ids)], x.ids)]
+        usable = [(done, state) for done, state in kept if np.array_equal(ids[: len(done)], done)]
         self._kept = []  # an interrupt must leave no donated state here
         self._room, self._params = room, params
         done, state = usable[-1] if usable else ((), loop.initial_state(blueprint, params, room))
         for start in range(len(done), len(ids), CHUNK):
-            state = loop.read(blueprint, params, _chunk(ids[start : start + CHUNK], start), state)
-        self._kept = [_Kept(ids, state)]
-        return _copied(state)
+            chunk = padded([ids[start : start + CHUNK]], CHUNK, start)
+            state = loop.read(blueprint, params, chunk, state)
+        self.keep(ids, state)
+        return jax.device_put(state, may_alias=False)
 
     def keep(self, ids: np.ndarray, state: State) -> None:
-        self._kept.append(_Kept(ids, state))
+        self._kept.append((ids, state))
 
 
 class ChatGenerator(Generator):
@@ -70,7 +64,7 @@ class ChatGenerator(Generator):
         options = self.options
         self._is_remembered = options.num_beams == 1 and options.use_cache and self._model.is_causal
 
-    def reply(self, chat: Chat, show: Callable[[str], None] | None = None) -> str:
+    def reply(self, chat: Chat, show: Show = None) -> str:
         form, where = self._format, "The chat"
         require(chat.turns, "There are no messages to reply to.")
         is_answered = chat.turns[-1].role == "assistant"
@@ -90,21 +84,15 @@ class ChatGenerator(Generator):
         cached = min(length, self._model.max_positions or length)
         return power_of_two_from(max(cached, longest, LEAST_ROOM))
 
-    def _begin(
-        self, request: Request, stop_states: np.ndarray, source: Tokens | None, steps: int, cached_steps: int
-    ) -> tuple[Search, State, Any]:
-        if not (self._is_remembered and cached_steps):
-            return super()._begin(request, stop_states, source, steps, cached_steps)
-        search, _, _ = super()._begin(request, stop_states, source, steps, 0)
-        ids, room = _prompt(request)[:-1], request.prompts.shape[1]
-        state = self._memory.state_after(self._card.blueprint, self._params, ids, room)
-        return search, state, None
-
-    def _end(self, request: Request, search: Search, state: State) -> None:
-        if self._is_remembered and state is not None:
-            new = self._results(search, request.prompts.shape[1])[0][0]
-            ids = np.concatenate([_prompt(request), new])
-            self._memory.keep(ids[:-1], state)  # the last token is never read
+    def _decode(self, request: Request, report: Report, state: State = None) -> tuple[list[Rows], State]:
+        if not (self._is_remembered and self._cached_steps(request)):
+            return super()._decode(request, report)
+        ids = np.asarray(request.prompts)[0, -request.prompt_lengths[0] :]
+        state = self._memory.state_after(*self._weights, ids[:-1], room=request.prompts.shape[1])
+        results, state = super()._decode(request, report, state)
+        if state is not None:  # it has not read the last token
+            self._memory.keep(np.append(ids, results[0][0])[:-1], state)
+        return results, state
 
 
 def ends_of_turn(card: Card) -> list[int]:
@@ -112,18 +100,3 @@ def ends_of_turn(card: Card) -> list[int]:
     own = card.generation.get("eos_token_id", card.tokenizer.eos_id)
     ids = [] if own is None else np.ravel(own).tolist()
     return list(dict.fromkeys([*ids, ChatFormat(card.tokenizer).end_id]))
-
-
-def _prompt(request: Request) -> np.ndarray:
-    (length,) = np.asarray(request.prompt_lengths)
-    return np.asarray(request.prompts)[0, -length:]
-
-
-def _chunk(ids: np.ndarray, first_position: int) -> Tokens:
-    rows = ids, np.ones_like(ids), first_position + np.arange(len(ids))
-    return Tokens._make(np.pad(row, (0, CHUNK - len(ids))).astype(np.int32)[None] for row in rows)
-
-
-@jax.jit
-def _copied(state: State) -> State:
-    return jax.tree.map(jnp.copy, state)

@@ -34,8 +34,6 @@ def begin(
     blueprint: Blueprint,
     params: Params,
     request: Request,
-    stop_states: Array,
-    source: Tokens | None,
     ngram_size: Array | None,
     *,
     room: int,
@@ -48,9 +46,9 @@ def begin(
     """
     _programs.append("begin")
     model, width = blueprint.build(params), request.prompts.shape[1]
-    search, state = searching.start(request, stop_states, room, beams, ngram_size), None
+    search, state = searching.start(request, room, beams, ngram_size), None
     with kernels.inference(model.product_dtype):
-        memory = None if source is None else model.encode(source)
+        memory = None if request.source is None else model.encode(request.source)
         if cache_room:
             state = model.initial_state(len(request.prompts) // beams, width + cache_room)
         if cache_room and width > 1:

@@ -10,6 +10,7 @@ from jaxlm.decoding import rules
 from jaxlm.decoding.ngrams import NgramTable
 from jaxlm.decoding.settings import Settings
 from jaxlm.decoding.stop_strings import StopTable
+from jaxlm.models import Tokens
 
 
 class Request(NamedTuple):
@@ -21,6 +22,8 @@ class Request(NamedTuple):
     most: Array  # [rows]
     keys: Array  # [rows]
     stops: StopTable
+    stop_states: Array  # [rows], after the prompts
+    source: Tokens | None  # an encoder-decoder's, with a row for each of its prompts
 
 
 class Finished(NamedTuple):
@@ -44,7 +47,7 @@ class Search(NamedTuple):
     ngrams: NgramTable | None
 
 
-def start(request: Request, stop_states: Array, room: int, beams: int, ngram_size: Any) -> Search:
+def start(request: Request, room: int, beams: int, ngram_size: Any) -> Search:
     """With an `ngram_size`, which is not for beams, the search keeps a table of its n-grams."""
     prompts, lengths = request.prompts, request.prompt_lengths
     (rows, width), vocab = prompts.shape, request.stops.next_state.shape[1]
@@ -54,7 +57,7 @@ def start(request: Request, stop_states: Array, room: int, beams: int, ngram_siz
     return Search(
         step=jnp.int32(0),
         tokens=tokens,
-        stop_states=stop_states,
+        stop_states=request.stop_states,
         done=request.most <= 0,
         lengths=counts,
         scores=no_scores.at[:, 0].set(0).ravel(),  # the beams start out equal, so one is extended

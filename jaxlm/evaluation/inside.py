@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxlm.data.batch import Batch
+from jaxlm.data.batch import Batch, Piece, Shape, collate
 from jaxlm.models import Tokens
 from jaxlm.models.layers import watch
 from jaxlm.models.params import Blueprint, Params
@@ -17,21 +17,19 @@ from jaxlm.util.arithmetic import bucket
 
 def logits_of(blueprint: Blueprint, params: Params, ids: np.ndarray, source: np.ndarray | None) -> jax.Array:
     """int [batch, time] -> float32 [batch, time, vocab]. Shapes are rounded up, to compile few."""
-    most = blueprint.abstract.max_positions
-    batch = batch_of(_padded(ids, most), None if source is None else _padded(source, most))
+
+    def room(x: np.ndarray | None) -> int:
+        most = blueprint.abstract.max_positions or 2**31
+        return 0 if x is None else min(bucket(x.shape[1], 16), most)
+
+    rows, length = ids.shape
+    sources = [None] * rows if source is None else source
+    pieces = [[Piece(x, x, y)] for x, y in zip(ids, sources)]
+    batch = collate(pieces, (bucket(rows, 1),), Shape(room(ids), room(source)))
     logits = _logits(blueprint, params, batch)
     if logits.shape[:2] == ids.shape:
         return logits
-    rows, length = ids.shape
     return jax.device_put(np.asarray(logits)[:rows, :length])  # JAX would compile each such slice
-
-
-def _padded(ids: np.ndarray, most: int | None) -> Tokens:
-    rows, length = ids.shape
-    room = min(bucket(length, 16), most or 2**31)
-    padding = (0, bucket(rows, 1) - rows), (0, room - length)
-    positions = np.broadcast_to(np.arange(length, dtype=np.int32), ids.shape)
-    return Tokens._make(np.pad(x, padding) for x in (ids, np.ones_like(ids), positions))
 
 
 @functools.partial(jax.jit, static_argnames="blueprint")

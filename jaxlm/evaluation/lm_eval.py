@@ -90,7 +90,7 @@ class Harness(TemplateLM):
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
         # An answer's last token is never read, so it needs no position.
         pairs = [(self._fitted(ids, len(answer) - 1), np.array(answer, int)) for _, ids, answer in requests]
-        return list(score_ids(self._card.blueprint, self._params, pairs))
+        return score_ids(self._card.blueprint, self._params, pairs)
 
     def loglikelihood_rolling(self, requests: Sequence[Any], **_: Any) -> list[float]:
         owners, windows = [], []

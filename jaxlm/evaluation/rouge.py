@@ -46,17 +46,14 @@ def rouge(lines: Sequence[Mapping[str, Any]]) -> dict[str, float]:
     scorer = rouge_scorer.RougeScorer(KINDS, tokenizer=words)
     scores, blind = [], 0
     for line in (line for line in lines if line["reference"]):
-        references = list(map(_sentences, _references(line)))
+        given = line["reference"]
+        references = list(map(_sentences, [given] if isinstance(given, str) else given))
         scores.append(scorer.score_multi(references, _sentences(line["prediction"])))
         blind += not any(map(words.tokenize, references))
     if blind:
         count = f"{blind} of {len(scores)} references"
         log.warning(f"ROUGE reads only letters and digits. {count} have none, and score 0.")
     return {kind: 100 * float(np.mean([x[kind].fmeasure for x in scores])) for kind in KINDS}
-
-
-def _references(line: Mapping[str, Any]) -> list[str]:
-    return [line["reference"]] if isinstance(line["reference"], str) else line["reference"]
 
 
 def _sentences(text: str) -> str:

@@ -12,6 +12,7 @@ from jax import Array
 
 from jaxlm.data.batch import Batch, Piece, Shape, collate, first_fit
 from jaxlm.data.options import IGNORED
+from jaxlm.data.read.chats import checked_text
 from jaxlm.data.text.encoding import Encoder, Limits, check_ids, with_prefix
 from jaxlm.decoding.as_trained import encode_prompts
 from jaxlm.errors import UserError, require
@@ -27,11 +28,7 @@ from jaxlm.weights.card import Card
 CPU_BATCH_TOKENS = 2048
 CPU_HEAD_ROWS, ACCELERATOR_HEAD_ROWS = 128, 1024  # targets whose logits exist at once
 Pair = tuple[np.ndarray, np.ndarray]  # a prompt's ids, or a source's, and a completion's
-
-
-class Score(NamedTuple):
-    log_probability: float
-    is_greedy: bool  # whether each token is the likeliest
+Score = tuple[float, bool]  # a log-probability, and whether each token is the likeliest
 
 
 def encode_pairs(card: Card, prompts: Sequence[str], completions: Sequence[str]) -> list[Pair]:
@@ -40,13 +37,14 @@ def encode_pairs(card: Card, prompts: Sequence[str], completions: Sequence[str])
     encoder = Encoder(tokenizer, Limits(model.config.vocab_size, 0))
     places = [f"Pair {number}" for number in range(1, len(prompts) + 1)]
     firsts = encode_prompts(card, encoder, prompts, places)
+    completions = list(map(checked_text, completions, places))
+    prompts = [with_prefix(prompt, card.usage.prefix) for prompt in prompts]
+    seconds = encoder.encode_texts(completions, places, None if model.is_encoder_decoder else prompts)
+    encoder.report_lost_characters("the texts")
     if model.is_encoder_decoder:
-        seconds = encoder.encode_texts(completions, places)
         seconds = [tokenizer.with_bos(ids) if len(ids) else ids for ids in seconds]
     else:
         firsts = [ids if len(ids) else np.array([start_id(card)]) for ids in firsts]
-        seconds = encoder.encode_texts(completions, places, [with_prefix(x, card.usage.prefix) for x in prompts])
-    encoder.report_lost_characters("the texts")
     return list(zip(firsts, seconds))
 
 
@@ -67,7 +65,7 @@ def score_ids(blueprint: Blueprint, params: Params, pairs: Sequence[Pair]) -> li
     for (i, _), scores in zip(owned, score_pieces(blueprint, params, [piece for _, piece in owned])):
         sums[i] += scores.log_probability.sum(dtype=np.float64)
         all_greedy[i] &= np.array_equal(scores.top, scores.target)
-    return list(map(Score, sums.tolist(), all_greedy.tolist()))
+    return list(zip(sums.tolist(), all_greedy.tolist()))
 
 
 def score_pieces(blueprint: Blueprint, params: Params, pieces: Sequence[Piece]) -> list["TargetScores"]:
