@@ -101,7 +101,7 @@ class LanguageModel:
         """As `generate`, from ids to new ids. A final EOS is included."""
         require(all(len(ids) for ids in prompts), "Every prompt needs at least one id.")
         can_slide = not self.model.is_encoder_decoder
-        inputs = [self._checked([ids], any_length=can_slide)[0] for ids in prompts]
+        inputs = [self._checked([ids], i, any_length=can_slide)[0] for i, ids in enumerate(prompts)]
         return [ids.tolist() for ids in Generator(self._card, self._params, options).ids(inputs)]
 
     def chat(
@@ -302,14 +302,14 @@ class LanguageModel:
         require(len(source) == len(tokens), f"There are {len(source)} source rows but {len(tokens)} decoder rows.")
         return tokens, source
 
-    def _checked(self, ids: Any, any_length: bool = False) -> np.ndarray:
+    def _checked(self, ids: Any, first_row: int = 0, any_length: bool = False) -> np.ndarray:
         try:
             array = np.asarray(ids)
         except ValueError:  # rows of unequal length
             array = np.zeros(0)
         is_batch = array.ndim == 2 and array.size and array.dtype.kind in "iu"
         require(is_batch, "ids must be integers of shape [batch, time].")
-        for i, row in enumerate(array):
+        for i, row in enumerate(array, first_row):
             check_ids(row, self.model.config.vocab_size, f"Row {i}")
         most, length = self.model.max_positions, array.shape[1]
         fits = any_length or most is None or length <= most

@@ -145,6 +145,11 @@ def test_bad_requests_are_named(family, prompt, options, message):
         small_lm(family).generate([prompt], **options)
 
 
+def test_the_prompt_with_an_id_outside_the_vocabulary_is_named():
+    with pytest.raises(UserError, match="Row 1: token id 999"):
+        small_lm("mingru").generate_ids([[1], [999]])
+
+
 @pytest.mark.parametrize("options", [{}, {"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.2}])
 def test_the_loop_has_no_conditional_at_which_a_gpu_would_wait(options, monkeypatch):
     texts, run = [], loop.run
