@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlm.data.options import END
-from jaxlm.data.text.encoding import IGNORED, Example
+from jaxlm.data.options import END, IGNORED, DataConfig
+from jaxlm.data.text.encoding import Example
 from jaxlm.util.arithmetic import round_up
 
 OPEN_ROWS = 32  # rows that whole pieces may still go into
@@ -80,14 +80,31 @@ class Shape:
         length = min(self.length, round_up(int(length), 8))
         return Shape(length, min(self.source_length, round_up(int(source_length), 8)))
 
-    def bucket(self, rows: Sequence[Row], buckets: int) -> "Shape":
-        """The smallest of this shape and its `buckets - 1` halvings that holds the rows."""
-        smallest_first = reversed(self.halvings(buckets))
-        return next((shape for shape in smallest_first if all(map(shape.holds, rows))), self)
 
-    def halvings(self, buckets: int) -> list["Shape"]:
-        """This shape, and then ever smaller ones."""
-        return [self.shrunk_to(self.length >> i, self.source_length >> i) for i in range(buckets)]
+@dataclasses.dataclass
+class Batcher:
+    """What the training batches of one corpus and those of a mixture have in common."""
+
+    batching: str  # data.batching, but never "auto"
+    shape: Shape
+    leading: tuple[int, int]  # (micro-batches, rows in each)
+    seed: int
+    config: DataConfig
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.leading[0] * self.leading[1]
+
+    @property
+    def shapes(self) -> list[Shape]:
+        """Those that its batches may have, each half the last."""
+        shape, count = self.shape, self.config.length_buckets if self.batching == "padded" else 1
+        return [shape.shrunk_to(shape.length >> i, shape.source_length >> i) for i in range(count)]
+
+    def _collate(self, rows: Sequence[Row]) -> Batch:
+        """In the smallest shape that holds the rows."""
+        fitting = (shape for shape in reversed(self.shapes[1:]) if all(map(shape.holds, rows)))
+        return collate(rows, self.leading, next(fitting, self.shape))
 
 
 def collate(rows: Sequence[Row], leading: tuple[int, ...], shape: Shape) -> Batch:

@@ -4,16 +4,15 @@ grain gives two orders, each a pure function of an index: the shuffle, and the s
 It takes a while to import, so a run without a mixture never does.
 """
 
-import contextlib
 import dataclasses
 import itertools
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxlm.data.batch import Batch, Piece, Row, Shape, collate
+from jaxlm.data.batch import Batch, Batcher, Piece, Row
 from jaxlm.data.options import IGNORED
 from jaxlm.data.packing import MAX_POSITION, Cuts
 from jaxlm.data.prefetch import Prefetcher
@@ -28,30 +27,19 @@ LONGEST_PIECE = 2**15
 State = dict[str, Any]  # docs/data.md has its form
 
 
-@dataclasses.dataclass(frozen=True)
-class Mixture:
+@dataclasses.dataclass
+class Mixture(Batcher):
     sources: Sequence[Corpus | Stream]
     weights: Sequence[float]
-    shape: Shape
-    leading: tuple[int, int]  # (micro-batches, rows in each)
-    seed: int
-    shuffle: bool
-    batching: str  # "packed", "streams" or "padded"
-    buckets: int
 
     steps_per_epoch = None  # each source repeats at its own pace
-
-    @property
-    def shapes(self) -> list[Shape]:
-        """Those that its batches may have, the largest first."""
-        return self.shape.halvings(self.buckets)
 
     @property
     def start(self) -> State:
         return {
             "drawn": [0] * len(self.sources),
             "streams": [None] * len(self.sources),
-            "rests": [None] * (self.leading[0] * self.leading[1]),
+            "rests": [None] * self.rows_per_step,
             "longest_piece": LONGEST_PIECE,
         }
 
@@ -61,79 +49,63 @@ class Mixture:
         closing: threading.Event,
     ) -> Generator[tuple[Batch, State], None, None]:
         """Endless batches from `state` on, each with the state that follows it."""
-        with contextlib.closing(_Drawing(self, state, closing)) as drawing:
-            while True:
-                rows = [drawing.row(lane) for lane in range(len(state["rests"]))]
-                shape = self.shape.bucket(rows, self.buckets)
-                yield collate(rows, self.leading, shape), drawing.state()
-
-
-class _Drawing:
-    """Fills rows from a mixture's documents."""
-
-    def __init__(self, mixture: Mixture, state: State, closing: threading.Event) -> None:
         import grain
 
-        self._mixture = mixture
-        self._drawn = list(state["drawn"])
-        self._longest_piece = state["longest_piece"]
+        numbers = range(len(self.sources))
+        repeated = [grain.MapDataset.source([i]).repeat() for i in numbers]
+        turns = grain.MapDataset.mix(repeated, self.weights)
+        pieces = [self._pieces(i, state, closing) for i in numbers]
+        streams = {i: x for i, x in enumerate(pieces) if isinstance(x, _ShuffledStream)}
+        drawn = list(state["drawn"])
         # What is left of each row's last document. So a long one spreads over several steps.
-        self._rests = [rest and _piece_from_json(rest) for rest in state["rests"]]
-        numbers = [grain.MapDataset.source([i]).repeat() for i in range(len(mixture.sources))]
-        self._turns = grain.MapDataset.mix(numbers, mixture.weights)
-        self._pieces: list[Any] = []  # by source, then by the number of the draw
-        self._streams: dict[int, _ShuffledStream] = {}
-        for i, source in enumerate(mixture.sources):
-            seed = mixture.seed + i if mixture.shuffle else None
-            if isinstance(source, Stream):
-                self._streams[i] = _ShuffledStream(source, seed, state["streams"][i], closing)
-                self._pieces.append(self._streams[i])
-            else:
-                self._pieces.append(_shuffled(self._cut(source), seed).repeat())
+        rests: Any = [rest and _piece_from_json(rest) for rest in state["rests"]]
 
-    def row(self, lane: int) -> Row:
-        shape, batching = self._mixture.shape, self._mixture.batching
-        carries_state = batching == "streams"
+        def draw() -> Piece:
+            source = turns[sum(drawn)]
+            drawn[source] += 1
+            return pieces[source][drawn[source] - 1]
+
+        try:
+            while True:
+                rows, rests = zip(*[self._row(rest, draw) for rest in rests])
+                positions = {i: stream.window_start._asdict() for i, stream in streams.items()}
+                state = state | {
+                    "drawn": list(drawn),
+                    "streams": [positions.get(i) for i in numbers],
+                    "rests": [rest and _piece_to_json(rest) for rest in rests],
+                }
+                yield self._collate(rows), state
+        finally:
+            for stream in streams.values():
+                stream.examples.close()
+
+    def _pieces(self, number: int, state: State, closing: threading.Event) -> Any:
+        """A source's pieces, by the number of the draw."""
+        source, length = self.sources[number], self.shape.length
+        seed = self.seed + number if self.config.shuffle else None
+        if isinstance(source, Stream):
+            return _ShuffledStream(source, seed, state["streams"][number], closing)
+        # A continuous text, or a token shard, counts as documents of one row each.
+        if not (source.is_continuous or source.is_of_shards):
+            length = round_up(state["longest_piece"] or int(source.lengths.max()), length)
+        return _shuffled(Cuts(source, length), seed).repeat()
+
+    def _row(self, rest: Piece | None, draw: Callable[[], Piece]) -> tuple[Row, Piece | None]:
+        """A row that begins with `rest`, and what is then left of its last document."""
+        carries_state = self.batching == "streams"
         row: Row = []
-        room = shape.length
-        while room and not (row and batching == "padded"):
-            piece = self._rests[lane] or self._draw()
+        room = self.shape.length
+        while room and not (row and self.batching == "padded"):
+            piece = rest or draw()
             is_pair = piece.source is not None or (piece.targets == IGNORED).any()
-            if is_pair and row and not carries_state and not shape.holds([*row, piece]):
-                self._rests[lane] = piece  # a pair is not split
-                break
+            if is_pair and row and not carries_state and not self.shape.holds([*row, piece]):
+                return row, piece  # a pair is not split
             row.append(piece._replace(inputs=piece.inputs[:room], targets=piece.targets[:room]))
-            position = min(row[-1].next_position, MAX_POSITION) if carries_state else 0
-            rest = Piece(piece.inputs[room:], piece.targets[room:], None, position)
-            self._rests[lane] = rest if len(rest.inputs) else None
-            room -= len(row[-1].inputs)
-        return row
-
-    def state(self) -> State:
-        positions = {i: stream.window_start._asdict() for i, stream in self._streams.items()}
-        return {
-            "drawn": list(self._drawn),
-            "streams": [positions.get(i) for i in range(len(self._drawn))],
-            "rests": [rest and _piece_to_json(rest) for rest in self._rests],
-            "longest_piece": self._longest_piece,
-        }
-
-    def close(self) -> None:
-        for stream in self._streams.values():
-            stream.examples.close()
-
-    def _draw(self) -> Piece:
-        source = self._turns[sum(self._drawn)]
-        piece = self._pieces[source][self._drawn[source]]
-        self._drawn[source] += 1
-        return piece
-
-    def _cut(self, corpus: Corpus) -> Cuts:
-        """A continuous text, or a token shard, counts as documents of one row each."""
-        length = self._mixture.shape.length
-        if corpus.is_continuous or corpus.is_of_shards:
-            return Cuts(corpus, length)
-        return Cuts(corpus, round_up(self._longest_piece or int(corpus.lengths.max()), length))
+            if len(piece.inputs) > room:
+                position = min(row[-1].next_position, MAX_POSITION) if carries_state else 0
+                return row, Piece(piece.inputs[room:], piece.targets[room:], None, position)
+            rest, room = None, room - len(piece.inputs)
+        return row, None
 
 
 class _ShuffledStream:

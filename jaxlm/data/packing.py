@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlm.data.batch import Batch, Piece, Row, Shape, collate, first_fit
+from jaxlm.data.batch import Batch, Batcher, Piece, Row, Shape, collate, first_fit
 from jaxlm.data.text.corpus import Corpus
 from jaxlm.util.arithmetic import ceil_div
 
@@ -100,138 +100,71 @@ def _fitted(shape: Shape, corpus: Corpus) -> Shape:
     return shape.shrunk_to(corpus.lengths.max(), corpus.source_lengths.max())
 
 
+def _packed(cuts: Cuts, order: Any, shape: Shape) -> Iterator[list[int]]:
+    """Whole pieces, several to a row. Yields each row as indices into `cuts`."""
+    for row in first_fit((cuts[i].size for i in order), shape):
+        yield [order[place] for place in row]
+
+
 @dataclasses.dataclass
-class Layout:
+class Layout(Batcher):
     """The training batches of one corpus, by step. An epoch's last batch may have empty rows."""
 
     corpus: Corpus
-    shape: Shape
-    leading: tuple[int, int]  # (micro-batches, rows in each)
-    seed: int
-    shuffle: bool
-    buckets: int
 
     def __post_init__(self) -> None:
-        self.rows_per_step = self.leading[0] * self.leading[1]
-        self.total = int(self.corpus.lengths.sum())
+        corpus, length = self.corpus, self.shape.length
+        self._tokens = int(corpus.lengths.sum())
+        self._row_count = ceil_div(self._tokens, length)  # in an epoch
+        if self.batching == "padded":
+            self.shape = _fitted(self.shape, corpus)
+            self._cuts = Cuts(corpus, length)
+            self._row_count = len(self._cuts)
+        elif self.batching == "packed" and corpus.has_pairs:  # once: each epoch shuffles the rows
+            self._cuts = Cuts(corpus, length)
+            self._plan = list(_packed(self._cuts, self._order(len(self._cuts), 0), self.shape))
+            self._row_count = len(self._plan)
+        self.steps_per_epoch: int = ceil_div(self._row_count, self.rows_per_step)
         self._tape = functools.lru_cache(1)(self._make_tape)
-        self._row_order = functools.lru_cache(1)(lambda i: self._order(self.rows_per_epoch, i, 1))
-
-    @property
-    def rows_per_epoch(self) -> int:
-        return ceil_div(self.total, self.shape.length)
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return ceil_div(self.rows_per_epoch, self.rows_per_step)
-
-    @property
-    def shapes(self) -> list[Shape]:
-        """Those that its batches may have, the largest first."""
-        return [self.shape]
+        self._row_order = functools.lru_cache(1)(lambda i: self._order(self._row_count, i, 1))
 
     def batch(self, step: int) -> Batch:
-        return collate(self.rows(*divmod(step, self.steps_per_epoch)), self.leading, self.shape)
+        return self._collate(self._rows(*divmod(step, self.steps_per_epoch)))
 
-    def rows(self, epoch: int, step: int) -> list[Row]:
-        raise NotImplementedError
-
-    def _numbers(self, epoch: int, step: int) -> list[int]:
-        """Which of the epoch's rows the step takes."""
-        places = range(self.rows_per_epoch)[step * self.rows_per_step :][: self.rows_per_step]
-        order = self._row_order(epoch)
-        return [int(order[place]) for place in places]
+    def _rows(self, epoch: int, step: int) -> list[Row]:
+        length, count = self.shape.length, self.rows_per_step
+        if self.batching == "windows":  # each row starts at a random token
+            last_start = max(self._tokens - length, 0)
+            starts = _random(self.seed, epoch, step, 2).randint(last_start + 1, size=count)
+            return self._tape(0).rows(starts, length)
+        if self.batching == "streams":  # each row goes on where it stopped in the step before
+            share = ceil_div(self._tokens, count)  # of the tape, for each row
+            start, stop = step * length, min((step + 1) * length, share)
+            origins = range(0, share * count, share)
+            return [self._tape(epoch).span(at + start, at + stop, at) for at in origins]
+        places = range(self._row_count)[step * count : (step + 1) * count]
+        numbers = [int(self._row_order(epoch)[place]) for place in places]
+        if self.batching == "padded":
+            return [[self._cuts[number]] for number in numbers]
+        if self.corpus.has_pairs:
+            return [[self._cuts[i] for i in self._plan[number]] for number in numbers]
+        return self._tape(epoch).rows(np.array(numbers) * length, length)
 
     def _make_tape(self, epoch: int) -> Tape:
         return Tape(self.corpus, np.fromiter(self._order(len(self.corpus), epoch), np.int64))
 
     def _order(self, count: int, epoch: int, purpose: int = 0) -> Any:
-        if not self.shuffle:
+        if not self.config.shuffle:
             return range(count)
         return _permutation(self.corpus, count, self.seed, epoch, purpose)
 
 
-class Windows(Layout):
-    """Each row starts at a random token. An epoch is as many tokens as the corpus has."""
-
-    def rows(self, epoch: int, step: int) -> list[Row]:
-        length = self.shape.length
-        last_start = max(self.total - length, 0)
-        starts = _random(self.seed, epoch, step, 2).randint(last_start + 1, size=self.rows_per_step)
-        return self._tape(0).rows(starts, length)
-
-
-class Packed(Layout):
-    """Documents end to end, cut into full rows."""
-
-    def rows(self, epoch: int, step: int) -> list[Row]:
-        length = self.shape.length
-        return self._tape(epoch).rows(np.array(self._numbers(epoch, step)) * length, length)
-
-
-class Streams(Layout):
-    """As Packed, but a row goes on where it stopped in the step before, so state can be carried."""
-
-    def rows(self, epoch: int, step: int) -> list[Row]:
-        share = ceil_div(self.total, self.rows_per_step)  # of the tape, for each row
-        start = step * self.shape.length
-        stop = min(start + self.shape.length, share)
-        origins = range(0, share * self.rows_per_step, share)
-        return [self._tape(epoch).span(at + start, at + stop, at) for at in origins]
-
-
-class Padded(Layout):
-    """One example a row, in the shortest bucket that holds the batch."""
-
-    @functools.cached_property
-    def _cuts(self) -> Cuts:
-        return Cuts(self.corpus, self.shape.length)
-
-    @property
-    def rows_per_epoch(self) -> int:
-        return len(self._cuts)
-
-    def rows(self, epoch: int, step: int) -> list[Row]:
-        return [[self._cuts[i]] for i in self._numbers(epoch, step)]
-
-    def batch(self, step: int) -> Batch:
-        rows = self.rows(*divmod(step, self.steps_per_epoch))
-        return collate(rows, self.leading, self._longest.bucket(rows, self.buckets))
-
-    @property
-    def shapes(self) -> list[Shape]:
-        return self._longest.halvings(self.buckets)
-
-    @functools.cached_property
-    def _longest(self) -> Shape:
-        return _fitted(self.shape, self.corpus)
-
-
-class PackedPairs(Layout):
-    """Whole examples, several to a row. They are packed once, and each epoch shuffles rows."""
-
-    @functools.cached_property
-    def _plan(self) -> tuple[Cuts, Any, list[list[int]]]:
-        cuts = Cuts(self.corpus, self.shape.length)
-        order = self._order(len(cuts), 0)
-        return cuts, order, list(first_fit((cuts[i].size for i in order), self.shape))
-
-    @property
-    def rows_per_epoch(self) -> int:
-        return len(self._plan[2])
-
-    def rows(self, epoch: int, step: int) -> list[Row]:
-        cuts, order, rows = self._plan
-        return [[cuts[order[j]] for j in rows[i]] for i in self._numbers(epoch, step)]
-
-
 def evaluation_batches(corpus: Corpus, shape: Shape, size: int, *, pack: bool, most: int = 0) -> Iterator[Batch]:
     """Every target once, or a fixed subset of `most` batches."""
-    cuts = Cuts(corpus, shape.length)
     shape = _fitted(shape, corpus)
+    cuts = Cuts(corpus, shape.length)
     order = _permutation(corpus, len(cuts), 0) if most else range(len(cuts))
-    sizes = (cuts[i].size for i in order)
-    plan = first_fit(sizes, shape) if pack else ([i] for i in range(len(cuts)))
-    rows = ([cuts[order[i]] for i in row] for row in plan)
+    plan = _packed(cuts, order, shape) if pack else ([i] for i in order)
+    rows = ([cuts[i] for i in row] for row in plan)
     batches = iter(lambda: list(itertools.islice(rows, size)), [])
     return (collate(batch, (size,), shape) for batch in itertools.islice(batches, most or None))

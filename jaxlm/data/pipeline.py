@@ -4,13 +4,13 @@ import itertools
 import threading
 from typing import Any
 
-from jaxlm.data import packing
 from jaxlm.data.batch import Batch, Shape
 from jaxlm.data.mixture import Mixture
+from jaxlm.data.packing import Layout
 from jaxlm.data.prefetch import Prefetcher
 from jaxlm.data.read.documents import Documents
 from jaxlm.data.splits import DataSplits, Part
-from jaxlm.data.text.corpus import Corpus, ShardCorpus
+from jaxlm.data.text.corpus import Corpus
 from jaxlm.data.text.encoding import Encoder, Limits
 from jaxlm.data.text.streamed import Stream
 from jaxlm.data.text.tokenizer import Tokenizer
@@ -48,43 +48,31 @@ class TrainingData:
             self.train = {x.label: self._training_corpus(x.train) for x in splits.parts if x.train}
             held = splits.validation.items()
             self.validation = {label: Corpus.of(x, tokenizer, limits) for label, x in held}
+        self.is_generated = splits.task_tokenizer is not None
+        self.has_streams = len(self.train) < len(splits.parts)
+        corpora = [*self.train.values(), *self.validation.values()]
+        streams_chats = splits.config.chat and self.has_streams
+        self.has_chats = streams_chats or any(corpus.has_chats for corpus in corpora)
         self._check_use()
         self.batching = self._choose_batching(can_carry, may_carry)
-        self._batches = self._mixture(leading) if splits.config.mixture else self._layout(leading)
 
-    @property
-    def steps_per_epoch(self) -> int | None:
-        """None for a mixture, whose sources each repeat at their own pace."""
-        return self._batches.steps_per_epoch
-
-    @property
-    def shapes(self) -> list[Shape]:
-        """Those that the training batches may have, the largest first."""
-        return self._batches.shapes
+        form = self.batching, self.shape, leading, splits.seed, splits.config
+        self._batcher: Layout | Mixture
+        if splits.config.mixture:
+            sources = [self.train[x.label] if x.train else self._stream(x) for x in splits.parts]
+            self._batcher = Mixture(*form, sources, [part.weight for part in splits.parts])
+        else:
+            self._batcher = Layout(*form, self.train[""])
+        self.steps_per_epoch = self._batcher.steps_per_epoch  # None for a mixture
+        self.shapes = self._batcher.shapes  # that the training batches may have, the largest first
 
     @property
     def has_single_documents(self) -> bool:
         """Whether every training row is one piece of one document, and then only padding."""
-        if self.splits.has_sides:
-            return False
-        if any(corpus.may_hold_ends for corpus in self.train.values()):
+        if self.splits.has_sides or any(corpus.may_hold_ends for corpus in self.train.values()):
             return False
         is_one_text = not self.splits.config.mixture and self.train[""].is_continuous
         return self.batching == "padded" or is_one_text
-
-    @property
-    def has_streams(self) -> bool:
-        return len(self.train) < len(self.splits.parts)
-
-    @property
-    def has_chats(self) -> bool:
-        corpora = [*self.train.values(), *self.validation.values()]
-        streams_chats = self.splits.config.chat and self.has_streams
-        return streams_chats or any(corpus.has_chats for corpus in corpora)
-
-    @property
-    def is_generated(self) -> bool:
-        return self.splits.task_tokenizer is not None
 
     @property
     def fingerprints(self) -> dict[str, str]:
@@ -102,8 +90,7 @@ class TrainingData:
 
     def batches(self, state: dict[str, Any] | None = None) -> Prefetcher[Batch]:
         """Endless batches of [micro-batches, rows, time], from the start or a `get_state()`."""
-
-        source = self._batches
+        source = self._batcher
         closing = threading.Event()
         if isinstance(source, Mixture):
             state = state or source.start
@@ -130,11 +117,7 @@ class TrainingData:
         return lines + self.splits.notices.remarks
 
     def _training_corpus(self, documents: Documents) -> Corpus:
-        corpus: Corpus
-        if documents.shards is None:
-            corpus = Corpus.of(documents, self.tokenizer, self.limits)
-        else:
-            corpus = ShardCorpus(documents, self.tokenizer, self.limits, by_document=False)
+        corpus = Corpus.of(documents, self.tokenizer, self.limits, by_document=False)
         length = self.limits.length
         require(
             not corpus.is_continuous or corpus.lengths[0] >= length,
@@ -196,33 +179,8 @@ class TrainingData:
                 f"That rules out {cause}. `jaxlm prepare` can part them.",
             )
         if asked not in ("auto", chosen):
-            outcome = f"so rows are {chosen}"
-            log.info(f"data.batching={asked} does not suit this run, {outcome}.")
+            log.info(f"data.batching={asked} does not suit this run, so rows are {chosen}.")
         return chosen
-
-    def _layout(self, leading: tuple[int, int]) -> packing.Layout:
-        config, corpus = self.splits.config, self.train[""]
-        layout = {
-            "windows": packing.Windows,
-            "packed": packing.PackedPairs if corpus.has_pairs else packing.Packed,
-            "streams": packing.Streams,
-            "padded": packing.Padded,
-        }[self.batching]
-        seed = self.splits.seed
-        return layout(corpus, self.shape, leading, seed, config.shuffle, config.length_buckets)
-
-    def _mixture(self, leading: tuple[int, int]) -> Mixture:
-        config, parts = self.splits.config, self.splits.parts
-        return Mixture(
-            sources=[self.train[x.label] if x.train else self._stream(x) for x in parts],
-            weights=[part.weight for part in parts],
-            shape=self.shape,
-            leading=leading,
-            seed=self.splits.seed,
-            shuffle=config.shuffle,
-            batching=self.batching,
-            buckets=config.length_buckets if self.batching == "padded" else 1,
-        )
 
     def _stream(self, part: Part) -> Stream:
         encoder = Encoder(self.tokenizer, self.limits)

@@ -42,7 +42,7 @@ def take(data, count, state=None):
 
 def watch_encoder(monkeypatch, awaited):
     """Each call's number of documents, and an event for when there have been `awaited` in all."""
-    calls, reached, encode = [], threading.Event(), Encoder.__call__
+    calls, reached, encode = [], threading.Event(), Encoder.examples
 
     def watched(self, documents):
         calls.append(len(documents))
@@ -50,7 +50,7 @@ def watch_encoder(monkeypatch, awaited):
             reached.set()
         return encode(self, documents)
 
-    monkeypatch.setattr(Encoder, "__call__", watched)
+    monkeypatch.setattr(Encoder, "examples", watched)
     return calls, reached
 
 

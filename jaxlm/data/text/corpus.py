@@ -4,8 +4,9 @@ import contextlib
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -33,22 +34,24 @@ _FATES = {
 }
 _SCANNED = 2**21  # tokens of shards that are looked at in one go
 _LOOK_BACK = 2**14  # tokens before a row in which the start of its document is sought
+T = TypeVar("T")
 
 
 class Corpus:
     """A list of examples. A continuous text is a single one."""
 
-    is_generated = is_of_shards = False
+    is_continuous = is_generated = is_of_shards = has_pairs = has_chats = False
+    unseen_characters = 0
     may_hold_ends = False  # whether an example may be several documents, each up to an EOS
 
     def __init__(self, folder: Path, name: str) -> None:
         summary = read_json(folder / "summary.json")
         self.name = name
-        self.is_continuous: bool = summary["continuous"]
+        self.is_continuous = summary["continuous"]
         self.counts: dict[str, int] = summary["counts"]  # what was dropped or cut, by reason
         self.fingerprint: str = summary["fingerprint"]  # of the tokens, wherever they came from
-        self.has_chats: bool = summary["chats"]
-        self.unseen_characters: int = summary["unseen_characters"]
+        self.has_chats = summary["chats"]
+        self.unseen_characters = summary["unseen_characters"]
         self._ids, self._labels, self._source, self._ends, self._source_ends = (
             np.asarray(np.memmap(folder / column, dtype, "r")) if summary["sizes"][column] else np.zeros(0, dtype)
             for column, dtype in _COLUMNS.items()
@@ -58,12 +61,12 @@ class Corpus:
         self.source_lengths = np.diff(self._source_ends, prepend=0)
 
     @classmethod
-    def of(cls, documents: Documents, tokenizer: Tokenizer, limits: Limits) -> "Corpus":
-        """The documents' examples, from the cache if they are there."""
+    def of(cls, documents: Documents, tokenizer: Tokenizer, limits: Limits, *, by_document: bool = True) -> "Corpus":
+        """The documents' examples, from the cache if they are there. Only shards read the flag."""
         if documents.generated is not None:
             return GeneratedCorpus(documents.generated, documents.name, tokenizer, limits)
         if documents.shards is not None:
-            return ShardCorpus(documents, tokenizer, limits, by_document=True)
+            return ShardCorpus(documents, tokenizer, limits, by_document=by_document)
         require(
             documents.vocabulary in (None, tokenizer.vocabulary_fingerprint),
             f"{documents.name} was prepared with another tokenizer. Prepare it again, or use the raw text.",
@@ -73,7 +76,7 @@ class Corpus:
         return cls(folder, documents.name)
 
     def __len__(self) -> int:
-        return len(self._ends)
+        return len(self.lengths)
 
     def __getitem__(self, i: int) -> Example:
         span = slice(self._ends[i] - self.lengths[i] - 1, self._ends[i])
@@ -98,7 +101,7 @@ class Corpus:
 class GeneratedCorpus(Corpus):
     """A task's rows, each made when it is asked for."""
 
-    is_generated = True
+    is_generated = has_pairs = True
 
     def __init__(self, rows: Generated, name: str, tokenizer: Tokenizer, limits: Limits) -> None:
         task = rows.task
@@ -114,16 +117,9 @@ class GeneratedCorpus(Corpus):
         require(task.row_length <= limits.length, f"{problem} Raise that.")
         self.name = name
         self._rows = rows
-        self.is_continuous = self.has_chats = False
-        self.has_pairs = True
-        self.counts = {}
-        self.unseen_characters = 0
         self.fingerprint = digest(rows.identity)
-        self.lengths = np.broadcast_to(rows.task.row_length, rows.count)
+        self.lengths = np.broadcast_to(task.row_length, rows.count)
         self.source_lengths = np.broadcast_to(0, rows.count)
-
-    def __len__(self) -> int:
-        return self._rows.count
 
     def __getitem__(self, i: int) -> Example:
         return Example(*self._rows.row(range(len(self))[i]))
@@ -140,8 +136,6 @@ class ShardCorpus(Corpus):
     """
 
     is_of_shards = True
-    has_pairs = has_chats = False
-    unseen_characters = 0
 
     def __init__(self, documents: Documents, tokenizer: Tokenizer, limits: Limits, *, by_document: bool) -> None:
         shards, self.name = documents.shards, documents.name
@@ -155,24 +149,20 @@ class ShardCorpus(Corpus):
         # This finds a wrong dtype or tokenizer at once, and shows whether there are documents.
         size = max(_SCANNED // len(self._files), 256)
         has_eos = [self._after_eos(n, start, min(start + size, stop)).size for n, start, stop in spans]
-        self.is_continuous = len(spans) == 1 and not any(has_eos)
         self.may_hold_ends = self._eos is not None and not by_document
 
         found = (x for span in spans for x in self._documents(*span)) if by_document else spans
         with_targets = ((n, start, stop) for n, start, stop in found if stop - start > 1)
         capped = itertools.islice(with_targets, shards.max_documents or None)
         self._spans = np.fromiter(capped, (np.int64, 3))  # [examples, (file, start, stop)]
-        require(len(self), f"{self.name} is too short: it has no two tokens in one document.")
-        self._by_document = by_document
-        self.is_continuous &= len(self) == 1
         self.lengths = self._spans[:, 2] - self._spans[:, 1] - 1
         self.source_lengths = np.broadcast_to(0, len(self))
+        require(len(self), f"{self.name} is too short: it has no two tokens in one document.")
+        self.is_continuous = len(spans) == len(self) == 1 and not any(has_eos)
+        self._by_document = by_document
         dtypes = sorted({file.dtype.name for file in self._files})
         used = [chosen.start, chosen.stop, shards.max_documents]
         self.fingerprint = digest(documents.source_hash(), dtypes, used, self._eos)
-
-    def __len__(self) -> int:
-        return len(self._spans)
 
     def __getitem__(self, i: int) -> Example:
         number, start, stop = self._spans[i].tolist()
@@ -251,14 +241,7 @@ def _write(folder: Path, documents: Documents, encoder: Encoder) -> None:
             checksum.update(content)
             written[column] += len(values)
 
-        def end_example() -> None:
-            append("ends", [written["ids"]])
-            append("source_ends", [written["source"]])
-
-        for example in _examples(documents, encoder):
-            if example is None:
-                end_example()
-                continue
+        def append_part(example: Example) -> None:
             if example.labels is not None and not written["labels"]:  # the first pair
                 files["ids"].seek(0)
                 while block := files["ids"].read(CHUNK):
@@ -269,8 +252,13 @@ def _write(folder: Path, documents: Documents, encoder: Encoder) -> None:
             if example.source is not None:
                 append("source", example.source)
             progress.advance(len(example.ids))
-        if continuous and written["ids"] > 1:
-            end_example()
+
+        for parts in _examples(documents, encoder):
+            for part in parts:
+                append_part(part)
+            if not continuous or written["ids"] > 1:
+                append("ends", [written["ids"]])
+                append("source_ends", [written["source"]])
 
     counts = {reason: int(count) for reason, count in encoder.counts.items() if count}
     if not written["ends"]:
@@ -291,20 +279,18 @@ def _write(folder: Path, documents: Documents, encoder: Encoder) -> None:
     encoder.report_lost_characters(documents.name)
 
 
-def _examples(documents: Documents, encoder: Encoder) -> Iterator[Example | None]:
-    """Examples, the long ones in parts. None marks the end of each document."""
+def _examples(documents: Documents, encoder: Encoder) -> Iterator[Iterable[Example]]:
+    """Each example as its parts. Only a long one has several."""
     if documents.is_continuous():
-        blocks = (block.text for block in documents.read())
-        yield from map(Example, encoder.continuous(blocks, documents.name))
+        texts = (block.text for block in documents.read())
+        yield map(Example, encoder.continuous(texts, documents.name))
         return
-    for group in _groups(documents.read()):
-        if _is_long(group[0]):
-            yield from map(Example, encoder.long_document(group[0]))
-            yield None
+    for is_long, run in itertools.groupby(documents.read(), _is_long):
+        if is_long:
+            yield from (map(Example, encoder.long_document(document)) for document in run)
             continue
-        for example in itertools.chain.from_iterable(encoder.examples(group)):
-            yield example
-            yield None
+        for block in in_blocks(run, 1024, CHUNKS_AT_ONCE * CHUNK, lambda x: x.size):
+            yield from ([example] for found in encoder.examples(block) for example in found)
 
 
 def _is_long(document: Document) -> bool:
@@ -312,15 +298,18 @@ def _is_long(document: Document) -> bool:
     return is_plain and (document.opening is not None or len(document.text) > LONG)
 
 
-def _groups(documents: Iterable[Document]) -> Iterator[list[Document]]:
-    """Enough text at a time for the tokenizer to use every core. A long document stands alone."""
-    group: list[Document] = []
-    size = 0
-    for document in documents:
-        if group and (size >= CHUNKS_AT_ONCE * CHUNK or len(group) >= 1024 or _is_long(document)):
-            yield group
-            group, size = [], 0
-        group.append(document)
-        size += LONG if _is_long(document) else document.size
-    if group:
-        yield group
+def in_blocks(items: Iterable[T], most: int, characters: int, size: Callable[[T], int]) -> Iterator[list[T]]:
+    """Enough for the tokenizer to use every core: `most` items, or that many `characters`."""
+    block: list[T] = []
+    room = characters
+    try:
+        for item in items:
+            block.append(item)
+            room -= size(item)
+            if len(block) == most or room <= 0:
+                yield block
+                block, room = [], characters
+    except Exception:
+        yield block  # a run that ends before a stream's bad row must not fail
+        raise
+    yield block

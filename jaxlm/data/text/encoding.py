@@ -126,7 +126,7 @@ class Encoder:
             yield ids if i else self._started(ids)
 
     def long_document(self, document: Document) -> Iterator[np.ndarray]:
-        """What a call would give for a plain text, in parts."""
+        """What `examples` would give for a plain text, in parts."""
         blocks = document._replace(text=self.tokenizer.without_eos(document.text)).blocks()
         room = self.limits.length + 1 if self.limits.truncate else 2**62
         for ids in itertools.chain(self.continuous(blocks, document.where), [self._eos]):
@@ -136,21 +136,12 @@ class Encoder:
                 self.counts["cut"] += 1
                 return
 
-    def __call__(self, documents: Sequence[Document]) -> list[Example | None]:
-        """One example for each document, or None if it is dropped."""
-        found = self.examples(documents)
-        for document, examples in zip(documents, found):
-            cure = "Such chats cannot be streamed: turn streaming off."
-            require(len(examples) < 2, f"{document.where}: the chat template rewrites earlier turns. {cure}")
-        return [examples[0] if examples else None for examples in found]
-
     def examples(self, documents: Sequence[Document]) -> list[list[Example]]:
-        """Those of each document. Only a chat may have several."""
+        """Those of each document. A dropped one has none, and only a chat may have several."""
         if any(document.sides for document in documents):
             return list(map(self._of_preference, documents))
         plain = iter(self._plain([document for document in documents if document.chat is None]))
-        found = ([next(plain)] if document.chat is None else self._of_chat(document) for document in documents)
-        return [[example for example in examples if example is not None] for examples in found]
+        return [next(plain) if x.chat is None else self._of_chat(x) for x in documents]
 
     def encode_chat(self, form: ChatFormat, pieces: Pieces, where: str) -> tuple[np.ndarray, np.ndarray]:
         """The ids of an `escaped` chat's text, and which of them are of its replies."""
@@ -204,7 +195,7 @@ class Encoder:
         labels = np.concatenate([[IGNORED], targets[0], [REJECTED], targets[1]])
         return [Example(np.concatenate(ids), labels)]
 
-    def _of_chat(self, document: Document) -> list[Example | None]:
+    def _of_chat(self, document: Document) -> list[Example]:
         self.has_chats = True
         chat, where = document.chat, document.where
         assert chat is not None
@@ -220,10 +211,10 @@ class Encoder:
         examples = []
         for pieces in texts:
             ids, mask = self.encode_chat(self._chat_format, pieces, where)
-            examples.append(self._example(Document(where, ids=ids, loss_mask=mask), ids[:0], ids[:0]))
+            examples += self._kept(Document(where, ids=ids, loss_mask=mask), ids[:0], ids[:0])
         return examples
 
-    def _plain(self, documents: Sequence[Document]) -> list[Example | None]:
+    def _plain(self, documents: Sequence[Document]) -> list[list[Example]]:
         places = [document.where for document in documents]
         # A prompt is encoded on its own, so that it has the ids that it will have when generating.
         prompts = ["" if x.prompt is None else with_prefix(x.prompt, self.limits.prefix) for x in documents]
@@ -231,7 +222,7 @@ class Encoder:
         if self.limits.source_length:
             prompts = list(map(self.tokenizer.without_eos, prompts))
         text_ids = self.encode_texts(texts, places, None if self.limits.source_length else prompts)
-        return list(map(self._example, documents, self.encode_texts(prompts, places), text_ids))
+        return list(map(self._kept, documents, self.encode_texts(prompts, places), text_ids))
 
     def _started(self, ids: np.ndarray) -> np.ndarray:
         return self.tokenizer.with_bos(ids) if self.limits.bos else ids
@@ -265,7 +256,8 @@ class Encoder:
                 amount = f"{count:,} characters of {name} ({100 * share:.3g}%)"
                 notices.warn(f"The tokenizer lacks {amount}, which {fate}: {examples}.")
 
-    def _example(self, document: Document, prompt: np.ndarray, text: np.ndarray) -> Example | None:
+    def _kept(self, document: Document, prompt: np.ndarray, text: np.ndarray) -> list[Example]:
+        """The document's example, unless it is dropped."""
         outcome = "empty" if document.weight else "weight 0"
         if document.weight and not document.is_empty:
             build = self._for_encoder_decoder if self.limits.source_length else self._for_decoder
@@ -275,11 +267,11 @@ class Encoder:
             elif (example.targets != IGNORED).any():
                 if was_cut:
                     self.counts["cut"] += 1
-                return example
+                return [example]
             else:
                 outcome = _BEYOND_LIMIT if was_cut else "no target"
         self.counts[outcome] += 1
-        return None
+        return []
 
     def _for_decoder(self, document: Document, prompt: np.ndarray, text: np.ndarray) -> tuple[Example, int, bool]:
         """The example, the document's whole length and whether it was cut."""
@@ -288,7 +280,7 @@ class Encoder:
             is_prompt = np.arange(len(ids)) < len(ids) - len(text) - len(self._eos)
             labels = None if document.prompt is None else np.where(is_prompt, IGNORED, ids)
         else:
-            ids, labels = self._unpadded(document), _masked_labels(document)
+            ids, labels = self._ready_made(document)
             if labels is not None:
                 require(len(labels) == len(document.ids), f"{document.where}: labels and input_ids differ in length.")
                 labels = labels if document.mask is None else labels[document.mask != 0]
@@ -313,10 +305,10 @@ class Encoder:
             target, target_cut = framed(self.tokenizer, text, limits.length)
             scored = target
         else:
-            masked = _masked_labels(document)
+            source, masked = self._ready_made(document)
             if document.labels is None or masked is None:
                 raise UserError(f"{document.where}: an encoder-decoder needs labels beside input_ids.")
-            source, target = self._unpadded(document), document.labels
+            target = document.labels
             is_real = target != IGNORED
             if limits.pad_id != eos:  # then padding that has no mask can be told by its id
                 source = _through_last(source, source != limits.pad_id)
@@ -337,22 +329,17 @@ class Encoder:
         ids = np.concatenate([[limits.start_id], np.where(target == IGNORED, limits.pad_id, target)])
         return Example(ids, labels, source), length, target_cut
 
-    def _unpadded(self, document: Document) -> np.ndarray:
-        """A ready-made row's ids, checked along with its labels."""
+    def _ready_made(self, document: Document) -> tuple[np.ndarray, np.ndarray | None]:
+        """A row's ids without padding, and its labels under its loss mask. Both are checked."""
         ids, labels, mask, where = document.ids, document.labels, document.mask, document.where
         assert ids is not None
         check_ids(ids, self.limits.vocab_size, where)
         if labels is not None:
             check_ids(labels[labels != IGNORED], self.limits.vocab_size, where, "label")
         require(mask is None or len(mask) == len(ids), f"{where}: attention_mask and input_ids differ in length.")
-        return ids if mask is None else ids[mask != 0]
-
-
-def _masked_labels(document: Document) -> np.ndarray | None:
-    if document.loss_mask is None or document.ids is None:
-        return document.labels
-    labels = document.ids if document.labels is None else document.labels
-    return np.where(document.loss_mask, labels, IGNORED)
+        if document.loss_mask is not None:
+            labels = np.where(document.loss_mask, ids if labels is None else labels, IGNORED)
+        return ids if mask is None else ids[mask != 0], labels
 
 
 def _through_last(values: np.ndarray, wanted: np.ndarray) -> np.ndarray:

@@ -3,14 +3,13 @@
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 
 from jaxlm.data.options import DataConfig
 from jaxlm.data.read import streams
 from jaxlm.data.read.documents import Columns, Document
-from jaxlm.data.read.readers import Row
 from jaxlm.data.read.streams import Position
-from jaxlm.data.text.corpus import describe_counts
+from jaxlm.data.text.corpus import describe_counts, in_blocks
 from jaxlm.data.text.encoding import Encoder, Example
 from jaxlm.data.text.tokenizer import UnknownCharacter
 from jaxlm.errors import UserError, require
@@ -18,6 +17,7 @@ from jaxlm.util.console import log
 
 BLOCK_DOCUMENTS = 64  # tokenised in one call, which spreads them over the cores
 BLOCK_CHARACTERS = 2**19  # a block of long documents ends early, to bound the tokenizer's memory
+_UNSTREAMABLE = "the chat template rewrites earlier turns. Such chats cannot be streamed: turn streaming off."
 
 
 @dataclasses.dataclass
@@ -44,42 +44,26 @@ class Stream:
         closing: threading.Event,
     ) -> Generator[tuple[Example, Position], None, None]:
         """Pass after pass from `position` on, each example with the position after it."""
+        most = min(BLOCK_DOCUMENTS, self.config.shuffle_window)  # a small window saves memory
         while True:
             found_any = False
             with contextlib.closing(streams.read_rows(self.config, position, closing)) as rows:
-                for block in self._blocks(rows):
-                    for example, after in zip(self._encode(list(block.values())), block):
-                        if example is not None:
+                documents = ((self.columns.read(row), after) for row, after in rows)
+                kept = (pair for pair in documents if not self.is_held(pair[0]))
+                for block in in_blocks(kept, most, BLOCK_CHARACTERS, lambda pair: pair[0].size):
+                    found = self._encode([document for document, _ in block])
+                    for examples, (document, after) in zip(found, block):
+                        require(len(examples) < 2, f"{document.where}: {_UNSTREAMABLE}")
+                        if examples:
                             found_any = True
-                            yield example, after
+                            yield examples[0], after
             problem = f"{self.config.train} has no usable row for training. See data.min_tokens."
             require(found_any or position.row > 0, problem)
             position = position.next_pass()
 
-    def _blocks(self, rows: Iterable[tuple[Row, Position]]) -> Iterator[dict[Position, Document]]:
-        """The documents that are not held out, by the position after each."""
-        size = min(BLOCK_DOCUMENTS, self.config.shuffle_window)  # a small window saves memory
-        block: dict[Position, Document] = {}
-        characters = 0
+    def _encode(self, documents: list[Document]) -> Iterable[list[Example]]:
         try:
-            for row, after in rows:
-                document = self.columns.read(row)
-                if self.is_held(document):
-                    continue
-                block[after] = document
-                characters += document.size
-                if len(block) == size or characters >= BLOCK_CHARACTERS:
-                    yield block
-                    block = {}
-                    characters = 0
-        except Exception:
-            yield block  # a run that ends before the bad row must not fail
-            raise
-        yield block
-
-    def _encode(self, documents: list[Document]) -> Iterable[Example | None]:
-        try:
-            examples = self.encoder(documents)
+            examples = self.encoder.examples(documents)
         except UserError:  # one at a time and lazily, so that only the document at fault fails
             return map(self._encode_one, documents)
         # No plan has counted a stream, so its counts are logged each time that they grow tenfold.
@@ -90,12 +74,12 @@ class Stream:
             log.info(f"Of the documents streamed so far, up to {where}: {describe_counts(counts)}")
         return examples
 
-    def _encode_one(self, document: Document) -> Example | None:
+    def _encode_one(self, document: Document) -> list[Example]:
         try:
-            return self.encoder([document])[0]
+            return self.encoder.examples([document])[0]
         except UnknownCharacter as error:  # a trained tokenizer has seen only the stream's start
             if not self._has_warned:
                 cure = "tokenizer.name=byte_bpe can read them all."
                 log.warning(f"{error} Such documents are skipped. {cure}")
             self._has_warned = True
-            return None
+            return []
