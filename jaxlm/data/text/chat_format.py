@@ -44,6 +44,9 @@ ESCAPE = "zq0escape0qz"  # inside a token's spelling, it makes that ordinary tex
 _CLOCK = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _MARKUP = re.compile(r"think|thought|tool.(call|response)", re.I)  # tokens that belong in content
 _ROLES = ("system", "user", "assistant", "tool")
+# A ChatFormat is made for each reply, and these are slow to make.
+_renderer = functools.lru_cache(4)(Tokenizer.to_chat_renderer)
+_escaping = functools.lru_cache(2)(Tokenizer.with_escape)
 
 
 class ChatFormat:
@@ -57,7 +60,7 @@ class ChatFormat:
         self._shown: set[int] = set()  # hashes of the kinds of chat that are rendered whole
         exchange = self.render(Chat((QUESTION, Turn("assistant", MARK))))
         before, mark, after_reply = exchange.rpartition(MARK)
-        ending = tokenizer.first_added_token(after_reply) if mark else None
+        ending = tokenizer.added_pattern.search(after_reply) if mark else None
         if ending is None:
             require(tokenizer.has_chat_template, "This model cannot chat: it has no chat template, and no EOS token.")
             raise UserError(f"The chat template ends a reply with no special token, so a model could not stop. {CURE}")
@@ -145,12 +148,12 @@ class ChatFormat:
         for turns in [(QUESTION, reply, QUESTION), (Turn("system", "a"), QUESTION), (QUESTION, reply, result)]:
             with contextlib.suppress(UserError):  # it need not know every role
                 text += self.render(Chat(turns))
-        tokens = self.tokenizer.added_tokens_in(text)
+        tokens = self.tokenizer.added_pattern.findall(text)
         return frozenset(x for x in tokens if len(x.strip()) > 1 and not _MARKUP.search(x)) | {self.ending}
 
     @functools.cached_property
     def escaping_tokenizer(self) -> Tokenizer:
-        return _escaping(self.tokenizer, self.delimiters)
+        return _escaping(self.tokenizer, ESCAPE, self.delimiters)
 
     def _fitted_turn(self, turn: Turn, where: str) -> Turn:
         template = self._source
@@ -250,13 +253,3 @@ def _template_of(tokenizer: Tokenizer, tools: list[Any] | None, today: datetime.
     if today is None:
         return template
     return _CLOCK.sub(lambda call: json.dumps(today.strftime(call[2])), template)  # transformers takes no clock
-
-
-@functools.lru_cache(maxsize=4)
-def _renderer(tokenizer: Tokenizer) -> Any:
-    return tokenizer.to_chat_renderer()
-
-
-@functools.lru_cache(maxsize=2)
-def _escaping(tokenizer: Tokenizer, delimiters: frozenset[str]) -> Tokenizer:
-    return tokenizer.with_escape(ESCAPE, delimiters)

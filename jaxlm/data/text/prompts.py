@@ -38,37 +38,30 @@ def with_row(line: Mapping[str, Any], number: int, others: Mapping[str, Any]) ->
 def read_prompts(spec: str, column: str = "", encoding: str = "") -> list[Prompt]:
     """A text's lines or documents, or a table's rows, empty ones too. "-" is standard input."""
     check_encoding(encoding)
+    name = "standard input" if spec == "-" else spec
     with notices.Notices() as heard, tempfile.TemporaryDirectory() as folder:
         if spec == "-":
-            path = _save_input(Path(folder), bool(column), encoding)
-            prompts = _read(str(path), path.stem, column, encoding)
-        else:
-            prompts = _read(spec, spec, column, encoding)
+            spec = str(_save_input(Path(folder, name), bool(column), encoding))
+        source = sources.scoring_split(spec, encoding=encoding)
+        problem = f"{name} is plain text, which has no column {column!r}. {readers.TABLES}"
+        require(not (column and source.blocks), problem)
+        prompts = list(_prompts(source, (column_key(column),) if column else USUAL_COLUMNS))
+    empty = sum(not prompt.text.strip() for prompt in prompts)
+    require(empty < len(prompts), f"{name} holds no prompts.")
+    if empty:
+        log.info(f"Nothing is written for {empty:,} empty rows of {name}.")
     for remark in heard.remarks:
         log.info(remark)
     return prompts
 
 
-def _save_input(folder: Path, is_table: bool, encoding: str) -> Path:
-    path = folder / "standard input"
+def _save_input(path: Path, is_table: bool, encoding: str) -> Path:
     with path.open("wb") as file:
         shutil.copyfileobj(sys.stdin.buffer, file)
     if not is_table:
         return path
     is_json = next(readers.text_blocks(path, encoding), "").lstrip().startswith(("{", "["))
     return path.rename(path.with_suffix(".json" if is_json else ".csv"))
-
-
-def _read(spec: str, name: str, column: str, encoding: str) -> list[Prompt]:
-    source = sources.scoring_split(spec, encoding=encoding)
-    problem = f"{name} is plain text, which has no column {column!r}. {readers.TABLES}"
-    require(not (column and source.blocks), problem)
-    prompts = list(_prompts(source, (column_key(column),) if column else USUAL_COLUMNS))
-    empty = sum(not prompt.text.strip() for prompt in prompts)
-    require(empty < len(prompts), f"{name} holds no prompts.")
-    if empty:
-        log.info(f"Nothing is written for {empty:,} empty rows of {name}.")
-    return prompts
 
 
 def _prompts(source: sources.Source, columns: tuple[str, ...]) -> Iterator[Prompt]:

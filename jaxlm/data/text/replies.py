@@ -84,8 +84,9 @@ class Replies:
             whole = form.render(chat.with_turns(QUESTION, turn), False, where)
             header = self._opening.sub("", prompt)
         whole = whole.removesuffix(form.after_turn)
+        last_tokens = tuple(form.tokenizer.added_pattern.findall(whole[-100:]))
         require(
-            whole.startswith(header) and whole.endswith(tuple(form.tokenizer.added_tokens_in(whole[-100:]))),
+            whole.startswith(header) and whole.endswith(last_tokens),
             f"{where}: the chat template's prompt is not the start of the text that it writes "
             f"with the reply, so the reply cannot be told apart. {CURE}",
         )

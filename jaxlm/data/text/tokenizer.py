@@ -28,6 +28,7 @@ _MORE_TEMPLATES = "additional_chat_templates/"  # such as tool_use.jinja
 # All that transformers may save for a tokenizer. A model's folder holds other files beside them.
 _FILES = ("tokenizer*", "*.jinja", f"{_MORE_TEMPLATES}*", "chat_template.json", "special_tokens_map.json")
 _FILES_OF_VOCABULARY = ("added_tokens.json", "vocab.*", "merges.txt", "*.model", "*.spm", "*.tiktoken", "*.codes")
+_ROLES = "eos_token", "pad_token", "bos_token"
 _ANCHOR = "\ue000"  # a character for private use, which no vocabulary joins to another
 _LOOSE_SPACE = re.compile(r" (?=[.?!,]|n't|'(?:m|s|ve|re))")  # T5's tokenizer, for one, drops it
 
@@ -48,7 +49,19 @@ class Tokenizer:
         self._backend.no_truncation()
         self._vocabulary: dict[str, int] = self._backend.get_vocab()
         self.size = max(self._vocabulary.values(), default=-1) + 1
-        self.eos_id, self.pad_id, self.bos_id = map(self._special, ("eos", "pad", "bos"))
+        self._added_tokens = self._backend.get_added_tokens_decoder()
+        self.added_ids = frozenset(self._added_tokens)
+        self.special_ids = frozenset(i for i, token in self._added_tokens.items() if token.special)
+        self._roles: dict[str, str] = {  # such as eos_token
+            key: token["content"] if isinstance(token, dict) else token
+            for key, token in self._settings.items()
+            if key.endswith("_token") and isinstance(token, str | dict)
+        }
+        ids = {role: self._vocabulary.get(token) for role, token in self._roles.items()}
+        self.eos_id, self.pad_id, self.bos_id = map(ids.get, _ROLES)
+        model = self._spec["model"]
+        self.unknown_id = model.get("unk_id", self._vocabulary.get(model.get("unk_token")))
+        self.has_chat_template = bool(self.chat_template)
 
     @classmethod
     def from_backend(cls, backend: tokenizers.Tokenizer, special_tokens: Sequence[str] = ()) -> Self:
@@ -120,14 +133,9 @@ class Tokenizer:
         """transformers' plainest tokenizer, quick to import, with what a chat template reads."""
         import transformers
 
-        roles = {key: x for key, x in self._settings.items() if key.endswith("_token") and isinstance(x, str | dict)}
-        tokens = {key: x["content"] if isinstance(x, dict) else x for key, x in roles.items()}
         empty = tokenizers.Tokenizer(tokenizers.models.BPE())
-        return transformers.PreTrainedTokenizerFast(
-            tokenizer_object=empty,
-            chat_template=self.chat_template,
-            **tokens,
-        )
+        options = self._roles | {"chat_template": self.chat_template}
+        return transformers.PreTrainedTokenizerFast(tokenizer_object=empty, **options)
 
     def with_special_tokens(self, tokens: Sequence[str]) -> Self:
         """A copy in which the tokens are special. New ones get the next ids, in order."""
@@ -156,18 +164,14 @@ class Tokenizer:
         table = dict(sorted(ids.items(), key=lambda item: item[1]))
         return self._with_spec(model=self._spec["model"] | {"vocab": table})
 
-    @property
+    @functools.cached_property
     def chat_template(self) -> Any:
         """Its Jinja text, or several by name, or None."""
         own = self._files.get(_TEMPLATE_FILE)
         default = self._settings.get("chat_template") if own is None else own.decode()
-        if not self._named_templates:
-            return default
-        return self._named_templates | ({"default": default} if default else {})
-
-    @property
-    def has_chat_template(self) -> bool:
-        return bool(self.chat_template)
+        files = self._files.items()
+        named = {Path(x).stem: text.decode() for x, text in files if x.startswith(_MORE_TEMPLATES)}
+        return named | {"default": default} if named and default else named or default
 
     def with_chat_template(self, template: str) -> Self:
         settings = {key: value for key, value in self._settings.items() if key != "chat_template"}
@@ -203,7 +207,8 @@ class Tokenizer:
         if after is None or not self._adds_space:
             return self._ids(texts)
         # The space goes before an anchor instead, whose ids are then taken off.
-        anchored = [self._anchor_for(last) + text for last, text in zip(after, texts)]
+        anchors = {x: _ANCHOR + x if self.drops_at_end(x) else _ANCHOR for x in set(after) if x}
+        anchored = [anchors.get(last, "") + text for last, text in zip(after, texts)]
         start = len(self._ids([_ANCHOR])[0])
         return [ids[start:] if last else ids for last, ids in zip(after, self._ids(anchored))]
 
@@ -213,27 +218,21 @@ class Tokenizer:
         starts, stops = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
         return np.array(encoding.ids, np.int64), starts, stops
 
-    def first_added_token(self, text: str) -> re.Match[str] | None:
-        return self._added.search(text)
-
-    def added_tokens_in(self, text: str) -> list[str]:
-        return self._added.findall(text)
-
     def id_of(self, token: str) -> int:
         return self._vocabulary[token]
 
     def unknown_in(self, text: str) -> list[str]:
         """The characters of a text that have no id, or only the unknown token's."""
         if self._outside_alphabet:
-            return self._outside_alphabet.findall(self._added.sub("", text))
+            return self._outside_alphabet.findall(self.added_pattern.sub("", text))
         spans = (text[a:b] for i, a, b in zip(*self.spans(text)) if i == self.unknown_id)
-        return list("".join(span.strip() for span in spans if not self._added.fullmatch(span)))
+        return list("".join(x.strip() for x in spans if not self.added_pattern.fullmatch(x)))
 
     def without_unseen(self, text: str) -> str:
         """A text that `encode` will take."""
         if not self._outside_alphabet:
             return text
-        pattern = f"({self._added.pattern})|{self._outside_alphabet.pattern}"
+        pattern = f"({self.added_pattern.pattern})|{self._outside_alphabet.pattern}"
         return re.sub(pattern, lambda found: found[1] or "", text)
 
     def without_eos(self, text: str) -> str:
@@ -277,14 +276,6 @@ class Tokenizer:
         return before, after
 
     @functools.cached_property
-    def special_ids(self) -> frozenset[int]:
-        return frozenset(i for i, token in self._backend.get_added_tokens_decoder().items() if token.special)
-
-    @functools.cached_property
-    def added_ids(self) -> frozenset[int]:
-        return frozenset(self._backend.get_added_tokens_decoder())
-
-    @functools.cached_property
     def fingerprint(self) -> str:
         """Identifies how text is encoded, and chats are."""
         return digest(self._spec, self.eos_id, self.bos_id, self.chat_template)
@@ -298,11 +289,10 @@ class Tokenizer:
     def token_bytes(self) -> list[bytes]:
         """The UTF-8 text that each id adds in the middle of a sequence."""
         decoders = json.dumps(self._spec["decoder"])
-        added = {i: token.content for i, token in self._backend.get_added_tokens_decoder().items()}
         pieces = [b""] * self.size
         for token, i in self._vocabulary.items():
-            if i in added:
-                pieces[i] = added[i].encode()
+            if i in self.added_ids:
+                pieces[i] = self._added_tokens[i].content.encode()
             elif "ByteLevel" in decoders:
                 pieces[i] = token.translate(_BYTE_OF_SYMBOL).encode("latin-1", "replace")
             elif "ByteFallback" in decoders and re.fullmatch("<0x[0-9A-F]{2}>", token):
@@ -318,18 +308,8 @@ class Tokenizer:
         """[size]: the bytes of text that each id stands for. Special tokens stand for none."""
         return np.array([0 if i in self.special_ids else len(piece) for i, piece in enumerate(self.token_bytes)])
 
-    @functools.cached_property
-    def unknown_id(self) -> int | None:
-        model = self._spec["model"]
-        return model["unk_id"] if "unk_id" in model else self._vocabulary.get(model.get("unk_token"))
-
     def _with_spec(self, **changes: Any) -> Self:
         return type(self)(self._files | {_BACKEND_FILE: json.dumps(self._spec | changes).encode()})
-
-    @functools.cached_property
-    def _named_templates(self) -> dict[str, str]:
-        files = self._files.items()
-        return {Path(x).stem: text.decode() for x, text in files if x.startswith(_MORE_TEMPLATES)}
 
     def _ids(self, texts: Sequence[str]) -> list[np.ndarray]:
         encoded = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
@@ -341,15 +321,6 @@ class Tokenizer:
         ids = self._ids(["a"])[0]
         has_spaces = self._spec["model"]["type"] != "WordPiece"
         return has_spaces and len(ids) > 0 and self.token_bytes[ids[0]].startswith(b" ")
-
-    def _anchor_for(self, last: str) -> str:
-        if not last:
-            return ""
-        return _ANCHOR + last if self.drops_at_end(last) else _ANCHOR
-
-    def _special(self, role: str) -> int | None:
-        token = self._settings.get(f"{role}_token")
-        return self._vocabulary.get(token["content"] if isinstance(token, dict) else token)
 
     @functools.cached_property
     def _outside_alphabet(self) -> re.Pattern[str] | None:
@@ -363,7 +334,7 @@ class Tokenizer:
         return re.compile(f"[^{re.escape(alphabet)}\ud800]")
 
     @functools.cached_property
-    def _added(self) -> re.Pattern[str]:
+    def added_pattern(self) -> re.Pattern[str]:
         tokens = sorted((token["content"] for token in self._spec["added_tokens"]), key=len, reverse=True)
         return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
 
