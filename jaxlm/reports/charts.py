@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from html import escape
-from typing import Any, NamedTuple
+from typing import Any
 
 from jaxlm.reports.compare import Group, Run, mean_and_deviation
 from jaxlm.store.metrics import is_number
@@ -29,11 +29,7 @@ _COMPARED = {
 }
 Point = dict[str, float]  # each of AXES, "y", and for a mean its "deviation"
 Trace = dict[str, Any]
-
-
-class Chart(NamedTuple):
-    title: str
-    traces: list[Trace]
+Chart = tuple[str, list[Trace]]  # with its title
 
 
 def of_run(run: Run) -> Iterator[Chart]:
@@ -66,11 +62,11 @@ def of_run(run: Run) -> Iterator[Chart]:
 
 def of_groups(groups: Sequence[Group]) -> Iterator[Chart]:
     for key, title in _COMPARED.items():
-        yield Chart(title, [x for i, group in enumerate(groups) for x in _group(group, key, i)])
+        yield title, [x for i, group in enumerate(groups) for x in _group(group, key, i)]
 
 
 def _chart(title: str, lines: Sequence[tuple[str, list[Point]]]) -> Chart:
-    return Chart(title, [_trace(label, line, i) for i, (label, line) in enumerate(lines) if line])
+    return title, [_trace(label, line, i) for i, (label, line) in enumerate(lines) if line]
 
 
 def _group(group: Group, key: str, number: int) -> Iterator[Trace]:

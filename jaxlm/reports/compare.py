@@ -1,6 +1,5 @@
 """Groups runs over their seeds, and names each group by the keys that tell it from the others."""
 
-import dataclasses
 import json
 import math
 import statistics
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 from jaxlm.errors import UserError
 from jaxlm.store.copies import local_workdir
 from jaxlm.store.metrics import is_number, read_metrics
-from jaxlm.store.record import RunRecord, by_dotted_key
+from jaxlm.store.record import by_dotted_key
 from jaxlm.store.workdir import Workdir
 from jaxlm.util.files import digest
 
@@ -22,30 +21,17 @@ _SCALING = ("beta", "temperature", "label_weight", "settings")  # of an objectiv
 _TEXTS = ("data.prefix", "tokenizer.special_tokens")  # these may begin with / and be no path
 
 
-@dataclasses.dataclass
 class Run:
-    name: str
-    record: RunRecord
-    rows: list[dict[str, Any]]
-
-    @classmethod
-    def read(cls, path: Path | str, name: str) -> "Run":
+    def __init__(self, path: Path | str, name: str) -> None:
         folder = local_workdir(path)
         record = Workdir(folder).record()
         if record is None:
             raise UserError(f"{path} is not a workdir: it has no config.json.")
-        run = cls(name, record, read_metrics(folder))
-        run.name += run.mark
-        return run
-
-    @property
-    def seed(self) -> int:
-        return self.record.config["seed"]
-
-    @property
-    def mark(self) -> str:
-        """Follows the name of a model that reads ahead, and so has an unfairly low loss."""
-        return " (non-causal)" if any("non_causal" in row for row in self.rows) else ""
+        self.record, self.rows = record, read_metrics(folder)
+        self.seed: int = record.config["seed"]
+        # A model that reads ahead has an unfairly low loss.
+        self.mark = " (non-causal)" if any("non_causal" in row for row in self.rows) else ""
+        self.name = name + self.mark
 
     def values(self, key: str) -> list[float]:
         return [row[key] for row in self.rows if is_number(row.get(key))]
@@ -95,24 +81,17 @@ class Run:
         }
 
 
-class Measure(NamedTuple):
-    """A column of results."""
-
-    title: str
-    of: Callable[[Run], float | None]
-    format: str
-
-
-MEASURES = (  # the most telling first
-    Measure("validation loss", lambda run: run.at_best("eval/loss"), ".4f"),
-    Measure("accuracy", lambda run: run.at_best("eval/accuracy"), ".1%"),
-    Measure("preferences right", lambda run: run.at_best("eval/preference_accuracy"), ".1%"),
-    Measure("mean depth", lambda run: run.at_best("eval/mean_depth"), ".2f"),
-    Measure("tokens/s", lambda run: run.typical("tokens_per_second"), ",.0f"),
-    Measure("bits per byte", lambda run: run.at_best("eval/bits_per_byte"), ".3f"),
-    Measure("parameters", lambda run: run.record.parameters, ",.0f"),
-    Measure("steps", lambda run: run.latest("step"), ",.0f"),
-)
+# The columns of results, the most telling first: by title, a format and a run's value.
+MEASURES: dict[str, tuple[str, Callable[[Run], float | None]]] = {
+    "validation loss": (".4f", lambda run: run.at_best("eval/loss")),
+    "accuracy": (".1%", lambda run: run.at_best("eval/accuracy")),
+    "preferences right": (".1%", lambda run: run.at_best("eval/preference_accuracy")),
+    "mean depth": (".2f", lambda run: run.at_best("eval/mean_depth")),
+    "tokens/s": (",.0f", lambda run: run.typical("tokens_per_second")),
+    "bits per byte": (".3f", lambda run: run.at_best("eval/bits_per_byte")),
+    "parameters": (",.0f", lambda run: run.record.parameters),
+    "steps": (",.0f", lambda run: run.latest("step")),
+}
 
 
 class Cell(NamedTuple):
@@ -120,8 +99,7 @@ class Cell(NamedTuple):
     value: float | None = None  # to sort by
 
 
-@dataclasses.dataclass
-class Group:
+class Group(NamedTuple):
     """Runs that differ only in their seeds."""
 
     runs: list[Run]
@@ -134,15 +112,16 @@ class Group:
         settings = (f"{key.rpartition('.')[2]}={cell.text}" for key, cell in self.keys.items())
         return ", ".join(settings) + self.runs[0].mark
 
-    def result(self, measure: Measure) -> Cell:
-        """The mean, and the standard deviation if there is one."""
-        values = [value for run in self.runs if (value := measure.of(run)) is not None]
+    def result(self, title: str) -> Cell:
+        """One of MEASURES: the mean, and the standard deviation if there is one."""
+        form, measure = MEASURES[title]
+        values = [value for run in self.runs if (value := measure(run)) is not None]
         if not values:
             return Cell("")
         mean, deviation = mean_and_deviation(values)
-        spread = f" ± {deviation:{measure.format}}" if len(set(values)) > 1 else ""
-        mark = self.runs[0].mark if measure is MEASURES[0] else ""
-        return Cell(f"{mean:{measure.format}}{spread}{mark}", mean)
+        spread = f" ± {deviation:{form}}" if len(set(values)) > 1 else ""
+        mark = self.runs[0].mark if title == "validation loss" else ""
+        return Cell(f"{mean:{form}}{spread}{mark}", mean)
 
 
 def grouped(runs: Sequence[Run]) -> list[Group]:
@@ -164,7 +143,7 @@ def grouped(runs: Sequence[Run]) -> list[Group]:
 def table(groups: Sequence[Group]) -> list[list[Cell]]:
     """A header, and a row for each group. The keys that differ lead."""
     measures = [x for x in MEASURES if any(group.result(x).text for group in groups)]
-    titles = [*groups[0].keys, "seeds", *(measure.title for measure in measures)]
+    titles = [*groups[0].keys, "seeds", *measures]
     rows = [[*x.keys.values(), shown(len(x.runs)), *map(x.result, measures)] for x in groups]
     return [list(map(Cell, titles)), *rows]
 

@@ -82,7 +82,7 @@ def _read_runs(workdirs: Sequence[Path | str]) -> list[Run]:
     paths = {Path(path).resolve(): path for path in workdirs}
     depth = next(n for n in itertools.count(1) if len({x.parts[-n:] for x in paths}) == len(paths))
     names = ("/".join(path.parts[1:][-depth:]) for path in paths)
-    return [Run.read(path, _public(name)) for path, name in zip(paths.values(), names)]
+    return [Run(path, _public(name)) for path, name in zip(paths.values(), names)]
 
 
 def _public(text: str) -> str:
