@@ -4,7 +4,6 @@ import collections
 import functools
 import math
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +13,7 @@ from jaxlm.errors import UserError, require
 from jaxlm.util import schema
 from jaxlm.util.files import read_json
 from jaxlm.weights.layout import Json, Layout
-from jaxlm.weights.tensors import ADAPTER_CONFIG, ADAPTER_FILES, Tensor, first_file, grown, open_file
-from jaxlm.weights.wrappers import without_wrappers
+from jaxlm.weights.tensors import ADAPTER_CONFIG, ADAPTER_FILES, Tensor, Tensors, grown, open_tensors, without_wrappers
 
 # Options that we apply, or that leave a trained adapter's maths alone. Any other must be unset.
 _UNDERSTOOD = re.compile(
@@ -65,11 +63,11 @@ class PeftAdapter:
         paths = Path(name).expanduser(), self.folder / name
         return [str(path) for path in paths if path.exists()] or [name]
 
-    def applied(self, layout: Layout, base: Mapping[str, Tensor], tables: list[str]) -> dict[str, Tensor]:
+    def applied(self, layout: Layout, base: Tensors, tables: list[str]) -> Tensors:
         """The adapted tensors. In `base`, tied ones are the same object. `tables` name its tokens'."""
         tensors = dict(base)
         spellings = {name.removeprefix(layout.prefix): name for name in base}
-        factors: dict[str, dict[str, Tensor]] = collections.defaultdict(dict)  # by module
+        factors: dict[str, Tensors] = collections.defaultdict(dict)  # by module
         own_copies, token_rows = {}, {}
         saved = layout.own_tensors(self._tensors())
         for name, tensor in saved.items():
@@ -108,9 +106,7 @@ class PeftAdapter:
         is_heeded = any(re.search(r"embed_tokens$|lm_head$|\.(wte|shared)$", name) for name in names)
         return is_heeded and bool(self._config.get("ensure_weight_tying"))
 
-    def _with_token_rows(
-        self, tensors: dict[str, Tensor], rows: dict[str, Tensor], tables: list[str], tied: list[str]
-    ) -> dict[str, Tensor]:
+    def _with_token_rows(self, tensors: Tensors, rows: Tensors, tables: list[str], tied: list[str]) -> Tensors:
         """The tensors with their `rows` filled in. The token `tables` grow to hold those."""
         embedding, listed = tables[0], {name: self._token_ids(name) for name in rows}
         owners = {name: name for name in rows}
@@ -143,19 +139,16 @@ class PeftAdapter:
             ids = next((y for x, y in ids.items() if f".{name}".endswith(f".{x}.weight")), None)
         return ids and schema.convert(ids, tuple[int, ...], f"{self._where}: trainable_token_indices")
 
-    def _tensors(self) -> dict[str, Tensor]:
-        path = first_file(self.folder, ADAPTER_FILES)
-        if path is None:
-            raise UserError(f"{self._where} has no weights: it needs {' or '.join(ADAPTER_FILES)}.")
-        saved = open_file(path)
-        require(saved, f"{path} holds no tensors. Save the adapter again.")
+    def _tensors(self) -> Tensors:
+        saved = open_tensors(self.folder, ADAPTER_FILES)
+        require(saved, f"{self._where} holds no tensors. Save the adapter again.")
         return {without_wrappers(x).removeprefix("base_model.model."): saved[x] for x in saved}
 
     def _is_copied(self, name: str) -> bool:
         """Whether PEFT trained a copy of this tensor's module, which unties it."""
         return any(f"{ending}." in name for ending in self._config.get("modules_to_save") or ())
 
-    def _merged(self, module: str, weight: Tensor, parts: Mapping[str, Tensor], is_in_out: bool) -> Tensor:
+    def _merged(self, module: str, weight: Tensor, parts: Tensors, is_in_out: bool) -> Tensor:
         rank = self._setting(module, "r", "rank_pattern", int)
         alpha = self._setting(module, "lora_alpha", "alpha_pattern", float)
         require(len(weight.shape) == 2 and rank > 0, f"{self._where} cannot adapt {module} with rank {rank}.")
@@ -171,12 +164,10 @@ class PeftAdapter:
         scale = alpha / (math.sqrt(rank) if self._config.get("use_rslora") else rank)
 
         def read() -> np.ndarray:
-            value = weight.read()
-            if value.dtype.kind in "iub":  # quantised, which the layout refuses by name
-                return value
+            value = np.asarray(weight.read(), np.float32)
             floats = {part: np.asarray(tensor.read(), np.float32) for part, tensor in parts.items()}
             merged = (scale * floats["up"]) @ floats["down"]  # [out, in]
-            merged += np.asarray(value.T if is_in_out else value, np.float32)
+            merged += value.T if is_in_out else value
             if "magnitude" in floats:  # DoRA learns each output's norm apart from its direction
                 merged *= (floats["magnitude"] / np.linalg.norm(merged, axis=1))[:, None]
             return merged.T if is_in_out else merged

@@ -4,17 +4,19 @@ The weights carry their own checksum, so one rename replaces both. A run's model
 of its other files, but for the ones that are the user's to edit. The first release wrote neither.
 """
 
+import errno
 import json
 import os
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
-from jaxlm.errors import UserError
-from jaxlm.util.files import read_json, write_json
+from jaxlm.errors import UserError, require
+from jaxlm.util.files import file_checksum, read_json, write_json
 from jaxlm.weights.tensors import ADAPTER_CONFIG, read_tensor
 
 WEIGHTS = "model.safetensors"
@@ -28,10 +30,21 @@ _UNLISTED = (WEIGHTS, GENERATION, CARD, ADAPTER_CONFIG)
 _LENGTH_BYTES = 8  # a safetensors file starts with the length of its JSON header
 
 
-def save_weights(tensors: dict[str, np.ndarray], path: Path) -> None:
-    """The same tensors, which must be contiguous, always give the same bytes."""
+def save_weights(tensors: dict[str, np.ndarray], path: Path, dtype: str = "float32") -> None:
+    """The same tensors always give the same bytes."""
+    for name, value in tensors.items():
+        too_large = dtype == "float16" and np.abs(value).max() > np.finfo(np.float16).max
+        require(not too_large, f"{name} has values that float16 cannot hold. Use bfloat16.")
+    # safetensors writes a transposed view's memory as it lies, so each tensor is made contiguous.
+    tensors = {name: np.asarray(x, jnp.dtype(dtype), order="C") for name, x in tensors.items()}
     metadata = {"format": "pt", _KEY: checksum(tensors[name] for name in sorted(tensors))}
-    safetensors.numpy.save_file(tensors, path, metadata=metadata)
+    path.touch()
+    usual_mode = path.stat().st_mode
+    try:
+        safetensors.numpy.save_file(tensors, path, metadata=metadata)
+    except safetensors.SafetensorError as error:
+        raise OSError(errno.EIO, str(error), str(path)) from error
+    path.chmod(usual_mode)  # safetensors makes it private
     with path.open("r+b") as file:  # safetensors writes the metadata's keys in a random order
         length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
         header = json.loads(file.read(length)) | {"__metadata__": metadata}
@@ -43,7 +56,7 @@ def save_weights(tensors: dict[str, np.ndarray], path: Path) -> None:
 def list_files(folder: Path) -> None:
     """Records the checksums of what is in `folder`."""
     names = sorted(x.relative_to(folder).as_posix() for x in folder.rglob("*") if x.is_file())
-    write_json(folder / LIST, {x: _file_checksum(folder / x) for x in names if x not in _UNLISTED})
+    write_json(folder / LIST, {x: file_checksum(folder / x) for x in names if x not in _UNLISTED})
 
 
 def owning_run(folder: Path) -> Path | None:
@@ -55,7 +68,8 @@ def owning_run(folder: Path) -> Path | None:
 
 
 def has_checksum(folder: Path) -> bool:
-    return _stored_checksum(folder / WEIGHTS) is not None
+    with safetensors.safe_open(folder / WEIGHTS, "numpy") as file:
+        return _KEY in (file.metadata() or {})
 
 
 def weights_damage(folder: Path, weights: str = WEIGHTS) -> str | None:
@@ -66,10 +80,10 @@ def weights_damage(folder: Path, weights: str = WEIGHTS) -> str | None:
     try:
         # A run may replace the file while it is read, so a mismatch counts only in the same file.
         before = path.stat().st_ino
-        if (stored := _stored_checksum(path)) is None:
-            return None
         with safetensors.safe_open(path, "numpy") as file:
-            names = sorted(file.keys())
+            stored, names = (file.metadata() or {}).get(_KEY), sorted(file.keys())
+        if stored is None:
+            return None
         found = checksum(read_tensor(path, name) for name in names)
         is_sound = found == stored or path.stat().st_ino != before
     except safetensors.SafetensorError:
@@ -80,18 +94,17 @@ def weights_damage(folder: Path, weights: str = WEIGHTS) -> str | None:
 def run_damage(workdir: Path) -> str | None:
     """What is wrong with a run's model/, if anything."""
     folder = workdir / "model"
-    listed = {}
-    if (folder / LIST).exists():
-        if not is_json(folder / LIST):
-            return f"{folder / LIST} is damaged."
-        # A kill during an export may have left some files new and some old, each of them whole.
-        if not _is_being_replaced(workdir):
-            listed = read_json(folder / LIST)
+    has_list = (folder / LIST).exists()
+    if has_list and not is_json(folder / LIST):
+        return f"{folder / LIST} is damaged."
+    # A kill during an export may have left some files new and some old, each of them whole.
+    is_being_replaced = is_json(workdir / EXPORTED) and read_json(workdir / EXPORTED).get("step") is None
+    listed = read_json(folder / LIST) if has_list and not is_being_replaced else {}
     for name in (*_IN_EVERY_EXPORT, *listed):
         path = folder / name
         if not path.is_file():
             return f"{path} is missing."
-        if not (_file_checksum(path) == listed[name] if name in listed else is_json(path)):
+        if not (file_checksum(path) == listed[name] if name in listed else is_json(path)):
             return f"{path} is damaged: it has been cut short or altered."
     return weights_damage(folder)
 
@@ -100,7 +113,8 @@ def is_as_listed(folder: Path) -> bool:
     """Whether a folder has its list of checksums, and those files are whole."""
     if not is_json(folder / LIST):
         return False
-    return all(_file_checksum(folder / x) == y for x, y in read_json(folder / LIST).items())
+    listed = read_json(folder / LIST)
+    return all((folder / x).is_file() and file_checksum(folder / x) == listed[x] for x in listed)
 
 
 def is_json(path: Path) -> bool:
@@ -110,19 +124,6 @@ def is_json(path: Path) -> bool:
     except UserError:
         return False
     return True
-
-
-def _is_being_replaced(workdir: Path) -> bool:
-    return is_json(workdir / EXPORTED) and read_json(workdir / EXPORTED).get("step") is None
-
-
-def _file_checksum(path: Path) -> int | None:
-    return zlib.crc32(path.read_bytes()) if path.is_file() else None
-
-
-def _stored_checksum(path: Path) -> str | None:
-    with safetensors.safe_open(path, "numpy") as file:
-        return (file.metadata() or {}).get(_KEY)
 
 
 def checksum(arrays: Iterable[np.ndarray]) -> str:

@@ -1,25 +1,22 @@
 """Writes a model as a folder. Families that transformers has are written in its layout."""
 
 import dataclasses
-import errno
 import shutil
 from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
-import safetensors
 
 from jaxlm.errors import require
-from jaxlm.models import Hybrid, MinGRU, MinLSTM, family_name, mixers
-from jaxlm.models.hybridized import HYBRID_OF, HybridLlamaConfig
-from jaxlm.models.params import Blueprint, Params
+from jaxlm.models import family_name
+from jaxlm.models.hybridized import HybridLlamaConfig
+from jaxlm.models.params import Params
 from jaxlm.util.files import digest, read_json, staged_folder, write_json
 from jaxlm.weights import checksums, folders, readme
 from jaxlm.weights.card import NATIVE, Card, Usage
-from jaxlm.weights.families import gpt2
-from jaxlm.weights.layout import Json, Layout
-from jaxlm.weights.load import LAYOUTS, native_layout
-from jaxlm.weights.tensors import open_file
+from jaxlm.weights.families import export_layout, export_type, gpt2, has_modeling_file
+from jaxlm.weights.layout import OWN, Json
+from jaxlm.weights.tensors import open_tensors
 
 DTYPES = ("float32", "bfloat16", "float16", "source")  # source: as the model was imported
 _SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -68,34 +65,19 @@ def export(
             scored = written if dtype == "float32" else _digest(card, params, "float32")
             run = dataclasses.replace(run, scored=scored)
         card = card.with_usage(run=run if written == run.scored else dataclasses.replace(run, scores={}))
-    if for_transformers and gpt2.has_head_bias(blueprint):
+    if for_transformers:
         blueprint, params = gpt2.without_head_bias(blueprint, params)
         card = dataclasses.replace(card, blueprint=blueprint)
-    kind, layout = layout_of(blueprint, card)
+    tensors = export_layout(card).export(blueprint, params)
     with staged_folder(folder) as staged:
-        write_json(staged / "config.json", _config(card, kind, layout) | {"dtype": dtype})
-        write_weights(dict(layout.export(blueprint, params)), staged / checksums.WEIGHTS, dtype)
-        if _has_modeling_file(blueprint):
+        write_json(staged / "config.json", _config(card) | {"dtype": dtype})
+        checksums.save_weights(tensors, staged / checksums.WEIGHTS, dtype)
+        if has_modeling_file(card):
             shutil.copyfile(Path(__file__).with_name(f"{MODELING}.py"), staged / f"{MODELING}.py")
         is_of_run = checksums.owning_run(folder) is not None
         write_companions(card, staged, folder if is_of_run else None)
         if is_of_run:
             checksums.list_files(staged)
-
-
-def write_weights(tensors: dict[str, np.ndarray], path: Path, dtype: str = "float32") -> None:
-    for name, value in tensors.items():
-        too_large = dtype == "float16" and np.abs(value).max() > np.finfo(np.float16).max
-        require(not too_large, f"{name} has values that float16 cannot hold. Use bfloat16.")
-    # safetensors writes a transposed view's memory as it lies, so each tensor is made contiguous.
-    tensors = {name: np.asarray(x, jnp.dtype(dtype), order="C") for name, x in tensors.items()}
-    path.touch()
-    usual_mode = path.stat().st_mode
-    try:
-        checksums.save_weights(tensors, path)
-    except safetensors.SafetensorError as error:
-        raise OSError(errno.EIO, str(error), str(path)) from error
-    path.chmod(usual_mode)  # safetensors makes it private
 
 
 def write_companions(card: Card, staged: Path, edited: Path | None, adapter: Json | None = None) -> None:
@@ -107,14 +89,13 @@ def write_companions(card: Card, staged: Path, edited: Path | None, adapter: Jso
     if edited is None or not checksums.is_json(edited / checksums.GENERATION):
         write_json(staged / checksums.GENERATION, _generation(card))
     if edited is None or not readme.is_edited(edited / checksums.CARD):
-        (staged / checksums.CARD).write_bytes(readme.text_for(card, _library(card), adapter).encode())
+        (staged / checksums.CARD).write_bytes(readme.text_for(card, adapter).encode())
 
 
 def holds_weights(card: Card, params: Params, folder: Path) -> bool:
     """Whether an export's tensors are those that `export` would write."""
-    blueprint, params = card.blueprint.merge_adapters(params)
-    expected = dict(layout_of(blueprint, card)[1].export(blueprint, params))
-    found = open_file(folder / checksums.WEIGHTS)
+    expected = export_layout(card).export(*card.blueprint.merge_adapters(params))
+    found = open_tensors(folder)
     if found.keys() != expected.keys():
         return False
     return all(np.array_equal(found[x].read(), expected[x]) for x in found)
@@ -122,38 +103,15 @@ def holds_weights(card: Card, params: Params, folder: Path) -> bool:
 
 def mend_readme(card: Card, folder: Path, usage: Usage) -> None:
     """`usage` is the one that the folder was exported with."""
-    card = dataclasses.replace(card, blueprint=card.blueprint.without_adapters(), usage=usage)
-    readme.mend(folder / checksums.CARD, readme.text_for(card, _library(card)))
-
-
-def layout_of(blueprint: Blueprint, card: Card) -> tuple[str, Layout]:
-    """An export's model_type and layout."""
-    kinds = [kind for kind, layout in LAYOUTS.items() if layout.can_hold(blueprint)]
-    if not kinds:
-        return NATIVE, native_layout(blueprint)
-    kind = card.foreign["model_type"] if card.foreign.get("model_type") in kinds else kinds[0]
-    return kind, LAYOUTS[kind]
+    readme.mend(folder / checksums.CARD, readme.text_for(dataclasses.replace(card, usage=usage)))
 
 
 def _digest(card: Card, params: Params, dtype: str) -> str:
     """Identifies a model as it would be once its weights were stored in `dtype`."""
-    kind, layout = layout_of(card.blueprint, card)
-    config = card.blueprint.config
-    options = dataclasses.asdict(config) if kind == NATIVE else layout.foreign_config(config)
+    layout, config = export_layout(card), card.blueprint.config
+    options = dataclasses.asdict(config) if layout is OWN else layout.foreign_config(config)
     rounded = (np.asarray(params[name]).astype(jnp.dtype(dtype), copy=False) for name in sorted(params))
     return digest(options, checksums.checksum(np.ascontiguousarray(x, np.float32) for x in rounded))
-
-
-def _has_modeling_file(blueprint: Blueprint) -> bool:
-    entries = getattr(blueprint.config, "mixers", ())
-    is_shipped = blueprint.family in (MinGRU, MinLSTM, Hybrid, *HYBRID_OF.values())
-    return is_shipped and all(x.builder in mixers.SHIPPED and x == x.builder.__name__ for x in entries)
-
-
-def _library(card: Card) -> str:
-    if _has_modeling_file(card.blueprint):
-        return readme.WITH_CODE
-    return "jaxlm" if layout_of(card.blueprint, card)[0] == NATIVE else "transformers"
 
 
 def _generation(card: Card) -> Json:
@@ -162,11 +120,12 @@ def _generation(card: Card) -> Json:
     return {key: value for key, value in (ids | card.generation).items() if value is not None}
 
 
-def _config(card: Card, kind: str, layout: Layout) -> Json:
-    if kind == NATIVE:
+def _config(card: Card) -> Json:
+    layout = export_layout(card)
+    if layout is OWN:
         options = dataclasses.asdict(card.blueprint.config)
         config: Json = {"family": family_name(card.blueprint.family), "options": options}
-        if _has_modeling_file(card.blueprint):
+        if has_modeling_file(card):
             classes = {"AutoConfig": "JaxlmConfig", "AutoModelForCausalLM": "JaxlmForCausalLM"}
             config["auto_map"] = {auto: f"{MODELING}.{name}" for auto, name in classes.items()}
             config |= {"architectures": ["JaxlmForCausalLM"], "vocab_size": options["vocab_size"]}
@@ -182,4 +141,4 @@ def _config(card: Card, kind: str, layout: Layout) -> Json:
         config = {key: value for key, value in card.foreign.items() if key not in dropped}
         config |= {key: generation.get(key) for key in _SPECIAL_IDS}
         config |= layout.foreign_config(card.blueprint.config)
-    return config | {"model_type": kind} | card.usage.section()
+    return config | {"model_type": export_type(card)} | card.usage.section()

@@ -2,16 +2,17 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxlm.errors import UserError, require
 from jaxlm.models import Model
-from jaxlm.models.params import Blueprint
+from jaxlm.models.params import Blueprint, Params
 from jaxlm.util import schema
-from jaxlm.weights.tensors import Tensor
+from jaxlm.util.console import log
+from jaxlm.weights.tensors import Tensors
 
 ACTIVATIONS = {  # transformers' names for ours; the first is the one exported
     "gelu": "gelu",
@@ -22,8 +23,34 @@ ACTIVATIONS = {  # transformers' names for ours; the first is the one exported
     "silu": "silu",
     "swish": "silu",
 }
+PROJECTIONS = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "out": "out_proj"}
 _ALWAYS_REQUIRED = {"is_causal": True}  # transformers reads it from any model's config
+# Any of transformers' configs may have these keys, which override its own for the same option.
+_COMMON_KEYS = {
+    "hidden_size": "d_model",
+    "num_attention_heads": "n_heads",
+    "num_hidden_layers": "n_layers",
+    "max_position_embeddings": "max_positions",
+    "head_dim": "d_head",
+}
+# Our options that may be None, and the properties that an export gives in their place.
+_RESOLVED = {
+    "d_ff": "mlp_width",
+    "d_head": "head_dim",
+    "n_kv_heads": "kv_heads",
+    "decoder_layers": "decoder_depth",
+    "decoder_heads": "decoder_n_heads",
+    "decoder_d_ff": "decoder_mlp_width",
+}
+# Configs from before generation_config.json hold the generation options themselves.
+GENERATION_KEY = re.compile(
+    r"(max|min)_(length|new_tokens)|do_sample|early_stopping|num_beams|num_beam_groups"
+    r"|temperature|top_[kp]|typical_p|(exponential_decay_)?length_penalty"
+    r"|(encoder_)?(repetition_penalty|no_repeat_ngram_size)"
+    r"|num_return_sequences|bad_words_ids|(begin_)?suppress_tokens|\w+_token_id"
+)
 Json = dict[str, Any]
+Options = dict[str, tuple[str, Any]]  # our option -> (their key, its value when absent)
 
 
 class Form(NamedTuple):
@@ -47,16 +74,16 @@ class Layout:
 
     family: type[Model]
     architecture: str = ""  # the transformers class that opens an export
-    options: Mapping[str, tuple[str, Any]]  # our option -> (their key, its value when absent)
+    options: Options
     # Keys whose other values we do not implement.
     required: Json = dataclasses.field(default_factory=dict)
-    aliases: Json = dataclasses.field(default_factory=dict)  # a key -> the key that it overrides
+    own_aliases: Json = dataclasses.field(default_factory=dict)  # more than `_COMMON_KEYS`
     fixed: Json = dataclasses.field(default_factory=dict)  # our options that it has no key for
     allows: Callable[[Any], bool] = lambda ours: True  # any other limit on what it can describe
     replaced: tuple[str, ...] = ()  # keys of an imported config that an export spells another way
     # Matches the keys beyond `options` that need no warning. transformers ignores unknown ones.
     other_keys: str = ".*"
-    # For options that do not map one to one: from their config, and from ours.
+    # For options that do not map one to one: from their config with its defaults, and from ours.
     read_options: Callable[[Json], Json] = lambda theirs: {}
     write_options: Callable[[Any], Json] = lambda ours: {}
     names: Callable[[Any], Mapping[str, str]]  # our config -> {our layer or tensor: theirs}
@@ -70,15 +97,23 @@ class Layout:
     computed: Callable[[Any], Json] = lambda ours: {}  # our tensors that a file may leave out
     stores_kernels_as_we_do: str = "(?!)"  # matches their matrices that are [in, out]
 
-    def blueprint(self, theirs: Json, where: str, **known: Any) -> Blueprint:
+    @property
+    def aliases(self) -> dict[str, str]:
+        """A key -> the key that it overrides."""
+        options = _COMMON_KEYS | self.own_aliases if self.architecture else {}
+        return {alias: self.options[ours][0] for alias, ours in options.items() if ours in self.options}
+
+    def blueprint(self, theirs: Json, where: str) -> Blueprint:
         """The model that a foreign config describes."""
-        theirs = theirs | {key: theirs[x] for x, key in self.aliases.items() if x in theirs}
-        for key, value in {**_ALWAYS_REQUIRED, **self.required}.items():
-            found = theirs.get(key, value)
-            require(found == value, f"{where}: {key}={found!r} is not supported, only {value!r}.")
-        options = {ours: theirs.get(key, default) for ours, (key, default) in self.options.items()}
+        self._warn_of_unused_keys(theirs, where)
+        overrides = {key: theirs[alias] for alias, key in self.aliases.items() if alias in theirs}
+        theirs = dict(self.options.values()) | theirs | overrides
         try:
-            options |= {**self.fixed, **self.read_options(theirs), **known}
+            for key, value in (_ALWAYS_REQUIRED | self.required).items():
+                found = theirs.get(key, value)
+                require(found == value, f"{key}={found!r} is not supported, only {value!r}.")
+            options = {ours: theirs[key] for ours, (key, _) in self.options.items()}
+            options |= self.fixed | self.read_options(theirs)
             if "activation" in options:
                 key = self.options.get("activation", ("feed_forward_proj",))[0]
                 require(options["activation"] in ACTIVATIONS, f"{key}={theirs.get(key)!r} is not supported.")
@@ -86,6 +121,14 @@ class Layout:
             return Blueprint(self.family, schema.build(self.family.Config, options))
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
+
+    def _warn_of_unused_keys(self, theirs: Json, where: str) -> None:
+        known = {key for key, _ in self.options.values()} | set(filter(GENERATION_KEY.fullmatch, theirs))
+        if unknown := [key for key in theirs if key not in known and not re.fullmatch(self.other_keys, key)]:
+            settings = ", ".join(f"{key}={theirs[key]!r}" for key in unknown)
+            log.warning(f"{where}: jaxlm does not apply {settings}. If the model's own code does, results will differ.")
+        if self.architecture and "AutoModel" in str(theirs.get("auto_map")):
+            log.warning(f"{where}: the code in its auto_map is not run. It is opened as a plain {self.architecture}.")
 
     def can_hold(self, blueprint: Blueprint) -> bool:
         config = blueprint.config
@@ -95,9 +138,8 @@ class Layout:
         return is_fixed and self.allows(config)
 
     def foreign_config(self, config: Any) -> Json:
-        values = {ours: getattr(config, ours) for ours in self.options}
+        values = {ours: getattr(config, _RESOLVED.get(ours, ours)) for ours in self.options}
         values |= {x: config.rate(value) for x, value in values.items() if x.endswith("_dropout")}
-        values["d_ff"] = config.mlp_width
         if "activation" in values:
             values["activation"] = foreign_activation(config.activation)
         theirs = {self.options[ours][0]: value for ours, value in values.items()}
@@ -105,62 +147,38 @@ class Layout:
 
     def table(self, blueprint: Blueprint) -> dict[str, tuple[str, Form]]:
         """Each of our tensors' foreign name, and its form there."""
+        if self is OWN:
+            return {ours: (ours, SAME) for ours in blueprint.shapes}
         names, table = self.names(blueprint.config), {}
         for ours in blueprint.shapes:
             pattern, numbers = re.sub(r"\d+", "{}", ours), re.findall(r"\d+", ours)
             layer, _, leaf = pattern.rpartition(".")
             ending = "bias" if leaf == "bias" else "weight"
-            theirs = names.get(ours) or names.get(pattern) or f"{names[layer]}.{ending}"
-            theirs = theirs.format(*numbers)
+            theirs = (names.get(pattern) or f"{names[layer]}.{ending}").format(*numbers)
             is_as_ours = re.match(self.stores_kernels_as_we_do, theirs)
             table[ours] = theirs, SAME if is_as_ours else _FORMS.get(leaf, SAME)
         return table
 
-    def match(self, blueprint: Blueprint, tensors: Mapping[str, Tensor], where: str) -> dict[str, Tensor]:
-        """A file's tensors under our names. Every one must be accounted for."""
-        unused = {name.removeprefix(self.prefix): name for name in tensors}
-        computed, shapes = self.computed(blueprint.config), blueprint.shapes
-        matched, missing = {}, []
-        for ours, (theirs, form) in self.table(blueprint).items():
-            copies = self.embedding_copies(blueprint) if ours == "embed.embedding" else []
-            keys = [name.removeprefix(self.prefix) for name in (theirs, *copies)]
-            found = [unused.pop(key) for key in keys if key in unused]
-            if found:
-                matched[ours] = _as_ours(tensors, found, shapes[ours].shape, form, where)
-            elif ours in computed:
-                matched[ours] = Tensor(shapes[ours].shape, computed[ours].copy)
-            else:
-                missing.append(theirs)
-        unexpected = [name for key, name in unused.items() if not re.fullmatch(self.ignored, key)]
-        instead = f" It has {_some(unexpected)} instead." if unexpected else ""
-        require(not missing, f"{where} lacks {_some(missing)}.{instead}")
-        require(not unexpected, f"{where} has {_some(unexpected)} that its config does not account for.")
-        return matched
-
-    def own_tensors(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def own_tensors(self, tensors: Tensors) -> Tensors:
         """A file's tensors as `names` spells them, without those of other parts, such as vision."""
         return {own: tensor for name, tensor in tensors.items() if (own := self.respelt(name))}
 
     def token_tables(self, config: Any) -> list[str]:
         """The names of the embedding, of its copies and of the head."""
         names = self.names(config)
-        copies = [self.prefix + name for name in self.copies]
-        return [f"{names['embed']}.weight", *copies, f"{names['lm_head']}.weight"]
+        return [f"{names['embed']}.weight", *self.copies, f"{names['lm_head']}.weight"]
 
-    def embedding_copies(self, blueprint: Blueprint) -> list[str]:
-        copies = self.copies[:1] if "decoder_embed.embedding" in blueprint.shapes else self.copies
-        head = f"{self.names(blueprint.config)['lm_head']}.weight"
-        return [*copies, head] if blueprint.config.tie_head else list(copies)
-
-    def export(self, blueprint: Blueprint, params: Mapping[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
+    def export(self, blueprint: Blueprint, params: Params) -> dict[str, np.ndarray]:
+        tensors = {}
         for ours, (theirs, form) in self.table(blueprint).items():
-            value = np.asarray(params[ours])
-            if ours == "logits_bias":
-                value = value[None]
-            yield self.in_files.get(theirs, theirs), form.to_theirs(value)
+            value = form.to_theirs(np.asarray(params[ours]))
+            tensors[self.in_files.get(theirs, theirs)] = value[None] if ours == "logits_bias" else value
         if self.unties_copies and not blueprint.config.tie_head:
-            for name in self.embedding_copies(blueprint):
-                yield self.prefix + name, np.asarray(params["embed.embedding"])
+            return dict.fromkeys(self.copies, np.asarray(params["embed.embedding"])) | tensors
+        return tensors
+
+
+OWN = Layout(family=Model, options={}, names=lambda config: {})  # our own names and orientation
 
 
 def within(ours: str, theirs: str, names: Mapping[str, str]) -> dict[str, str]:
@@ -168,31 +186,10 @@ def within(ours: str, theirs: str, names: Mapping[str, str]) -> dict[str, str]:
     return {f"{ours}.{x}": f"{theirs}.{y}" for x, y in names.items()}
 
 
+def with_defaults(options: Options, **defaults: Any) -> Options:
+    """The same keys, with other values where they are absent."""
+    return {ours: (key, defaults.get(ours, usual)) for ours, (key, usual) in options.items()}
+
+
 def foreign_activation(ours: str) -> str:
     return next(theirs for theirs, name in ACTIVATIONS.items() if name == ours)
-
-
-def _as_ours(tensors: Mapping[str, Tensor], names: list[str], shape: tuple, form: Form, where: str) -> Tensor:
-    """The tensor that a file holds under one or more names."""
-    expected = form.to_theirs(np.broadcast_to(0, shape)).shape
-    copies = [tensors[name] for name in names]
-    for name, tensor in zip(names, copies):
-        fits = tensor.shape == expected or (len(shape) <= 1 and tensor.shape == (1, *shape))
-        require(fits, f"{where}: {name} has shape {list(tensor.shape)}, but the config implies {list(expected)}.")
-
-    def read() -> np.ndarray:
-        value = copies[0].read()
-        is_float = value.dtype.kind not in "iub"
-        require(is_float, f"{where}: {names[0]} is {value.dtype}. Quantised weights are not supported.")
-        for name, copy in zip(names[1:], copies[1:]):
-            is_tied = np.array_equal(value, copy.read())
-            require(is_tied, f"{where}: {name} differs from {names[0]}, but they must be tied.")
-        return form.to_ours(value).reshape(shape)
-
-    return Tensor(shape, read)
-
-
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-    noun = "tensors" if len(names) > 1 else "tensor"
-    return f"the {noun} {', '.join(names[:5])}{more}"

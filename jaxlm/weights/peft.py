@@ -11,8 +11,9 @@ from jaxlm.models.params import TOKEN_TABLES, Params
 from jaxlm.util.files import staged_folder, write_json
 from jaxlm.weights import checksums, export, folders
 from jaxlm.weights.adapter import TOKEN_ROWS
-from jaxlm.weights.card import NATIVE, Card
-from jaxlm.weights.layout import SAME, Json
+from jaxlm.weights.card import Card
+from jaxlm.weights.families import export_layout
+from jaxlm.weights.layout import OWN, SAME, Form, Json
 from jaxlm.weights.tensors import ADAPTER_CONFIG, ADAPTER_FILES
 
 _PREFIX = "base_model.model."
@@ -30,10 +31,7 @@ def chosen_layers(card: Card, targets: Sequence[str]) -> tuple[str, ...] | None:
 
 def named_weights(card: Card, targets: Sequence[str]) -> frozenset[str]:
     """As `chosen_layers`, for any weights."""
-    if not targets:
-        return frozenset()
-    plain = card.blueprint.without_adapters()
-    theirs = {ours: name for ours, (name, _) in export.layout_of(plain, card)[1].table(plain).items()}
+    theirs = {ours: name for ours, (name, _) in _table(card).items()} if targets else {}
     return _named(theirs, targets, "model.frozen", "weight")
 
 
@@ -51,7 +49,7 @@ def _named(theirs: dict[str, str], targets: Sequence[str], key: str, kind: str) 
 
 
 def has_peft_form(card: Card) -> bool:
-    return export.layout_of(card.blueprint, card)[0] != NATIVE
+    return export_layout(card) is not OWN
 
 
 def export_adapter(
@@ -62,8 +60,6 @@ def export_adapter(
     `is_rounded` says that the run held the base in fewer bits than it is stored in.
     """
     blueprint, modules = card.blueprint, _foreign_modules(card)
-    plain = blueprint.without_adapters()
-    table = export.layout_of(plain, card)[1].table(plain)
     adapted = [layer for layer in modules if f"{layer}.adapter.down" in params]
     tensors, options = _trained_rows(card, params)
     for layer in adapted:
@@ -81,17 +77,17 @@ def export_adapter(
         "lora_dropout": 0.0,
         "bias": "none",
         "target_modules": _target_modules([modules[x] for x in adapted], list(modules.values())),
-        "fan_in_fan_out": table[f"{adapted[0]}.kernel"][1] is SAME,
+        "fan_in_fan_out": _table(card)[f"{adapted[0]}.kernel"][1] is SAME,
         "inference_mode": True,
         **options,
     }
     with staged_folder(folder) as staged:
         write_json(staged / ADAPTER_CONFIG, config)
-        export.write_weights(tensors, staged / ADAPTER_FILES[0])
+        checksums.save_weights(tensors, staged / ADAPTER_FILES[0])
         write_json(staged / folders.ADAPTER_USAGE, card.usage.section())
         if is_rounded and card.usage.run:  # the adapter opens over the base as it is stored
             card = card.with_usage(run=dataclasses.replace(card.usage.run, scores={}))
-        export.write_companions(dataclasses.replace(card, blueprint=plain), staged, folder, config)
+        export.write_companions(card, staged, folder, config)
         checksums.list_files(staged)
 
 
@@ -105,9 +101,9 @@ def _trained_rows(card: Card, params: Params) -> tuple[dict[str, np.ndarray], Js
         return {}, {}
     params = dict(params)
     params |= {name: blueprint.take_merged(params, name) for name in TOKEN_TABLES.keys() & params.keys()}
-    layout, is_tied = export.layout_of(plain, card)[1], blueprint.config.tie_head
+    layout, is_tied = export_layout(card), blueprint.config.tie_head
     names = layout.token_tables(blueprint.config)
-    exported = {layout.respelt(name): x for name, x in layout.export(plain, params)}
+    exported = {layout.respelt(name): x for name, x in layout.export(plain, params).items()}
     tables = {name: x for name, x in exported.items() if name in names}
     # PEFT ties rows by the config alone, and misses an encoder-decoder's copies. Those go whole.
     if layout.copies or card.foreign.get("tie_word_embeddings", is_tied) != is_tied:
@@ -119,11 +115,17 @@ def _trained_rows(card: Card, params: Params) -> tuple[dict[str, np.ndarray], Js
     return tensors, {"trainable_token_indices": dict.fromkeys(rows, ids)}
 
 
+def _table(card: Card) -> dict[str, tuple[str, Form]]:
+    return export_layout(card).table(card.blueprint.without_adapters())
+
+
 def _foreign_modules(card: Card) -> dict[str, str]:
     """Each layer that can take an adapter, and its name in an export."""
-    plain = card.blueprint.without_adapters()
-    table = export.layout_of(plain, card)[1].table(plain)
-    return {layer: table[f"{layer}.kernel"][0].rpartition(".")[0] for layer in plain.adaptable_layers}
+    table = _table(card)
+    return {
+        layer: table[f"{layer}.kernel"][0].rpartition(".")[0]
+        for layer in card.blueprint.without_adapters().adaptable_layers
+    }
 
 
 def _target_modules(adapted: list[str], every: list[str]) -> list[str]:

@@ -8,18 +8,17 @@ from typing import Any
 
 from jaxlm.models import family_name
 from jaxlm.util.files import write_text
-from jaxlm.weights.card import Card, TrainingSummary
+from jaxlm.weights.card import NATIVE, Card, TrainingSummary
+from jaxlm.weights.families import export_type, has_modeling_file
 
 _SEAL = "<!-- jaxlm keeps this card up to date until you edit it. {:08x} -->\n"
-WITH_CODE = "transformers, with the export's own code"
 _SCORES = ("loss", "perplexity", "bits_per_byte", "accuracy", "preference_accuracy", "rouge1", "rouge2", "rougeL")
 
 
-def text_for(card: Card, library: str, adapter: dict[str, Any] | None = None) -> str:
-    """`library` opens the model: "transformers", `WITH_CODE` or "jaxlm". `adapter` is PEFT's config."""
-    usage, blueprint = card.usage, card.blueprint
-    has_code = library == WITH_CODE
-    library = "transformers" if has_code else library
+def text_for(card: Card, adapter: dict[str, Any] | None = None) -> str:
+    """`adapter` is PEFT's config."""
+    usage, blueprint = card.usage, card.blueprint.without_adapters()
+    library = "jaxlm" if export_type(card) == NATIVE and not has_modeling_file(card) else "transformers"
     lines = ["---", f"library_name: {'peft' if adapter else library}"]
     if usage.base_model:
         lines.append(f"base_model: {usage.base_model}")
@@ -40,7 +39,7 @@ def text_for(card: Card, library: str, adapter: dict[str, Any] | None = None) ->
         lines.append(f"It needs the plugin {file} that registers `{name}`: import that first.")
     lines += ["", "## Use", "", "```python", *_snippet(card), "```"]
     if library == "transformers":
-        lines += ["", "```python", *_transformers_snippet(card, adapter, has_code), "```"]
+        lines += ["", "```python", *_transformers_snippet(card, adapter), "```"]
     if usage.run:
         lines += _training(usage.run)
     text = "\n".join([*lines, "", ""])
@@ -75,11 +74,11 @@ def _snippet(card: Card) -> list[str]:
     return lines
 
 
-def _transformers_snippet(card: Card, adapter: dict[str, Any] | None, has_code: bool) -> list[str]:
+def _transformers_snippet(card: Card, adapter: dict[str, Any] | None) -> list[str]:
     task = "Seq2SeqLM" if card.blueprint.family.is_encoder_decoder else "CausalLM"
     opener = f"transformers.AutoModelFor{task}.from_pretrained"
     lines = ["import transformers", "", 'folder = "."']
-    source = "folder, trust_remote_code=True" if has_code else "folder"
+    source = "folder, trust_remote_code=True" if has_modeling_file(card) else "folder"
     lines.append(f"tokenizer = transformers.AutoTokenizer.from_pretrained({source})")
     if adapter is None:
         return [*lines, f"model = {opener}({source})"]

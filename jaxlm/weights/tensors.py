@@ -2,7 +2,8 @@
 
 import functools
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +25,8 @@ ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _HALVES = {"BF16": "bfloat16", "torch.bfloat16": "bfloat16", "F16": "float16", "torch.float16": "float16"}
 # Where trainers keep the state dict, beside their own state.
 _STATE_KEYS = ("state_dict", "model_state_dict", "model", "module")
+# DistributedDataParallel, torch.compile, FSDP and activation checkpointing, at any depth.
+_WRAPPER = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
 
 class Tensor(NamedTuple):
@@ -32,7 +35,14 @@ class Tensor(NamedTuple):
     dtype: str = "float32"  # in its file: that, "bfloat16" or "float16"
 
 
-def stored_dtype(tensors: Mapping[str, Tensor]) -> str:
+Tensors = dict[str, Tensor]
+
+
+def without_wrappers(name: str) -> str:
+    return _WRAPPER.sub("", name)
+
+
+def stored_dtype(tensors: Tensors) -> str:
     """That of a checkpoint's matrices, or float32 if they differ."""
     found = {x.dtype for x in tensors.values() if len(x.shape) == 2 and min(x.shape) > 1}
     return found.pop() if len(found) == 1 else "float32"
@@ -48,41 +58,35 @@ def grown(value: np.ndarray, shape: tuple[int, ...], *, with_zeros: bool = False
     return value
 
 
-def first_file(folder: Path, names: Sequence[str]) -> Path | None:
-    return next((folder / name for name in names if (folder / name).is_file()), None)
+def weight_files(folder: Path, formats: Sequence[str] = WEIGHT_FILES, listed: Collection[str] = ()) -> list[str]:
+    """One file, or an index's shards: of the first format that is there, or is `listed`."""
+    first = next((name for name in formats if name in listed or (folder / name).is_file()), None)
+    if first is None or not first.endswith(".json"):
+        return [first] if first else []
+    shards = read_json(folder / first).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(x, str) and Path(x).name == x for x in shards.values()):
+        raise UserError(f"{folder / first} should have a weight_map that names files in its own folder.")
+    return sorted(set(shards.values()))
 
 
 def has_all_shards(folder: Path) -> bool:
-    path = first_file(folder, WEIGHT_FILES)
-    if path is None or path.suffix != ".json":
-        return path is not None
-    return all((folder / name).is_file() for name in shard_names(path))
+    names = weight_files(folder)
+    return bool(names) and all((folder / name).is_file() for name in names)
 
 
-def open_tensors(folder: Path) -> dict[str, Tensor]:
-    """The tensors of a model's folder, by their names in the file."""
-    path = first_file(folder, WEIGHT_FILES)
-    if path is None:
-        raise UserError(f"{folder} has no weights: it needs model.safetensors or pytorch_model.bin.")
-    tensors: dict[str, Tensor] = {}
-    for name in shard_names(path) if path.suffix == ".json" else [path.name]:
-        shard = folder / name
-        require(shard.is_file(), f"{path} lists {name}, which is missing.")
-        tensors |= open_file(shard)
+def open_tensors(folder: Path, formats: Sequence[str] = WEIGHT_FILES) -> Tensors:
+    """The tensors of a model's or an adapter's folder, by their names in the file."""
+    names, whole = weight_files(folder, formats), [x for x in formats if not x.endswith(".json")]
+    require(names, f"{folder} has no weights: it needs {' or '.join(whole)}.")
+    tensors: Tensors = {}
+    for name in names:
+        path = folder / name
+        require(path.is_file(), f"The index in {folder} lists {name}, which is missing.")
+        if path.suffix == ".safetensors":
+            tensors |= _from_safetensors(path)
+        else:
+            tensors |= from_state_dict(load_torch(path), path)
     return tensors
-
-
-def open_file(path: Path) -> dict[str, Tensor]:
-    if path.suffix == ".safetensors":
-        return _from_safetensors(path)
-    return from_state_dict(load_torch(path), path)
-
-
-def shard_names(index: Path) -> list[str]:
-    shards = read_json(index).get("weight_map")
-    if not isinstance(shards, dict) or not all(isinstance(x, str) and Path(x).name == x for x in shards.values()):
-        raise UserError(f"{index} should have a weight_map that names files in its own folder.")
-    return sorted(set(shards.values()))
 
 
 def read_tensor(path: Path, name: str) -> np.ndarray:
@@ -91,15 +95,25 @@ def read_tensor(path: Path, name: str) -> np.ndarray:
         return file.get_tensor(name)
 
 
-def _from_safetensors(path: Path) -> dict[str, Tensor]:
+def _weight(path: Path, name: str, shape: Sequence[int], dtype: str, fetch: Callable[[], np.ndarray]) -> Tensor:
+    """Whole numbers are refused only when read, as a buffer that is ignored may hold them."""
+
+    def read() -> np.ndarray:
+        value = fetch()
+        is_float = value.dtype.kind not in "iub"
+        require(is_float, f"{path}: {name} is {value.dtype}. Quantised weights are not supported.")
+        return value
+
+    return Tensor(tuple(shape), read, _HALVES.get(dtype, "float32"))
+
+
+def _from_safetensors(path: Path) -> Tensors:
     tensors = {}
     try:
         with safetensors.safe_open(path, "numpy") as file:
             for name in file.keys():  # noqa: SIM118
-                stored = file.get_slice(name)
-                read = functools.partial(read_tensor, path, name)
-                dtype = _HALVES.get(stored.get_dtype(), "float32")
-                tensors[name] = Tensor(tuple(stored.get_shape()), read, dtype)
+                stored, fetch = file.get_slice(name), functools.partial(read_tensor, path, name)
+                tensors[name] = _weight(path, name, stored.get_shape(), stored.get_dtype(), fetch)
         return tensors
     except (safetensors.SafetensorError, OSError) as error:
         raise UserError(f"{path} is damaged or is not a safetensors file: {first_line(error)}") from error
@@ -120,15 +134,14 @@ def load_torch(path: Path) -> Any:
         raise UserError(f"{path} is damaged or is not a PyTorch file: {first_line(error)}") from error
 
 
-def from_state_dict(state: Any, path: Path) -> dict[str, Tensor]:
+def from_state_dict(state: Any, path: Path) -> Tensors:
     """Each tensor is let go once it has been read, so the weights are not held twice."""
     if isinstance(state, Mapping):
         state = next((state[key] for key in _STATE_KEYS if isinstance(state.get(key), Mapping)), state)
     is_state = isinstance(state, Mapping) and all(hasattr(value, "numpy") for value in state.values())
     require(is_state, f"{path} does not hold a state dict of tensors.")
     return {
-        name: Tensor(tuple(x.shape), functools.partial(_as_array, x), _HALVES.get(str(x.dtype), "float32"))
-        for name, x in state.items()
+        name: _weight(path, name, x.shape, str(x.dtype), functools.partial(_as_array, x)) for name, x in state.items()
     }
 
 

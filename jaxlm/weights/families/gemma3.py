@@ -22,18 +22,16 @@ def _read(theirs: Json) -> Json:
     local = rotary.read_rope({"rope_parameters": ropes.get(SLIDING)}, theirs.get("rope_local_base_freq", 1e4))
     require("rope_factor" not in local, f"rope_parameters scales {SLIDING}, which is not supported.")
     options = rotary.read_rope(theirs | {"rope_scaling": None, "rope_parameters": full}, 1e6)
-    pattern = rotary.read_pattern(theirs, SLIDING, 26, theirs.get("sliding_window_pattern", 6))
+    pattern = rotary.read_pattern(theirs, SLIDING, theirs.get("sliding_window_pattern", 6))
     return options | pattern | {"window_rope_theta": local["rope_theta"]}
 
 
 def _write(ours: Gemma3Config) -> Json:
-    divisor = ours.score_divisor or ours.head_dim
     return {
-        **rotary.write_heads(ours),
         **rotary.write_rope(ours),
         **rotary.write_pattern(ours, SLIDING, "sliding_window_pattern"),
         "rope_local_base_freq": ours.window_rope_theta,
-        "query_pre_attn_scalar": int(divisor),
+        "query_pre_attn_scalar": int(ours.score_divisor or ours.head_dim),
     }
 
 

@@ -29,12 +29,6 @@ GPT2 = Layout(
         "tie_head": ("tie_word_embeddings", True),
     },
     required={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False},
-    aliases={
-        "hidden_size": "n_embd",
-        "max_position_embeddings": "n_positions",
-        "num_attention_heads": "n_head",
-        "num_hidden_layers": "n_layer",
-    },
     allows=lambda ours: ours.tie_head or not ours.head_bias,
     read_options=lambda theirs: {"head_bias": False},
     names=lambda config: {
@@ -96,17 +90,14 @@ def tiny_tokenizer(saved: Any, where: str) -> Tokenizer:
     return Tokenizer.from_backend(from_merges(vocabulary, merges))
 
 
-def has_head_bias(blueprint: Blueprint) -> bool:
-    """GPT-2 has no place for one."""
-    return blueprint.family is Transformer and "lm_head.bias" in blueprint.shapes
-
-
 def without_head_bias(blueprint: Blueprint, params: Params) -> tuple[Blueprint, Params]:
-    """The same function with no bias in its head.
+    """The same function with no bias in its head, for which GPT-2 has no place.
 
     A normalised vector n sums to zero. So if the final norm gives n + 1, a kernel's column means
     meet only the 1 and act as a bias, while the rest of the kernel meets only n.
     """
+    if blueprint.family is not Transformer or "lm_head.bias" not in params:
+        return blueprint, params
     params = dict(params)
     names = "lm_head.kernel", "lm_head.bias", "final_norm.scale", "final_norm.bias"
     kernel, bias, scale, shift = (np.asarray(params.pop(name), np.float64) for name in names)

@@ -24,7 +24,7 @@ _BLOCK = llama.ATTENTION | {
 
 def _mlp_width(theirs: Json) -> int:
     """The config may give the width that an MLP of the same size would have without a gate."""
-    width = schema.convert(theirs.get("intermediate_size", 12288), int, "intermediate_size")
+    width = schema.convert(theirs["intermediate_size"], int, "intermediate_size")
     if not theirs.get("block_auto_adjust_ff_dim", True):
         return width
     width, multiplier = 2 * width // 3, theirs.get("block_ffn_dim_multiplier", 1)
@@ -35,18 +35,16 @@ def _mlp_width(theirs: Json) -> int:
 
 
 def _read(theirs: Json) -> Json:
-    pattern = rotary.read_pattern(theirs, "conv", 32, 1)
-    if theirs.get("layer_types") is None and theirs.get("full_attn_idxs") is not None:
-        pattern = {"full_every": 0, "full_blocks": theirs["full_attn_idxs"]}
+    pattern = rotary.read_pattern(theirs, "conv", 1, theirs.get("full_attn_idxs"))
     return pattern | rotary.read_rope(theirs, 1e6) | {"d_ff": _mlp_width(theirs)}
 
 
 def _write(ours: LFM2Config) -> Json:
     width = {"block_ff_dim": ours.mlp_width, "block_auto_adjust_ff_dim": False}
-    return width | rotary.write_heads(ours) | rotary.write_rope(ours) | rotary.write_pattern(ours, "conv")
+    return width | rotary.write_rope(ours) | rotary.write_pattern(ours, "conv")
 
 
-_SIZES = {"vocab_size": 65536, "d_model": 2560, "n_kv_heads": 8, "max_positions": 128000}
+_SIZES = {"vocab_size": 65536, "d_model": 2560, "d_ff": 12288, "n_kv_heads": 8, "max_positions": 128000}
 LAYOUT = Layout(
     family=LFM2,
     architecture="Lfm2ForCausalLM",
@@ -56,7 +54,7 @@ LAYOUT = Layout(
         "conv_taps": ("conv_L_cache", 3),
         "conv_bias": ("conv_bias", False),
     },
-    aliases={"block_ff_dim": "intermediate_size", "tie_embedding": "tie_word_embeddings"},
+    own_aliases={"block_ff_dim": "d_ff", "tie_embedding": "tie_head"},
     fixed={"rope_fraction": 1},
     replaced=(*rotary.ROPE_KEYS, "full_attn_idxs"),
     read_options=_read,

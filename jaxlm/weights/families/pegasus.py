@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 
 from jaxlm.models.pegasus import Bart, BartConfig, Pegasus, sinusoids
-from jaxlm.weights.layout import Layout, within
+from jaxlm.weights.layout import PROJECTIONS, Layout, with_defaults, within
 
-_PROJECTIONS = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "out": "out_proj"}
 _BLOCK = {
-    **within("attention", "self_attn", _PROJECTIONS),
-    **within("cross", "encoder_attn", _PROJECTIONS),
+    **within("attention", "self_attn", PROJECTIONS),
+    **within("cross", "encoder_attn", PROJECTIONS),
     "attention_norm": "self_attn_layer_norm",
     "cross_norm": "encoder_attn_layer_norm",
     "mlp.up": "fc1",
@@ -62,20 +61,10 @@ PEGASUS = Layout(
         "pad_id": ("pad_token_id", 0),
     },
     required={"is_encoder_decoder": True},
-    aliases={
-        "hidden_size": "d_model",
-        "num_attention_heads": "encoder_attention_heads",
-        "num_hidden_layers": "encoder_layers",
-    },
-    write_options=lambda ours: {
-        "decoder_layers": ours.decoder_depth,
-        "decoder_attention_heads": ours.decoder_n_heads,
-        "decoder_ffn_dim": ours.decoder_mlp_width,
-        "is_encoder_decoder": True,
-    },
+    write_options=lambda ours: {"is_encoder_decoder": True},
     names=_names,
     prefix="model.",
-    copies=("encoder.embed_tokens.weight", "decoder.embed_tokens.weight"),
+    copies=("model.encoder.embed_tokens.weight", "model.decoder.embed_tokens.weight"),
     unties_copies=True,
     ignored=r"(en|de)coder\.version",
     computed=_computed,
@@ -85,5 +74,5 @@ BART = dataclasses.replace(
     PEGASUS,
     family=Bart,
     architecture="BartForConditionalGeneration",
-    options={**PEGASUS.options, "start_id": ("decoder_start_token_id", 2), "pad_id": ("pad_token_id", 1)},
+    options=with_defaults(PEGASUS.options, start_id=2, pad_id=1),
 )

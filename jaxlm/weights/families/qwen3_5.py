@@ -35,20 +35,19 @@ def _respelt(name: str) -> str:
 
 
 def _read(theirs: Json) -> Json:
-    pattern = rotary.read_pattern(theirs, _LINEAR, 32, theirs.get("full_attention_interval", 4))
+    pattern = rotary.read_pattern(theirs, _LINEAR, theirs.get("full_attention_interval", 4))
     return pattern | rotary.read_rope(theirs, fraction=0.25)
 
 
 def _write(ours: Qwen35Config) -> Json:
-    older = rotary.write_rope(ours)
-    rope = older["rope_scaling"] or {"rope_type": "default"}
+    rope = rotary.write_rope(ours)["rope_scaling"] or {"rope_type": "default"}
     rope |= {"rope_theta": ours.rope_theta, "partial_rotary_factor": ours.rope_fraction}
     # Pairs take turns among an image's three axes. In text, all three hold the position.
     pairs = int(ours.head_dim * ours.rope_fraction) // 2
     rope |= {"mrope_section": [len(range(i, pairs, 3)) for i in range(3)], "mrope_interleaved": True}
     pattern = rotary.write_pattern(ours, _LINEAR, "full_attention_interval")
     positions = {"rope_parameters": rope, "partial_rotary_factor": ours.rope_fraction}
-    return rotary.write_heads(ours) | pattern | positions | {"hidden_act": "silu"}
+    return pattern | positions | {"hidden_act": "silu"}
 
 
 _SIZES = {"vocab_size": 248320, "d_ff": 12288, "n_heads": 16, "n_kv_heads": 4, "d_head": 256}

@@ -1,15 +1,10 @@
 """The recursive model as its PyTorch script saves it. That model routes whole sequences."""
 
-from typing import Any
-
 from jaxlm.models.recursive import Recursive
-from jaxlm.weights.layout import Json, Layout, within
+from jaxlm.weights.layout import PROJECTIONS, Json, Layout, within
 
 _BLOCK = {
-    "attention.query": "attention.q_proj",
-    "attention.key": "attention.k_proj",
-    "attention.value": "attention.v_proj",
-    "attention.out": "attention.out_proj",
+    **within("attention", "attention", PROJECTIONS),
     "mlp.up": "feed_forward.fc1",
     "mlp.down": "feed_forward.fc2",
     "attention_norm": "ln1",
@@ -19,12 +14,12 @@ _DEPTHS = {"simple": 1, "medium": 3, "complex": 5}
 _OTHER_KEYS = (
     r"(simple|medium|complex)_recursion_steps"
     r"|max_recursion_steps|use_adaptive_stopping|confidence_threshold"  # stored, and never read
-    r"|initializer_range|\w+_token_id|use_cache|return_dict|output_\w+|gradient_checkpointing"
+    r"|initializer_range|use_cache|return_dict|output_\w+|gradient_checkpointing"
     r"|_\w+|model_type|architectures|auto_map|(torch_)?dtype|transformers_version"
 )
 
 
-def _read_options(theirs: Json) -> dict[str, Any]:
+def _read_options(theirs: Json) -> Json:
     depths = [theirs.get(f"{name}_recursion_steps", default) for name, default in _DEPTHS.items()]
     return {"routing": "sequence", "depths": depths}
 

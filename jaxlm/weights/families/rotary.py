@@ -4,9 +4,9 @@ from typing import Any
 
 from jaxlm.errors import UserError, require
 from jaxlm.models.layers.rotary import yarn_amplitude
-from jaxlm.models.rotary_options import GroupedConfig, PatternConfig, RotaryConfig
+from jaxlm.models.rotary_options import PatternConfig, RotaryConfig
 from jaxlm.util import schema
-from jaxlm.weights.layout import Json
+from jaxlm.weights.layout import Json, Options, with_defaults
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 ROPE_KEYS = ("rope_parameters", "rope_scaling", "original_max_position_embeddings")
@@ -33,9 +33,9 @@ _SCALINGS = {
 _YARN_DEFAULTS = {"beta_slow": 1.0, "beta_fast": 32.0, "truncate": True, "attention_factor": None}
 
 
-def sizes(*absent: str, **defaults: Any) -> dict[str, tuple[str, Any]]:
+def sizes(*absent: str, **defaults: Any) -> Options:
     """`Layout.options` for Llama's keys, with another model type's defaults."""
-    options = {
+    options: Options = {
         "vocab_size": ("vocab_size", 32000),
         "d_model": ("hidden_size", 4096),
         "d_ff": ("intermediate_size", 11008),
@@ -49,11 +49,7 @@ def sizes(*absent: str, **defaults: Any) -> dict[str, tuple[str, Any]]:
         "norm_eps": ("rms_norm_eps", 1e-6),
         "tie_head": ("tie_word_embeddings", False),
     }
-    return {x: (key, defaults.get(x, usual)) for x, (key, usual) in options.items() if x not in absent}
-
-
-def write_heads(ours: GroupedConfig) -> Json:
-    return {"num_key_value_heads": ours.kv_heads, "head_dim": ours.head_dim}
+    return with_defaults({ours: x for ours, x in options.items() if ours not in absent}, **defaults)
 
 
 def read_rope(theirs: Json, theta: float = 10_000.0, fraction: float | None = None) -> Json:
@@ -103,18 +99,24 @@ def write_rope(ours: RotaryConfig) -> Json:
     return {"rope_theta": ours.rope_theta, "rope_scaling": None if is_plain else scaling}
 
 
-def depth(theirs: Json, default: int) -> int:
-    return schema.convert(theirs.get("num_hidden_layers", default), int, "num_hidden_layers")
+def depth(theirs: Json) -> int:
+    return schema.convert(theirs["num_hidden_layers"], int, "num_hidden_layers")
 
 
-def read_pattern(theirs: Json, other: str, default_depth: int, every: Any) -> Json:
-    """`other` is the type of the blocks without full attention. `every` stands in for a list."""
+def full_blocks(theirs: Json, other: str) -> list[int] | None:
+    """Those with full attention, if layer_types lists them. `other` is the type of the rest."""
     kinds = theirs.get("layer_types")
     if kinds is None:
-        return {"full_every": every}
-    fits = len(kinds) == depth(theirs, default_depth) and set(kinds) <= {FULL, other}
+        return None
+    fits = len(kinds) == depth(theirs) and set(kinds) <= {FULL, other}
     require(fits, f"layer_types={kinds!r} is not supported.")
-    return {"full_every": 0, "full_blocks": [i for i, kind in enumerate(kinds) if kind == FULL]}
+    return [i for i, kind in enumerate(kinds) if kind == FULL]
+
+
+def read_pattern(theirs: Json, other: str, every: Any, listed: Any = None) -> Json:
+    """Without layer_types, those with full attention are `listed`, or else have a period."""
+    full = listed if theirs.get("layer_types") is None else full_blocks(theirs, other)
+    return {"full_every": every} if full is None else {"full_every": 0, "full_blocks": full}
 
 
 def write_pattern(ours: PatternConfig, other: str, period_key: str = "") -> Json:

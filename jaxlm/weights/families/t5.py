@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from jaxlm.models import t5
-from jaxlm.weights.layout import Json, Layout, foreign_activation, within
+from jaxlm.weights.layout import Json, Layout, foreign_activation, with_defaults, within
 
 _PROJECTIONS = {"query": "q", "key": "k", "value": "v", "out": "o"}
 
@@ -42,8 +42,6 @@ def _read_options(theirs: Json) -> Json:
 def _write_options(ours: Any) -> Json:
     activation = foreign_activation(ours.activation)
     return {
-        "num_decoder_layers": ours.decoder_depth,
-        "d_kv": ours.head_dim,
         "feed_forward_proj": f"gated-{activation}".replace("gelu_new", "gelu") if ours.gated else activation,
         "dense_act_fn": activation,
         "is_gated_act": ours.gated,
@@ -72,12 +70,6 @@ T5 = Layout(
         "pad_id": ("pad_token_id", 0),
     },
     required={"is_encoder_decoder": True},
-    aliases={
-        "hidden_size": "d_model",
-        "num_attention_heads": "num_heads",
-        "num_hidden_layers": "num_layers",
-        "head_dim": "d_kv",
-    },
     read_options=_read_options,
     write_options=_write_options,
     names=_names,
@@ -88,13 +80,7 @@ T5 = Layout(
 MT5 = dataclasses.replace(
     T5,
     architecture="MT5ForConditionalGeneration",
-    options={
-        **T5.options,
-        "vocab_size": ("vocab_size", 250112),
-        "n_layers": ("num_layers", 8),
-        "n_heads": ("num_heads", 6),
-        "d_ff": ("d_ff", 1024),
-    },
+    options=with_defaults(T5.options, vocab_size=250112, n_layers=8, n_heads=6, d_ff=1024),
     # Its MLP is gated by default, and its output is never scaled, tied or not.
     read_options=lambda theirs: _read_options({"feed_forward_proj": "gated-gelu"} | theirs) | {"scale_output": False},
 )
