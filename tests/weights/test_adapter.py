@@ -148,3 +148,13 @@ def test_an_adapters_tensors_are_all_accounted_for(name, message, bases, tmp_pat
     safetensors.numpy.save_file(tensors, tmp_path / "adapter_model.safetensors")
     with pytest.raises(UserError, match=message):
         jaxlm.load(tmp_path)
+
+
+def test_a_table_of_whole_numbers_is_refused_under_trained_rows_too(bases, tmp_path):
+    base = shutil.copytree(bases["llama"], tmp_path / "llama")
+    save_adapter(base, tmp_path / "adapter", trainable_token_indices=[4])
+    tensors = safetensors.numpy.load_file(base / "model.safetensors")
+    tensors["model.embed_tokens.weight"] = tensors["model.embed_tokens.weight"].astype(np.int8)
+    safetensors.numpy.save_file(tensors, base / "model.safetensors")
+    with pytest.raises(UserError, match=r"embed_tokens\.weight is int8"):
+        jaxlm.load(tmp_path / "adapter")
