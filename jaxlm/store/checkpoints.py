@@ -38,7 +38,7 @@ class Checkpoints:
 
     def __init__(self, workdir: Workdir, keep: int, record: RunRecord) -> None:
         self._folder = workdir.checkpoints.absolute()
-        self._mirror = workdir.mirror
+        self._workdir, self._mirror = workdir, workdir.mirror
         # Hosts that meet in a bucket share no disk, so the first saves everyone's shards.
         self._gathers = workdir.mirror is not None and jax.process_count() > 1
         self._keep = keep
@@ -47,16 +47,7 @@ class Checkpoints:
         self._worker = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[None] | None = None
 
-    def steps(self) -> list[int]:
-        return sorted(int(path.name) for path in self._folder.glob("*") if path.name.isdecimal())
-
-    def save(
-        self,
-        step: int,
-        state: Any,
-        progress: Mapping[str, Any],
-        then: Callable[[], None] | None = None,
-    ) -> None:
+    def save(self, step: int, state: Any, progress: Mapping[str, Any], then: Callable[[], None] | None) -> None:
         """Returns once the arrays are copied, so they may be donated.
 
         `progress` is JSON. `then` is called in the background, once the checkpoint is whole.
@@ -100,7 +91,7 @@ class Checkpoints:
 
     def latest(self) -> tuple[int, dict[str, Any]] | None:
         """The newest undamaged checkpoint's step and progress. It changes nothing."""
-        steps = self.steps()
+        steps = self._workdir.steps()
         for step in reversed(steps):
             if (progress := self.verify(step)) is not None:
                 return step, progress
@@ -156,10 +147,8 @@ class Checkpoints:
                 _set_aside(path)
 
     def close(self) -> None:
-        try:
+        with self._worker:
             self._join()
-        finally:
-            self._worker.shutdown()
 
     def _join(self) -> None:
         saving, self._saving = self._saving, None
@@ -175,7 +164,7 @@ class Checkpoints:
             raise TrainingError(f"Saving step {step} in {self._folder} failed: {reason}") from error
 
     def _prune(self) -> None:
-        steps = self.steps()
+        steps = self._workdir.steps()
         latest = steps[-self._keep :]
         best = [_best_step(self._folder / str(step)) for step in latest]
         for step in set(steps) - {*latest, *best}:

@@ -48,7 +48,8 @@ def start_saving(orbax: ocp.AsyncCheckpointer, state: Path, arrays: dict[str, An
     """Copies the arrays. Returns a function that waits until they are written and can be opened."""
     names = set(arrays)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_without_logged_errors())
+        logging.getLogger("absl").addFilter(_is_shown)
+        stack.callback(logging.getLogger("absl").removeFilter, _is_shown)
         checkpoints = stack.enter_context(_plain(state.parent.parent))
         path = checkpoints / state.parent.name / state.name
         orbax.save(path, args=ocp.args.StandardSave(arrays))
@@ -151,16 +152,6 @@ def _scratch() -> Iterator[Path]:
         yield Path(folder)
 
 
-@contextlib.contextmanager
-def _without_logged_errors() -> Iterator[None]:
+def _is_shown(record: logging.LogRecord) -> bool:
     """Orbax logs a failed save with pages of traceback, and then raises the same error."""
-
-    def is_shown(record: logging.LogRecord) -> bool:
-        return record.levelno < logging.ERROR or "orbax" not in record.pathname
-
-    logger = logging.getLogger("absl")
-    logger.addFilter(is_shown)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_shown)
+    return record.levelno < logging.ERROR or "orbax" not in record.pathname

@@ -3,14 +3,13 @@
 Orbax alone would restore flipped bits as wrong weights.
 """
 
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from jaxlm.errors import UserError
 from jaxlm.store import orbax_io
-from jaxlm.util.files import digest, read_json, sync, write_json
+from jaxlm.util.files import digest, file_checksum, read_json, sync, write_json
 
 SEAL = "seal.json"
 
@@ -20,7 +19,7 @@ def write(folder: Path, progress: Mapping[str, Any]) -> None:
     for path in folder.rglob("*"):
         if path.is_file():
             sync(path)
-            checksums[path.relative_to(folder).as_posix()] = _checksum(path)
+            checksums[path.relative_to(folder).as_posix()] = file_checksum(path)
     seal = {"progress": progress, "files": checksums, "digest": digest(progress, checksums)}
     write_json(folder / SEAL, seal)
 
@@ -36,16 +35,8 @@ def damage(folder: Path) -> str | None:
         if seal.get("digest") != digest(seal.get("progress"), seal.get("files")):
             return f"{folder / SEAL} has been altered."
         for name, checksum in seal["files"].items():
-            if _checksum(folder / name) != checksum:
+            if file_checksum(folder / name) != checksum:
                 return f"{folder / name} has been cut short or altered."
         return orbax_io.missing_arrays(folder / "state")
     except (UserError, OSError) as error:
         return str(error)
-
-
-def _checksum(path: Path) -> int:
-    value = 0
-    with path.open("rb") as file:
-        while block := file.read(2**22):
-            value = zlib.crc32(block, value)
-    return value

@@ -6,7 +6,7 @@ import importlib.metadata
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -82,20 +82,17 @@ class Workdir:
             return False
         return True
 
-    @contextlib.contextmanager
-    def lock(self) -> Iterator[None]:
-        """The system releases the lock however the process ends."""
+    def steps(self) -> list[int]:
+        """Those that have a checkpoint, even a damaged one."""
+        return sorted(int(path.name) for path in self.checkpoints.glob("*") if path.name.isdecimal())
+
+    def lock(self) -> contextlib.AbstractContextManager:
+        """Takes the lock, for a `with` to release. The system does so however the process ends."""
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self.path / ".lock", blocking=False)
         try:
-            lock.acquire()
+            return filelock.FileLock(self.path / ".lock").acquire(blocking=False)
         except filelock.Timeout:
-            message = f"Another trainer is using {self.path}. Stop it, or choose another workdir."
-            raise UserError(message) from None
-        try:
-            yield
-        finally:
-            lock.release()
+            raise UserError(f"Another trainer is using {self.path}. Stop it, or choose another workdir.") from None
 
     def start(self, record: RunRecord, tokenizer: Tokenizer, step: int) -> None:
         """Makes the folder that of a run at `step`, which is -1 before the first checkpoint."""

@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from html import escape
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from jaxlm.errors import UserError, first_line
 from jaxlm.training.options import TrackingConfig
@@ -18,27 +18,16 @@ FINISH_TIMEOUT = 60.0  # seconds that W&B may go on uploading, unless WANDB_FINI
 _KILLED = 255  # W&B's exit code for a run that was interrupted
 
 
-@dataclasses.dataclass(frozen=True)
-class Identity:
-    """What a tracker is told about the run."""
-
-    workdir: Path
-    project: str
-    name: str
-    config: Mapping[str, Any]  # the workdir's config.json
-    first_step: int  # anything logged for this step or a later one is about to be replaced
-
-
 class TensorBoard:
     library = "tensorboardX"
 
-    def __init__(self, run: Identity) -> None:
+    def __init__(self, config: TrackingConfig, workdir: Path, saved: Mapping[str, Any], first_step: int) -> None:
         from tensorboardX import SummaryWriter
 
-        folder = run.workdir / "tensorboard" / run.project / run.name
+        folder = workdir / "tensorboard" / config.project / config.run_name
         # A file is otherwise named by the second and the host, which a quick restart would share.
         suffix = f".{len(list(folder.glob('*'))):05}"
-        self._writer = SummaryWriter(str(folder), purge_step=run.first_step, filename_suffix=suffix)
+        self._writer = SummaryWriter(str(folder), purge_step=first_step, filename_suffix=suffix)
 
     def log(self, step: int, scalars: Mapping[str, float], sample: str) -> None:
         for name, value in scalars.items():
@@ -54,12 +43,12 @@ class TensorBoard:
 class WeightsAndBiases:
     library = "wandb"
 
-    def __init__(self, run: Identity) -> None:
+    def __init__(self, config: TrackingConfig, workdir: Path, saved: Mapping[str, Any], first_step: int) -> None:
         import wandb
 
         chosen = wandb.setup().settings  # by the environment, or by `wandb offline`
         mode: Any = chosen.mode
-        self._folder = shlex.quote(str(run.workdir / "wandb"))
+        self._folder = shlex.quote(str(workdir / "wandb"))
         # Beside a run of the caller's own, `login` does not answer.
         if mode == "online" and wandb.run is None and not wandb.login(prompt=False, verify=False):
             log.warning(
@@ -69,12 +58,12 @@ class WeightsAndBiases:
             mode = "offline"
         self._html = wandb.Html
         self._run = wandb.init(
-            dir=run.workdir,
-            project=run.project,
-            name=run.name,
-            id=run.config["run_id"],
+            dir=workdir,
+            project=config.project,
+            name=config.run_name,
+            id=saved["run_id"],
             resume="allow",  # offline too, or `wandb sync` starts each part from step 0
-            config=dict(run.config),
+            config=dict(saved),
             allow_val_change=True,
             mode=mode,
             reinit="create_new",
@@ -113,14 +102,11 @@ def require_installed(config: TrackingConfig) -> None:
             raise UserError(f"tracking.trackers={name} needs jaxlm's `{name}` extra. Install it.")
 
 
-class Trackers:
+class Trackers(contextlib.AbstractContextManager):
     """A run's trackers, none until `open`. Leaving the `with` block tells them how it ended."""
 
     def __init__(self) -> None:
         self._open: dict[str, Any] = {}
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         exit_code = 0 if error is None else 1
@@ -131,11 +117,11 @@ class Trackers:
                 self._open.pop(name).close(exit_code)
 
     def open(self, config: TrackingConfig, workdir: Path, saved: Mapping[str, Any], first_step: int) -> None:
-        run_name = config.run_name or workdir.resolve().name
-        run = Identity(workdir, config.project, run_name, saved, first_step)
+        """`saved` is the run's config.json. What was logged from `first_step` on is to be replaced."""
+        config = dataclasses.replace(config, run_name=config.run_name or workdir.resolve().name)
         for name in dict.fromkeys(config.trackers):
             with self._guarded(name):
-                self._open[name] = TRACKERS[name](run)
+                self._open[name] = TRACKERS[name](config, workdir, saved, first_step)
 
     def log(self, row: Mapping[str, Any]) -> None:
         scalars: dict[str, float] = {}
