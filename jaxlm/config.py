@@ -16,7 +16,7 @@ from typing import Any, ClassVar
 from ml_collections import ConfigDict
 
 from jaxlm.errors import UserError, require, suggest
-from jaxlm.training.options import MOST_INTERVALS, ModelChoice, RunConfig
+from jaxlm.training.options import ModelChoice, RunConfig
 from jaxlm.util import markers, schema
 from jaxlm.util.console import log
 
@@ -24,7 +24,7 @@ from jaxlm.util.console import log
 SECTIONS: dict[str, Any] = {
     name: cls
     for name, cls in typing.get_type_hints(RunConfig).items()
-    if name not in ("seed", "model", "model_options", "open_intervals")
+    if name not in ("seed", "model", "model_options")
 }
 _SEED_HELP = "Decides the initial weights, the order of the data, dropout and, by default, the split."
 SEED = schema.Option(int, 0, _SEED_HELP, markers.SEED)
@@ -176,11 +176,7 @@ def freeze(config: Any, overrides: Mapping[str, Any] | None = None) -> RunConfig
         section, _, name = key.partition(".")
         given[section][name] = value
     choice, options = _model_section(given["model"], known)
-    train = given["train"]
-    asked = {x: schema.convert(train.pop(x, None), int | None, f"train.{x}") for x in MOST_INTERVALS}
-    train |= {name: value for name, value in asked.items() if value is not None}
     return RunConfig(
-        open_intervals=tuple(name for name in asked if name not in train),
         seed=schema.convert(values.get("seed", SEED.default), int, "seed", SEED.range),
         model=choice,
         model_options=options,
@@ -242,10 +238,7 @@ def _sections(family: str | None) -> dict[str, dict[str, schema.Option]]:
     own = schema.options_of(_family(family).Config) if family is not None else {}
     model = schema.options_of(ModelChoice)
     model |= {name: option for name, option in own.items() if name not in _FROM_TOKENIZER}
-    sections = {"model": model} | {name: schema.options_of(cls) for name, cls in SECTIONS.items()}
-    for name in MOST_INTERVALS:
-        sections["train"][name] = sections["train"][name]._replace(kind=int | None, default=None)
-    return sections
+    return {"model": model} | {name: schema.options_of(cls) for name, cls in SECTIONS.items()}
 
 
 def _flatten(config: Any) -> dict[str, Any]:

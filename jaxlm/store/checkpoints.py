@@ -47,7 +47,13 @@ class Checkpoints:
         self._worker = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[None] | None = None
 
-    def save(self, step: int, state: Any, progress: Mapping[str, Any], then: Callable[[], None] | None) -> None:
+    def save(
+        self,
+        step: int,
+        state: Any,
+        progress: Mapping[str, Any],
+        then: Callable[[], None] | None = None,
+    ) -> None:
         """Returns once the arrays are copied, so they may be donated.
 
         `progress` is JSON. `then` is called in the background, once the checkpoint is whole.

@@ -7,9 +7,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any, Literal
 
 from jaxlm.data.text.tokenizer import Tokenizer
 from jaxlm.errors import UserError, require
@@ -30,22 +28,7 @@ from jaxlm.weights.download import download
 from jaxlm.weights.load import Stored
 from jaxlm.weights.tensors import ADAPTER_CONFIG, ADAPTER_FILES, Tensor, grown
 
-
-class Role(NamedTuple):
-    """Of a model that a run needs and does not store, for messages."""
-
-    run: str
-    model: str
-    key: str
-
-    @property
-    def cure(self) -> str:
-        return f"Set {self.key} to a copy of the model that the run began with."
-
-
-BASE_ROLE = Role("LoRA run", "base", "model.pretrained")
-START_ROLE = Role("run", "starting model", "model.pretrained")
-TEACHER_ROLE = Role("run", "teacher", "objective.teacher")
+Role = Literal["base", "starting model", "teacher"]
 
 
 def open_model(name: str | Path, tokenizer: str | Path | None = None, *, needs_weights: bool = True) -> Stored:
@@ -86,49 +69,47 @@ def saved_usage(folder: Path, where: object) -> Usage:
     return records.usage(read_json(folder / "config.json"), where)
 
 
-def find_reference(reference: Reference, name: str, tokenizer: str, role: Role = BASE_ROLE) -> Stored:
-    """What `name` now holds. Of the Hub, that is still the commit that the run began with."""
-    try:
-        return open_model(_last_found(reference) if _is_as_named(reference, name) else name, tokenizer)
-    except UserError as error:
-        need = f"A {role.run} needs its {role.model}, {reference.name}, to continue."
-        raise UserError(f"{need} {error} {role.cure}") from error
+class Needed:
+    """A model that a run needs and does not store, to be found again by its weights."""
 
+    def __init__(self, role: Role, reference: Reference, name: str | None, tokenizer: str) -> None:
+        """`name` is where it is now said to be."""
+        self._role, self._reference, self._tokenizer = role, reference, tokenizer
+        self._name = name = name or reference.name
+        self._is_as_named = name == reference.name and not Path(name).expanduser().exists()
+        self._run = "LoRA run" if role == "base" else "run"
+        key = "objective.teacher" if role == "teacher" else "model.pretrained"
+        self._cure = f"Set {key} to a copy of the model that the run began with."
 
-def read_reference(
-    reference: Reference,
-    name: str,
-    blueprint: Blueprint,
-    tokenizer: str,
-    place: Callable[[str, np.ndarray], Any],
-    dtype: str,
-    role: Role = BASE_ROLE,
-) -> tuple[Reference, Params]:
-    """Finds the same weights again under `name`. Returns them, and where they are now."""
-    stored, cure = find_reference(reference, name, tokenizer, role), role.cure
-    other = f"The weights of {name} are not those that this {role.run} began with. {cure}"
-    expected = blueprint.without_adapters().with_options(vocab_size=reference.vocab_size)
-    require(stored.card.blueprint.shapes == expected.shapes, other)
-    change = changed_option(base_of(reference, blueprint), stored.card.blueprint)
-    require(not change, f"{name} is not the model that this {role.run} began with: {change}. {cure}")
-    weights = stored.read(blueprint, place, dtype)
-    require(stored.checksum == reference.checksum, other)
-    if _is_as_named(reference, name):
-        return dataclasses.replace(reference, path=str(stored.path)), weights
-    return reference_to(name, stored, blueprint), weights
+    def open(self) -> Stored:
+        """What the name now holds. Of the Hub, that is the commit that the run began with."""
+        try:
+            return open_model(self._place(), self._tokenizer)
+        except UserError as error:
+            need = f"A {self._run} needs its {self._role}, {self._reference.name}, to continue."
+            raise UserError(f"{need} {error} {self._cure}") from error
 
+    def read(self, blueprint: Blueprint, place: Callable[..., Any], dtype: str = "float32") -> tuple[Reference, Params]:
+        """Returns where the weights are now, and the weights. Other ones are refused."""
+        reference, name, stored = self._reference, self._name, self.open()
+        other = f"The weights of {name} are not those that this {self._run} began with. {self._cure}"
+        expected = blueprint.without_adapters().with_options(vocab_size=reference.vocab_size)
+        require(stored.card.blueprint.shapes == expected.shapes, other)
+        change = changed_option(base_of(reference, blueprint), stored.card.blueprint)
+        require(not change, f"{name} is not the model that this {self._run} began with: {change}. {self._cure}")
+        weights = stored.read(blueprint, place, dtype)
+        require(stored.checksum == reference.checksum, other)
+        if self._is_as_named:
+            return dataclasses.replace(reference, path=str(stored.path)), weights
+        return reference_to(name, stored, blueprint), weights
 
-def _is_as_named(reference: Reference, name: str) -> bool:
-    return name == reference.name and not Path(name).expanduser().exists()
-
-
-def _last_found(reference: Reference) -> Path | str:
-    if is_url(reference.name):
-        return reference.name
-    path = Path(reference.path)
-    if reference.is_on_hub and not path.exists():
-        return download(reference.name, lambda folder: None, revision=reference.commit)
-    return path
+    def _place(self) -> Path | str:
+        reference = self._reference
+        if not self._is_as_named or is_url(self._name):
+            return self._name
+        if reference.is_on_hub and not Path(reference.path).exists():
+            return download(reference.name, lambda folder: None, revision=reference.commit)
+        return Path(reference.path)
 
 
 def _locate(name: str, revision: str | None = None, *, with_weights: bool = True) -> Path:
@@ -208,8 +189,8 @@ def _holds_checkpoints(folder: Path) -> bool:
 
 
 def _steps(checkpoints: Path) -> str:
-    steps = sorted((path.name for path in checkpoints.glob("*") if path.name.isdecimal()), key=int)
-    return f"It has {notices.some(steps, 20) or 'none yet'}."
+    steps = Workdir(checkpoints.resolve().parent).steps()
+    return f"It has {notices.some(list(map(str, steps)), 20) or 'none yet'}."
 
 
 def _open_checkpoint(folder: Path) -> Stored:
@@ -227,12 +208,12 @@ def _open_checkpoint(folder: Path) -> Stored:
     weights = read_weights(folder)
     if (base := record.base) is not None:
         base_name = base.path if Path(base.path).exists() else base.name
-        tokenizer = record.config["tokenizer.name"]
+        needed = Needed("base", base, base_name, record.config["tokenizer.name"])
         # Rounded as the run held them.
         kind = record.config["model.frozen_dtype"]
         held = dataclasses.replace(card.blueprint, lora_rank=1, quantized=kind if kind in quantized.KINDS else "")
         dtype = "bfloat16" if kind == "bfloat16" else "float32"
-        _, frozen = read_reference(base, base_name, held, tokenizer, _on_host, dtype)
+        _, frozen = needed.read(held, lambda name, value: value, dtype)  # left on the host
         weights |= frozen
 
     rank = record.config["model.lora_rank"]
@@ -250,7 +231,3 @@ def _open_checkpoint(folder: Path) -> Stored:
         # A LoRA run reads its base's tables twice. Other weights are let go once they are read.
         tensors[name] = Tensor(x.shape, functools.cache(read) if name in TOKEN_TABLES else read)
     return Stored(card, tensors, folder, has_adapter=bool(rank))
-
-
-def _on_host(name: str, value: np.ndarray) -> np.ndarray:
-    return value

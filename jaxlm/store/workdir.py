@@ -84,7 +84,7 @@ class Workdir:
 
     def steps(self) -> list[int]:
         """Those that have a checkpoint, even a damaged one."""
-        return sorted(int(path.name) for path in self.checkpoints.glob("*") if path.name.isdecimal())
+        return sorted(int(x.name) for x in self.checkpoints.glob("*") if x.name.isdecimal())
 
     def lock(self) -> contextlib.AbstractContextManager:
         """Takes the lock, for a `with` to release. The system does so however the process ends."""
@@ -92,7 +92,8 @@ class Workdir:
         try:
             return filelock.FileLock(self.path / ".lock").acquire(blocking=False)
         except filelock.Timeout:
-            raise UserError(f"Another trainer is using {self.path}. Stop it, or choose another workdir.") from None
+            message = f"Another trainer is using {self.path}. Stop it, or choose another workdir."
+            raise UserError(message) from None
 
     def start(self, record: RunRecord, tokenizer: Tokenizer, step: int) -> None:
         """Makes the folder that of a run at `step`, which is -1 before the first checkpoint."""

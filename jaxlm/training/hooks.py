@@ -13,7 +13,6 @@ from jaxlm.errors import require
 from jaxlm.models.params import Blueprint
 from jaxlm.parallel.fsdp import trainable_shapes
 from jaxlm.training.optimizers import UsersOptimizer
-from jaxlm.util.console import log
 from jaxlm.util.files import digest
 
 
@@ -54,20 +53,3 @@ class Given:
 
 
 NOTHING = Given()
-
-
-def optimizer_change(then: Mapping[str, Any] | None, now: Mapping[str, Any] | None) -> str | None:
-    """From two records: what keeps the run from going on, if anything."""
-    if then is None and now is None:
-        return None
-    if then is None:
-        return "it began with the config's optimiser, and now has one of its own"
-    if now is None:
-        return "it began with an optimizer that was given to `fit`, and now has none"
-    if then["state"] not in (None, now["state"]):  # without one, restoring checks the arrays' names
-        return "its optimizer had a state of another form"
-    if then.get("settings") not in (None, now["settings"]):
-        return "its optimizer had other values in its state, such as an injected learning rate"
-    if then["update"] != now["update"]:
-        log.warning("The optimizer's settings differ from those that the run last had, or JAX's version does.")
-    return None

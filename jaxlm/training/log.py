@@ -1,5 +1,6 @@
 """Adds up the steps' metrics, and sends each line to metrics.jsonl, the trackers and the terminal."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -16,10 +17,40 @@ from jaxlm.store.workdir import Workdir
 from jaxlm.training.flops import peak_flops
 from jaxlm.training.optimizers import learning_rate
 from jaxlm.training.plan import Plan
-from jaxlm.training.restore import History
 from jaxlm.training.step import StepResult, TrainState
 from jaxlm.training.trackers import Trackers
 from jaxlm.util.console import AS_IT_IS, Progress, log, packed, sample_text, set_apart
+
+
+@dataclasses.dataclass
+class History:
+    """All that a checkpoint holds beside the arrays. It is JSON."""
+
+    step: int = 0
+    data: dict[str, Any] | None = None  # the state of the batches' iterator
+    best_step: int | None = None
+    best_loss: float | None = None
+    tokens: int = 0  # targets trained on
+    flops: int | None = None  # None until a step has counted them
+    seconds: float = 0.0
+    skipped: int = 0  # updates, for their non-finite gradients
+    skipped_in_a_row: int = 0
+    window: dict[str, Any] = dataclasses.field(default_factory=dict)  # sums since the last line
+    since_best: int = 0  # evaluations
+
+    def note_loss(self, loss: float | None, tries_patience: bool) -> None:
+        """Takes this step's validation loss. A NaN is never the best."""
+        best = math.inf if self.best_loss is None else self.best_loss
+        if loss is not None and loss < best:
+            self.best_step, self.best_loss, self.since_best = self.step, loss, 0
+        elif tries_patience:
+            self.since_best += 1
+
+    def is_out_of_patience(self, patience: int) -> bool:
+        return 0 < patience <= self.since_best
+
+    def is_finished(self, plan: Plan) -> bool:
+        return self.step >= plan.steps or self.is_out_of_patience(plan.config.train.patience)
 
 
 class Journal:

@@ -12,10 +12,9 @@ from jaxlm.store.workdir import Workdir
 from jaxlm.training.compilation import clock
 from jaxlm.training.compilation.program import Program
 from jaxlm.training.flops import Profiler
-from jaxlm.training.log import Journal
+from jaxlm.training.log import History, Journal
 from jaxlm.training.optimizers import learning_rate
 from jaxlm.training.plan import Plan
-from jaxlm.training.restore import History, Start
 from jaxlm.training.saver import Saver
 from jaxlm.training.step import step_scalars
 from jaxlm.training.trackers import Trackers
@@ -31,8 +30,8 @@ class Trainer:
     def __init__(self, plan: Plan, workdir: Workdir, mesh: Mesh) -> None:
         """Compiles the step, and refuses a run that cannot fit. It writes nothing."""
         self._plan, self._workdir, self._mesh = plan, workdir, mesh
-        self._start = Start(plan, workdir)
-        self._history = self._start.history
+        self._saver = Saver(plan, workdir)
+        self._history = self._saver.history
         self._program = Program(plan, mesh, plan.record.kernels)
         if not self._history.is_finished(plan):
             self._program.prepare()
@@ -41,24 +40,23 @@ class Trainer:
 
     def train(self, stop_after: int | None = None) -> History:
         """Trains to the last step, or pauses at `stop_after`."""
-        plan, start, history = self._plan, self._start, self._history
+        plan, saver, history = self._plan, self._saver, self._history
         last = plan.steps if stop_after is None else min(stop_after, plan.steps)
         stop_signal = 0
         with Trackers() as trackers:
-            with contextlib.closing(start.checkpoints), clock.without_compilation() as now:
-                self._state = start.restore(self._program.stepper)
-                start.rewind(self._program.kernel_record, trackers)
+            with contextlib.closing(saver.checkpoints), clock.without_compilation() as now:
+                self._state = saver.start(self._program, trackers)
                 self._journal = Journal(plan, self._workdir, trackers, history, self._program.dtype, now)
-                self._saver = Saver(plan, self._workdir, start)
-                if start.step is not None:
-                    self._saver.mend_export(self._state)
                 with stop_requests() as stop_requested:
-                    is_stopped = start.step is None and self._begin()
+                    is_over = history.is_finished(plan)
+                    if saver.step is None:
+                        log.info("Compiling the evaluation...")
+                        is_over = self._end_step()
                     release_freed_memory()
-                    if history.step < last and not (is_stopped or history.is_finished(plan)):
+                    if history.step < last and not is_over:
                         stop_signal = self._loop(last, stop_requested)
                     self._save()
-                    start.checkpoints.wait()
+                    saver.checkpoints.wait()
             hosts.barrier()  # no host goes on until the first has written everything
             if stop_signal:
                 name = signal.Signals(stop_signal).name
@@ -76,41 +74,39 @@ class Trainer:
             for done in range(history.step, last):
                 if stop_signal := on_any_host(stop_requested()):
                     return stop_signal
-                step = done + 1
                 batch = self._next_batch(batches)
-                profiler.before_step(step, self._state)
+                profiler.before_step(done + 1, self._state)
                 rate = learning_rate(config.optim, done, plan.steps)
                 keeps_state = not _is_due(done, train.reset_state_every)
                 scalars = step_scalars(config.seed, done, rate, keeps_state)
                 self._state, result = stepper.step(self._state, self._mesh.place_batch(batch), *scalars)
                 journal.record(result, batch, batches.get_state())
-
-                if _is_due(step, train.log_every):
-                    journal.log_later()
-                if _is_due(step, plan.eval_every) or step == plan.steps:
-                    self._validate()
-                is_finished = history.is_finished(plan)
-                if _is_due(step, train.sample_every) or (train.sample_every and is_finished):
-                    journal.line().update(self._validator.sample(self._state, batch))
-                is_stopped = journal.has_line and self._callbacks_stop()
-                if is_stopped and not journal.is_validated:  # or the weights could not be the best
-                    self._validate(tries_patience=False)
-                journal.write_results()
-
-                self._start.checkpoints.check()
-                if is_stopped or is_finished:
+                if self._end_step(batch):
                     break
-                self._save_if_due()
         return 0
 
-    def _begin(self) -> bool:
-        """Step 0 of a new run. Returns whether a callback stops the run there."""
-        log.info("Compiling the evaluation...")
-        self._validate()
-        is_stopped = self._callbacks_stop()
-        self._journal.write()
+    def _end_step(self, batch: Batch | None = None) -> bool:
+        """Does what is due, and returns whether the run stops. Step 0 has no batch."""
+        plan, journal, step = self._plan, self._journal, self._history.step
+        train = plan.config.train
+        if _is_due(step, train.log_every):
+            journal.log_later()
+        if _is_due(step, plan.eval_every) or step in (0, plan.steps):
+            self._validate()
+        is_finished = self._history.is_finished(plan)
+        wants_sample = _is_due(step, train.sample_every) or (train.sample_every and is_finished)
+        if wants_sample and batch is not None:
+            journal.line().update(self._validator.sample(self._state, batch))
+        is_stopped = journal.has_line and self._callbacks_stop()
+        if is_stopped and not journal.is_validated:  # or the weights could not be the best
+            self._validate(tries_patience=False)
+        journal.write_results()
+
+        self._saver.checkpoints.check()
+        if is_stopped or is_finished:
+            return True
         self._save_if_due()
-        return is_stopped
+        return False
 
     def _validate(self, tries_patience: bool = True) -> None:
         history, line = self._history, self._journal.line()
@@ -162,5 +158,5 @@ class Trainer:
             raise
 
 
-def _is_due(step: int, interval: int) -> bool:
-    return interval > 0 and step % interval == 0
+def _is_due(step: int, interval: int | None) -> bool:
+    return step % interval == 0 if interval else False

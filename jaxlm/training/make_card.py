@@ -21,8 +21,8 @@ from jaxlm.weights.card import Card, Usage
 DEFAULT_NEW_TOKENS = 200
 
 
-def from_scratch(config: RunConfig, tokenizer: Tokenizer, start: int | None = None) -> Card:
-    """`start` is an encoder-decoder's first token, if something has decided that."""
+def from_scratch(config: RunConfig, tokenizer: Tokenizer, starts_like: Card | None = None) -> Card:
+    """An encoder-decoder's first token is that of `starts_like`, or else padding."""
     family = FAMILIES[config.model.family]
     known = schema.options_of(family.Config)
     seq_len = config.data.seq_len
@@ -32,7 +32,7 @@ def from_scratch(config: RunConfig, tokenizer: Tokenizer, start: int | None = No
         has_eos = tokenizer.eos_id is not None
         require(has_eos, f"An encoder-decoder needs an EOS token, and {config.tokenizer.name} has none.")
         pad = (tokenizer.eos_id if tokenizer.pad_id is None else tokenizer.pad_id) or 0
-        start = pad if start is None else start
+        start = getattr(starts_like.blueprint.config, "start_id", pad) if starts_like else pad
         target_len = config.data.target_len or seq_len
         derived |= {"max_positions": max(seq_len, target_len), "start_id": start, "pad_id": pad}
         generation = {"max_new_tokens": target_len, "decoder_start_token_id": start}

@@ -8,9 +8,10 @@ from jaxlm.data.options import DataConfig, TokenizerConfig
 from jaxlm.errors import require
 from jaxlm.util.markers import COUNT, FRACTION, MAY_CHANGE, NOT_NEGATIVE, POSITIVE, Range
 
-# A config may leave these intervals as None. They then have their defaults below, times the least
-# of 1, 2, 5, 10, 20... that gives a run at most so many lines, evaluations and checkpoints.
-MOST_INTERVALS = {"log_every": 10_000, "eval_every": 100, "save_every": 100}
+# An interval that is None has its usual value, times the least of 1, 2, 5, 10, 20... that gives a
+# run at most so many lines, evaluations and checkpoints.
+USUAL_INTERVALS = {"log_every": 10, "eval_every": 100, "save_every": 500}
+_MOST_INTERVALS = {"log_every": 10_000, "eval_every": 100, "save_every": 100}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -87,24 +88,24 @@ class TrainConfig:
         bool, "Use only deterministic GPU kernels, which exact resuming needs there.", MAY_CHANGE
     ] = False
     log_every: Annotated[
-        int,
+        int | None,
         "Steps between lines of metrics. 0 turns an interval off. None means 10, or more in a long run.",
         NOT_NEGATIVE,
         MAY_CHANGE,
-    ] = 10
+    ] = None
     eval_every: Annotated[
-        int,
+        int | None,
         "Steps between evaluations. The first and last step always have one. None means 100, or more in a long run.",
         NOT_NEGATIVE,
         MAY_CHANGE,
-    ] = 100
+    ] = None
     save_every: Annotated[
-        int,
+        int | None,
         "Steps between checkpoints. The last step and each new best always have one. "
         "None means 500, or more in a long run.",
         NOT_NEGATIVE,
         MAY_CHANGE,
-    ] = 500
+    ] = None
     sample_every: Annotated[int, "Steps between samples of text.", NOT_NEGATIVE, MAY_CHANGE] = 0
     patience: Annotated[
         int, "Stop after this many evaluations in a row without a new best. 0 never stops.", NOT_NEGATIVE, MAY_CHANGE
@@ -172,20 +173,19 @@ class RunConfig:
     train: TrainConfig
     parallel: ParallelConfig
     tracking: TrackingConfig
-    open_intervals: tuple[str, ...] = ()  # keys of `train` that were left as None
 
     def with_intervals(self, steps: int) -> Self:
-        """With the open intervals chosen for a run of that length."""
-        chosen = {}
-        for name in self.open_intervals:
-            if name != "eval_every" or self.train.eval_unit == "steps":
-                usual = getattr(TrainConfig, name)
+        """With those that are None chosen for a run of that length."""
+        chosen: dict[str, Any] = {}
+        for name, usual in USUAL_INTERVALS.items():
+            if getattr(self.train, name) is None:
                 longer = (usual * digit * 10**power for power in itertools.count() for digit in (1, 2, 5))
-                chosen[name] = next(x for x in longer if steps <= x * MOST_INTERVALS[name])
-        return dataclasses.replace(self, train=dataclasses.replace(self.train, **chosen), open_intervals=())
+                chosen[name] = next(x for x in longer if steps <= x * _MOST_INTERVALS[name])
+        if "eval_every" in chosen and self.train.eval_unit == "epochs":
+            chosen["eval_every"] = USUAL_INTERVALS["eval_every"]
+        return dataclasses.replace(self, train=dataclasses.replace(self.train, **chosen))
 
     def to_json(self) -> dict[str, Any]:
         values = dataclasses.asdict(self)
-        values["train"] |= dict.fromkeys(values.pop("open_intervals"))
         values["model"] |= values.pop("model_options")
         return values

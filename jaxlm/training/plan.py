@@ -4,7 +4,6 @@ Bad input is found here, before anything is compiled or the workdir is touched.
 """
 
 import dataclasses
-import json
 import math
 import secrets
 from typing import Any
@@ -16,9 +15,9 @@ from jaxlm.data.batch import Batch, collate
 from jaxlm.data.pipeline import TrainingData
 from jaxlm.data.splits import DataSplits
 from jaxlm.data.text import chat_format
-from jaxlm.data.text.tokenizer import UnknownCharacter
+from jaxlm.data.text.tokenizer import Tokenizer, UnknownCharacter
 from jaxlm.errors import UserError, require
-from jaxlm.models import FAMILIES, family_name
+from jaxlm.models import FAMILIES
 from jaxlm.models.params import Blueprint
 from jaxlm.objectives.base import Objective, score
 from jaxlm.objectives.match_attention import MatchAttention
@@ -26,16 +25,15 @@ from jaxlm.objectives.own import Own
 from jaxlm.ops.kernels import KernelUnavailable
 from jaxlm.parallel.mesh import Mesh, compute_dtype
 from jaxlm.store.open_model import open_model
-from jaxlm.store.record import ModelRecord, Recipe, Reference, RunRecord, by_dotted_key
+from jaxlm.store.record import ModelRecord, Recipe, RunRecord
 from jaxlm.store.workdir import Workdir
 from jaxlm.training import flops, make_card
 from jaxlm.training.hooks import NOTHING, Given
 from jaxlm.training.lora_rows import rows_to_train
 from jaxlm.training.make_objective import Aim, Teacher, find_teacher, make_aim, with_teacher
 from jaxlm.training.options import RunConfig
-from jaxlm.training.resume import EarlierRun
+from jaxlm.training.resume import EarlierRun, recorded_keys
 from jaxlm.training.unused_keys import unused_keys
-from jaxlm.util.console import log
 from jaxlm.util.markers import KERNEL, marked
 from jaxlm.weights.card import Card
 from jaxlm.weights.load import Stored
@@ -57,9 +55,8 @@ class Plan:
     @property
     def eval_every(self) -> int:
         train = self.config.train
-        if train.eval_unit == "steps":
-            return train.eval_every
-        return train.eval_every * (self.data.steps_per_epoch or 0)
+        steps_in_unit = 1 if train.eval_unit == "steps" else self.data.steps_per_epoch
+        return (train.eval_every or 0) * (steps_in_unit or 0)
 
     @property
     def objective(self) -> Objective:
@@ -88,17 +85,6 @@ class Plan:
         own = flops.step_flops(blueprint.student, batch)
         return own if second is None else own + flops.forward_flops(second, batch)
 
-    def record_at_start(
-        self, *, kernels: dict[str, Any] | None, base: Reference | None, teacher: Reference | None, is_finished: bool
-    ) -> RunRecord:
-        """With what only compiling the step and reading the base can tell."""
-        record = dataclasses.replace(self.record, kernels=kernels or self.record.kernels, base=base, teacher=teacher)
-        if is_finished and self.earlier is not None:
-            # Its record is of the code that trained it, whatever that has since become.
-            then = self.earlier.record
-            return dataclasses.replace(record, model=then.model, optimizer=then.optimizer)
-        return record
-
 
 def make_plan(
     config: RunConfig,
@@ -112,40 +98,40 @@ def make_plan(
     is_dry_run: bool = False,
 ) -> Plan:
     """`text` stands in for data.train. A run in `workdir` gives the model, and must match."""
-    aim = make_aim(config, given.objective)
-    earlier = EarlierRun.find(workdir, new_data)
-    if earlier is not None:
-        config = earlier.as_begun(config)
-        # First, since another objective may fail on the run's data with a less telling error.
-        earlier.require_same_keys(config, _as_stored(config.to_json()) | aim.keys, only="objective.")
-        plugins.warn_of_changes(earlier.record.objective_code, aim.code, earlier.workdir.path)
+    aim, mesh = make_aim(config, given.objective), mesh or Mesh()
+    earlier = None
+    if workdir is not None and (then := workdir.record()) and workdir.has_progress:
+        earlier = EarlierRun(workdir, then, config, new_data)
+        config = earlier.config
+        # The workdir's model and tokenizer are about to be taken on trust, and another objective
+        # may fail on the run's data with a less telling error.
+        earlier.require_same_keys(recorded_keys(config) | aim.keys)
+        plugins.warn_of_changes(then.objective_code, aim.code, workdir.path)
     teacher = find_teacher(config, earlier, is_dry_run)
     card, splits, pretrained = _plan_model(config, earlier, text, given, aim, teacher, is_dry_run)
-    values = _values(config, card) | aim.keys
     if earlier is not None:
-        earlier.require_same_keys(config, values)
+        earlier.require_same_keys(recorded_keys(config, card) | aim.keys)
 
     data = _plan_data(config, earlier, card, splits, aim)
     if data.has_chats:
         if not card.tokenizer.has_chat_template:
             splits.notices.remarks.append(f"{chat_format.PLAIN_NOTE} It is saved with the model.")
         card = make_card.for_chat(card)
-    is_on_new_data = earlier is not None and earlier.is_on_new_data(config, values, data)
+    is_on_new_data = earlier is not None and earlier.is_on_new_data(data)
     rows = () if earlier is None else earlier.record.lora_rows
     if config.model.lora_rank and (earlier is None or is_on_new_data):
-        base = pretrained if earlier is None else earlier.base(config)
+        base = pretrained if earlier is None else earlier.base()
         rows = rows_to_train(base, card, data, config.tokenizer.special_tokens, rows)
     adapts_stock = earlier is None or earlier.record.adapts_stock_layers
     card = make_card.with_adapters(config, card, rows, adapts_stock)
-    platform = jax.default_backend() if mesh is None else mesh.platform
-    card = make_card.with_frozen(config, with_teacher(config, aim, card, teacher), platform, is_dry_run)
+    card = with_teacher(config, aim, card, teacher)
+    card = make_card.with_frozen(config, card, mesh.platform, is_dry_run)
     steps = _plan_steps(config, data)
     config = config.with_intervals(steps)
-    values |= {key: x for key, x in _as_stored(config.to_json()).items() if key.startswith("train.")}
     record = RunRecord(
         run_id=secrets.token_hex(8),
         recipe=recipe,
-        config=values,
+        config=recorded_keys(config, card) | aim.keys,
         model=ModelRecord.of(card),
         total_steps=steps,
         parameters=card.blueprint.size,
@@ -158,8 +144,7 @@ def make_plan(
         adapts_stock_layers=adapts_stock,
     )
     if earlier is not None:
-        earlier.require_same_optimizer(record.optimizer)
-        record = _continued(record, earlier.record, is_on_new_data)
+        record = earlier.continued(record, is_on_new_data)
     if record.file_hashes is None:
         record = dataclasses.replace(record, file_hashes=data.file_hashes())
 
@@ -174,26 +159,7 @@ def make_plan(
     require(data.validation or not config.train.patience, "train.patience needs validation data.")
     has_own_optimizer = given.optimizer is not None
     splits.notices.remarks += unused_keys(config, card, data, has_own_optimizer=has_own_optimizer)
-    return Plan(config, card, data, record.total_steps, pretrained, given, aim, teacher, record, earlier)
-
-
-def _continued(now: RunRecord, then: RunRecord, is_on_new_data: bool) -> RunRecord:
-    """Each checkpoint notes its edition of the data, so a kill cannot lose or repeat the change."""
-    data_edition = then.data_edition
-    if is_on_new_data:
-        log.info("The run goes on with new data, from its start. Its best loss starts afresh.")
-        data_edition += 1
-    return dataclasses.replace(
-        now,
-        run_id=then.run_id,
-        recipe=now.recipe or then.recipe,
-        base=then.base,
-        teacher=then.teacher,
-        kernels=then.kernels,
-        data_edition=data_edition,
-        file_hashes=None if is_on_new_data else then.file_hashes,
-        migrated_from=then.migrated_from,
-    )
+    return Plan(config, card, data, steps, pretrained, given, aim, teacher, record, earlier)
 
 
 def _plan_model(
@@ -206,7 +172,7 @@ def _plan_model(
     is_dry_run: bool,
 ) -> tuple[Card, DataSplits, Stored | None]:
     """The family decides how the data is read, and the data may decide the tokenizer."""
-    card = None if earlier is None else _card_of_run(config, earlier)
+    card = None if earlier is None else earlier.card()
     pretrained = None
     if card is None and config.model.pretrained:
         pretrained = open_model(config.model.pretrained, config.tokenizer.name, needs_weights=not is_dry_run)
@@ -222,46 +188,30 @@ def _plan_model(
         given=given.splits,
     )
 
-    if card is None and teacher is not None:
-        tokenizer = teacher.card.tokenizer.with_special_tokens(config.tokenizer.special_tokens)
-        tokenizer = chat_format.with_template_file(tokenizer, config.tokenizer.chat_template)
-        card = make_card.from_scratch(config, tokenizer, _start_of(teacher.card))
-    elif card is None:
-        card = make_card.from_scratch(config, splits.make_tokenizer(config.tokenizer))
-    elif pretrained is not None:
-        tokenizer = card.tokenizer.with_special_tokens(config.tokenizer.special_tokens)
-        tokenizer = chat_format.with_template_file(tokenizer, config.tokenizer.chat_template)
-        tokenizer = splits.grown(splits.with_eos(tokenizer))
-        card = make_card.with_tokenizer(make_card.from_pretrained(config, card), tokenizer)
+    if pretrained is not None:
+        card = make_card.from_pretrained(config, pretrained.card)
+        tokenizer = splits.grown(splits.with_eos(_tokenizer_of(card, config)))
+        card = make_card.with_tokenizer(card, tokenizer)
         card = make_card.stretched(config, card, splits.notices.remarks)
-    elif earlier is not None and earlier.allows_new_data:
-        card = make_card.with_tokenizer(card, splits.grown(card.tokenizer))
+    elif earlier is not None and card is not None:
+        if config.model.pretrained:
+            card = make_card.from_pretrained(config, card)
+        else:
+            card = make_card.from_scratch(config, card.tokenizer, card)
+        if earlier.allows_new_data:
+            card = make_card.with_tokenizer(card, splits.grown(card.tokenizer))
+    elif teacher is not None:
+        card = make_card.from_scratch(config, _tokenizer_of(teacher.card, config), teacher.card)
+    else:
+        card = make_card.from_scratch(config, splits.make_tokenizer(config.tokenizer))
     bos = earlier is None or earlier.record.model.usage.bos
     return make_card.with_usage(config, card, bos=bos, may_carry=aim.carries_state), splits, pretrained
 
 
-def _card_of_run(config: RunConfig, earlier: EarlierRun) -> Card | None:
-    """From the workdir, so that resuming needs neither the Hub nor the training of a tokenizer."""
-    workdir = earlier.workdir
-    if not workdir.has_tokenizer:
-        log.warning(f"{workdir.tokenizer} is missing or damaged, and is made again.")
-        return None
-    # The model and tokenizer are about to be taken on trust, so first check what decides them.
-    values = config.to_json()
-    del values["objective"]
-    deciding = ["pretrained"] if config.model.pretrained else ["pretrained", "family"]
-    values["model"] = {key: values["model"][key] for key in deciding}
-    earlier.require_same_keys(config, _as_stored(values))
-
-    card = earlier.record.model.card(earlier.tokenizer(), workdir.path)
-    earlier.require_same_template(config, card.tokenizer)
-    if config.model.pretrained:
-        return make_card.from_pretrained(config, card)
-    return make_card.from_scratch(config, card.tokenizer, _start_of(card))
-
-
-def _start_of(card: Card) -> int | None:
-    return getattr(card.blueprint.config, "start_id", None)
+def _tokenizer_of(card: Card, config: RunConfig) -> Tokenizer:
+    """Another model's, with this run's special tokens and chat template."""
+    tokenizer = card.tokenizer.with_special_tokens(config.tokenizer.special_tokens)
+    return chat_format.with_template_file(tokenizer, config.tokenizer.chat_template)
 
 
 def _plan_data(config: RunConfig, earlier: EarlierRun | None, card: Card, splits: DataSplits, aim: Aim) -> TrainingData:
@@ -297,12 +247,11 @@ def _trace_once(
     objective: Objective,
     data: TrainingData,
     precision: str,
-    mesh: Mesh | None,
+    mesh: Mesh,
 ) -> None:
     """Finds the faults of a user's objective, or of a kernel that was named and may not suit."""
     if blueprint == blueprint.with_default_kernels() and not isinstance(objective, Own):
         return
-    mesh = mesh or Mesh()
     batch = collate([], (1,), data.shape)
     dtype = compute_dtype(precision, mesh.device)
 
@@ -310,24 +259,10 @@ def _trace_once(
         return score(objective, blueprint, params, batch, dtype, key=jax.random.key(0))
 
     try:
-        with jax.sharding.use_abstract_mesh(mesh.grid.abstract_mesh):
+        with mesh.tracing():
             jax.eval_shape(trace, blueprint.shapes)
     except KernelUnavailable as error:
         options = blueprint.config
         named = [key for key in marked(type(options), KERNEL) if getattr(options, key) != "auto"]
         cure = " or ".join(f"model.{key}=auto" for key in named)
         raise UserError(f"{error} Set {cure}.") from error
-
-
-def _values(config: RunConfig, card: Card) -> dict[str, Any]:
-    """Every key, with the family and the sizes that are really used."""
-    values = config.to_json()
-    values["model"] = dataclasses.asdict(config.model)
-    values["model"]["family"] = family_name(card.blueprint.family)
-    values["model"] |= dataclasses.asdict(card.blueprint.config)
-    return _as_stored(values)
-
-
-def _as_stored(sections: dict[str, Any]) -> dict[str, Any]:
-    """By dotted key, and with lists for tuples, as a record that has been read has them."""
-    return by_dotted_key(json.loads(json.dumps(sections)))

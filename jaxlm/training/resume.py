@@ -1,112 +1,110 @@
 """What a resumed run must share with the run that its workdir holds, and what --new_data lifts."""
 
 import dataclasses
+import json
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from jaxlm.data.options import Ingredient
 from jaxlm.data.pipeline import TrainingData
 from jaxlm.data.text.chat_format import with_template_file
 from jaxlm.data.text.tokenizer import Tokenizer
 from jaxlm.errors import UserError, require
-from jaxlm.models import FAMILIES
-from jaxlm.store.migrate.records import KEPT_AS_BEGUN, KEPT_IF_NONE
-from jaxlm.store.open_model import find_reference
+from jaxlm.models import FAMILIES, family_name
+from jaxlm.store.migrate.records import keys_to_keep
+from jaxlm.store.open_model import Needed
 from jaxlm.store.record import RunRecord, by_dotted_key
 from jaxlm.store.workdir import Workdir
-from jaxlm.training.hooks import optimizer_change
-from jaxlm.training.options import RunConfig
+from jaxlm.training.options import USUAL_INTERVALS, RunConfig
 from jaxlm.util.console import log
 from jaxlm.util.markers import MAY_CHANGE, marked
+from jaxlm.weights.card import Card
 from jaxlm.weights.load import Stored
 
 _MOST_NAMED = 6  # changed keys in one message
+# The fields of a run's record that planning it again does not decide.
+_INHERITED = ("run_id", "base", "teacher", "kernels", "data_edition", "file_hashes", "migrated_from")
 
 
-@dataclasses.dataclass(frozen=True)
+def recorded_keys(config: RunConfig, card: Card | None = None) -> dict[str, Any]:
+    """By dotted key, and with lists for tuples, as a record that has been read has them.
+
+    The model's are those that `card` really has. Without one, they are only those that choose it.
+    """
+    model = {"pretrained": config.model.pretrained}
+    if card is not None:
+        model = dataclasses.asdict(config.model) | dataclasses.asdict(card.blueprint.config)
+        model["family"] = family_name(card.blueprint.family)
+    elif not config.model.pretrained:
+        model["family"] = config.model.family
+    return by_dotted_key(json.loads(json.dumps(config.to_json() | {"model": model})))
+
+
 class EarlierRun:
-    workdir: Workdir
-    record: RunRecord
-    allows_new_data: bool
-
-    @classmethod
-    def find(cls, workdir: Workdir | None, allows_new_data: bool) -> Self | None:
-        """None if there is nothing to resume."""
-        record = None if workdir is None else workdir.record()
-        if workdir is None or record is None or not workdir.has_progress:
-            return None
-        return cls(workdir, record, allows_new_data)
+    def __init__(self, workdir: Workdir, record: RunRecord, config: RunConfig, allows_new_data: bool) -> None:
+        self.workdir, self.record, self.allows_new_data = workdir, record, allows_new_data
+        self.config = _as_begun(config, record.config)  # the one to go on with
 
     def tokenizer(self) -> Tokenizer:
         return Tokenizer.read(self.workdir.tokenizer)
 
-    def base(self, config: RunConfig) -> Stored | None:
-        """The model that has the frozen weights, unless the checkpoints do."""
-        if (base := self.record.base) is None:
+    def card(self) -> Card | None:
+        """From the workdir, so that resuming needs no Hub and trains no tokenizer."""
+        if not self.workdir.has_tokenizer:
+            log.warning(f"{self.workdir.tokenizer} is missing or damaged, and is made again.")
             return None
-        return find_reference(base, config.model.pretrained or base.name, config.tokenizer.name)
+        tokenizer, path = self.tokenizer(), self.config.tokenizer.chat_template
+        card = self.record.model.card(tokenizer, self.workdir.path)
+        # The workdir has the template, so the file may since have gone.
+        is_there = path and tokenizer.has_chat_template and Path(path).expanduser().is_file()
+        if is_there and with_template_file(tokenizer, path).fingerprint != tokenizer.fingerprint:
+            raise self.refusal(f"tokenizer.chat_template ({path}) has been edited")
+        return card
 
-    def as_begun(self, config: RunConfig) -> RunConfig:
-        """Where a default has changed since, the run keeps the value that it began with."""
-        asked = by_dotted_key(config.to_json())
-        left_open = [key for key in KEPT_IF_NONE if asked[key] is None]
-        # Recipes once held out a fraction with no limit, and now set a limit.
-        fraction, limit = (self.record.config[f"data.{x}"] for x in ("validation_fraction", "max_validation_tokens"))
-        if fraction is not None and limit == 0 and asked["data.validation_fraction"] in (None, fraction):
-            left_open.append("data.max_validation_tokens")
-        if config.train.eval_unit != self.record.config.get("train.eval_unit", "steps"):
-            left_open = [key for key in left_open if key != "train.eval_every"]
-        for key in (*KEPT_AS_BEGUN, *left_open):
-            section, _, name = key.partition(".")
-            options, value = getattr(config, section), self.record.config[key]
-            if getattr(options, name) != value:
-                log.info(f"The run keeps {key}={value}, as it began.")
-                options = dataclasses.replace(options, **{name: value})
-                config = dataclasses.replace(config, **{section: options})
-        still_open = tuple(x for x in config.open_intervals if f"train.{x}" not in left_open)
-        return dataclasses.replace(config, open_intervals=still_open)
+    def base(self) -> Stored | None:
+        """The model that has the frozen weights, unless the checkpoints do."""
+        if self.record.base is None:
+            return None
+        name, tokenizer = self.config.model.pretrained, self.config.tokenizer.name
+        return Needed("base", self.record.base, name, tokenizer).open()
 
-    def require_same_keys(self, config: RunConfig, values: dict[str, Any], only: str = "") -> None:
-        """Compares `values` with the record's, for the dotted keys that begin with `only`."""
-        changes = {x: change for x, change in self._changes(config, values).items() if x.startswith(only)}
+    def require_same_keys(self, values: dict[str, Any]) -> None:
+        changes = self._changes(values)
         if self.allows_new_data:
             changes = {key: change for key, change in changes.items() if not _is_of_data(key)}
         if not changes:
             return
-        named = list(changes.values())
+        # The objective comes first, since another recipe differs in many keys.
+        keys = sorted(changes, key=lambda key: not key.startswith("objective."))
+        named = [changes[key] for key in keys]
         if len(named) > _MOST_NAMED:
             named[_MOST_NAMED:] = [f"and {len(named) - _MOST_NAMED} more"]
         raise self.refusal("; ".join(named), offers_new_data=all(map(_is_of_data, changes)))
 
-    def is_on_new_data(self, config: RunConfig, values: dict[str, Any], data: TrainingData) -> bool:
+    def is_on_new_data(self, data: TrainingData) -> bool:
         """Whether the tokens or the data's keys have changed, which takes --new_data."""
         then = self.record.fingerprints
         split = next((x for x, now in data.fingerprints.items() if now != then[x]), None)
-        if split is None and self._has_changed_stream(data):
-            if not self.allows_new_data:
-                raise self.refusal("the files of data.mixture have changed", offers_new_data=True)
-            return True
-        if split is None:
-            return any(map(_is_of_data, self._changes(config, values)))
-        if not self.workdir.has_tokenizer:
-            raise UserError(
-                f"{self.workdir.tokenizer} is missing or damaged, and making it again does not give "
-                "the run's tokens. Restore that folder, or the data that the run last had."
-            )
+        if split is None and not self._has_changed_stream(data):
+            return any(map(_is_of_data, self._changes(recorded_keys(self.config))))
+        require(
+            split is None or self.workdir.has_tokenizer,
+            f"{self.workdir.tokenizer} is missing or damaged, and making it again does not give "
+            "the run's tokens. Restore that folder, or the data that the run last had.",
+        )
         if not self.allows_new_data:
-            raise self.refusal(self._why_tokens_differ(split, config, data), offers_new_data=True)
+            raise self.refusal(self._why_data_differs(split, data), offers_new_data=True)
         return True
 
-    def require_same_template(self, config: RunConfig, tokenizer: Tokenizer) -> None:
-        """`tokenizer` is the workdir's. It has the template, so the file may since have gone."""
-        path = config.tokenizer.chat_template
-        is_there = path and tokenizer.has_chat_template and Path(path).expanduser().is_file()
-        if is_there and with_template_file(tokenizer, path).fingerprint != tokenizer.fingerprint:
-            raise self.refusal(f"tokenizer.chat_template ({path}) has been edited")
-
-    def require_same_optimizer(self, optimizer: Any) -> None:
-        if change := optimizer_change(self.record.optimizer, optimizer):
-            raise self.refusal(change)
+    def continued(self, now: RunRecord, is_on_new_data: bool) -> RunRecord:
+        """Each checkpoint notes its edition of the data, so a kill cannot lose or repeat the change."""
+        then = self.record
+        self._require_same_optimizer(now.optimizer)
+        if is_on_new_data:
+            log.info("The run goes on with new data, from its start. Its best loss starts afresh.")
+            then = dataclasses.replace(then, data_edition=then.data_edition + 1, file_hashes=None)
+        inherited = {name: getattr(then, name) for name in _INHERITED}
+        return dataclasses.replace(now, recipe=now.recipe or then.recipe, **inherited)
 
     def require_steps_ahead(self, step: int, now: RunRecord) -> None:
         """`step` is that of the checkpoint. A finished run may be run again only as it was."""
@@ -130,11 +128,26 @@ class EarlierRun:
             message += " To go on with the data as it now is, pass --new_data (new_data=True to fit)."
         return UserError(message)
 
-    def _changes(self, config: RunConfig, values: dict[str, Any]) -> dict[str, str]:
+    def _require_same_optimizer(self, now: dict[str, Any] | None) -> None:
+        then = self.record.optimizer
+        if then is None and now is None:
+            return
+        if then is None:
+            raise self.refusal("it began with the config's optimiser, and now has one of its own")
+        if now is None:
+            raise self.refusal("it began with an optimizer that was given to `fit`, and now has none")
+        if then["state"] not in (None, now["state"]):  # without one, restoring checks the arrays' names
+            raise self.refusal("its optimizer had a state of another form")
+        if then.get("settings") not in (None, now["settings"]):
+            raise self.refusal("its optimizer had other values in its state, such as an injected learning rate")
+        if then["update"] != now["update"]:
+            log.warning("The optimizer's settings differ from those that the run last had, or JAX's version does.")
+
+    def _changes(self, values: dict[str, Any]) -> dict[str, str]:
         """By key. One that the record lacks was added since, and is not compared."""
         then, now = _with_mixture_spread(self.record.config), _with_mixture_spread(values)
-        free = _free_keys(config, self.record.model.family)
-        if self.record.base is not None and config.model.pretrained:
+        free = _free_keys(self.config, self.record.model.family)
+        if self.record.base is not None and self.config.model.pretrained:
             free.add("model.pretrained")  # it may move, as it is compared by its weights
         if self.record.teacher is not None:
             free.add("objective.teacher" if self.record.config["objective.teacher"] else "model.pretrained")
@@ -151,24 +164,43 @@ class EarlierRun:
         then = self.record.file_hashes
         return data.has_streams and then is not None and then["train"] != data.file_hashes()["train"]
 
-    def _why_tokens_differ(self, split: str, config: RunConfig, data: TrainingData) -> str:
-        source = self._source_of(split, config)
+    def _why_data_differs(self, split: str | None, data: TrainingData) -> str:
+        """`split` is the one with other tokens, if that is known."""
+        if split is None:
+            return "the files of data.mixture have changed"
+        source = self._source_of(split)
         files = f"the text of {source} has changed"
         rules = "this jaxlm turns it into other tokens than the one that began the run"
         if self.record.file_hashes is None:
             return f"either {files}, or {rules}"
-        is_read_alike = config.data.encoding == self.record.config["data.encoding"]
+        is_read_alike = self.config.data.encoding == self.record.config["data.encoding"]
         if is_read_alike and self.record.file_hashes == data.file_hashes():
             return f"the text of {source} seems unchanged, but {rules}"
         return files
 
-    def _source_of(self, split: str, config: RunConfig) -> str:
-        has_own_source = getattr(config.data, split) or self.record.config[f"data.{split}"]
+    def _source_of(self, split: str) -> str:
+        has_own_source = getattr(self.config.data, split) or self.record.config[f"data.{split}"]
         key = split if has_own_source else "train"
-        then, now = self.record.config[f"data.{key}"], getattr(config.data, key)
+        then, now = self.record.config[f"data.{key}"], getattr(self.config.data, key)
         if not (then or now):
             return "data.mixture"
         return f"data.{key} ({now})" if then == now else f"data.{key} (then {then!r}, now {now!r})"
+
+
+def _as_begun(config: RunConfig, then: dict[str, Any]) -> RunConfig:
+    """A run keeps the intervals that were chosen for it, and any default since changed."""
+    asked = recorded_keys(config)
+    intervals = [f"train.{name}" for name in USUAL_INTERVALS]
+    if config.train.eval_unit != then.get("train.eval_unit", "steps"):
+        intervals.remove("train.eval_every")
+    for key in keys_to_keep(then, asked) + [key for key in intervals if asked[key] is None]:
+        section, _, name = key.partition(".")
+        options = getattr(config, section)
+        if then[key] not in (getattr(options, name), USUAL_INTERVALS.get(name)):
+            log.info(f"The run keeps {key}={then[key]}, as it began.")
+        options = dataclasses.replace(options, **{name: then[key]})
+        config = dataclasses.replace(config, **{section: options})
+    return config
 
 
 def _is_of_data(key: str) -> bool:

@@ -15,10 +15,10 @@ from jaxlm.store.record import Recipe
 from jaxlm.store.workdir import Workdir
 from jaxlm.training.compilation.program import explaining_lack_of_memory
 from jaxlm.training.hooks import NOTHING, Given
+from jaxlm.training.log import History
 from jaxlm.training.loop import Trainer
 from jaxlm.training.options import RunConfig
 from jaxlm.training.plan import Plan, make_plan
-from jaxlm.training.restore import History
 from jaxlm.training.trackers import require_installed
 from jaxlm.util.buckets import is_url
 from jaxlm.util.console import log

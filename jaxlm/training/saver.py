@@ -1,148 +1,152 @@
-"""Writes checkpoints, and keeps model/ at the step that it should hold."""
+"""Starts a run, from new or pretrained weights or from its latest checkpoint, and saves it."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
-from pathlib import Path
+from typing import Any
 
-import jax
+import numpy as np
 
-from jaxlm.models.params import Params
+from jaxlm.errors import TrainingError, require
+from jaxlm.models.params import TEACHER, Params
 from jaxlm.parallel import hosts
-from jaxlm.store.bases import base_of, name_for_peft
-from jaxlm.store.open_model import saved_usage
+from jaxlm.store.bases import reference_to
+from jaxlm.store.checkpoints import Checkpoints
+from jaxlm.store.metrics import read_metrics
+from jaxlm.store.open_model import Needed, Role, open_model
 from jaxlm.store.workdir import Workdir
+from jaxlm.training.compilation.program import Program
+from jaxlm.training.exporter import Exporter
+from jaxlm.training.log import History
+from jaxlm.training.optimizers import UsersOptimizer
 from jaxlm.training.plan import Plan
-from jaxlm.training.provenance import with_training_summary
-from jaxlm.training.restore import Start, stored_arrays
-from jaxlm.training.step import TrainState
+from jaxlm.training.step import Stepper, TrainState
+from jaxlm.training.trackers import Trackers
 from jaxlm.util.console import log
-from jaxlm.util.files import read_json
-from jaxlm.weights import checksums, peft
-from jaxlm.weights.export import export, holds_weights, mend_readme
-from jaxlm.weights.tensors import ADAPTER_CONFIG
 
 
 class Saver:
     """A save goes on in the background, and the next waits for it. All hosts make the same calls."""
 
-    def __init__(self, plan: Plan, workdir: Workdir, start: Start) -> None:
-        self._plan, self._card, self._workdir = plan, plan.card, workdir
-        self._checkpoints, self._history, self._base = start.checkpoints, start.history, start.base
-        self._saved_step = start.step
-        self._fetched: Params | None = None
-        dtype = plan.config.train.export_dtype
-        self._dtype = plan.card.dtype if dtype == "source" else dtype
-        self._peft_base = None
-        if start.base is not None and peft.has_peft_form(plan.card):
-            self._peft_base = name_for_peft(start.base, workdir)
+    def __init__(self, plan: Plan, workdir: Workdir) -> None:
+        """Finds the latest undamaged checkpoint. It writes nothing."""
+        self._plan, self._workdir = plan, workdir
+        self._has_metrics = bool(read_metrics(workdir.path))
+        self.checkpoints = Checkpoints(workdir, plan.config.train.keep, plan.record)
+        latest: tuple[int | None, Any] = self.checkpoints.latest() or (None, {})
+        self.step, progress = latest  # the step is None until there is a checkpoint
+        self.history = History(**progress)
+        # The model that has the frozen weights. Without one, the checkpoints have them.
+        self._base = None if self.step is None else plan.record.base
+        self._teacher = None if self.step is None else plan.record.teacher
+
+    def start(self, program: Program, trackers: Trackers) -> TrainState:
+        """The state to train on. The workdir is changed only once that has been read."""
+        stepper = program.stepper
+        state = self._initial(stepper) if self.step is None else self._saved(stepper, self.step)
+        self._rewind(program.kernel_record, trackers)
+        self._exporter = Exporter(self._plan, self._workdir, self.checkpoints, self.history, self._base)
+        if self.step is not None:
+            self._exporter.mend(state)
+        return state
 
     def save(self, state: TrainState) -> None:
         """Saves the history's step, unless that is done. On return, `state` may be donated."""
-        step = self._history.step
-        if step == self._saved_step:
+        step = self.history.step
+        if step == self.step:
             return
-        self._checkpoints.wait()
-        blueprint = self._card.blueprint
-        params = state.trainable if self._base else blueprint.by_layer(blueprint.without_teachers(state.params))
-        progress = dataclasses.asdict(self._history)
+        self.checkpoints.wait()
         # The export comes second, so a model/ with no checkpoint means that they were deleted.
-        then = self._export_job(state)
-        self._checkpoints.save(step, stored_arrays(params, state), progress, then=then)
-        self._saved_step = step
+        then = self._exporter.job(state)
+        self.checkpoints.save(step, self._arrays(state), dataclasses.asdict(self.history), then)
+        self.step = step
 
-    def mend_export(self, state: TrainState) -> None:
-        """Brings model/ up to a checkpoint that has just been restored, or rebuilds it."""
-        step, folder = self._history.step, self._workdir.model
-        is_damaged = hosts.first_host_says(self._check_export)
-        if (write := self._export_job(state)) is not None:
-            write()
-        was_written = hosts.any_host(write is not None)
-        if is_damaged and not was_written:  # the best step's checkpoint is damaged too
-            if (params := self._params_at(step, state)) is not None:
-                self._export(params, step)
-                log.warning(f"{folder} now holds the latest step, {step}.")
-        elif not hosts.first_host_says(lambda: checksums.has_checksum(folder)):
-            self._compare_export(state)
-        if hosts.is_primary():
-            mend_readme(self._card, folder, saved_usage(folder, folder))
+    def _arrays(self, state: TrainState) -> dict[str, Any]:
+        """A checkpoint's. Each is named by its path in this tree, such as `optimizer.count`."""
+        blueprint = self._plan.card.blueprint
+        params = state.trainable if self._base else blueprint.by_layer(blueprint.without_teachers(state.params))
+        return {"params": params, "optimizer": state.optimizer, "carried": state.carried}
 
-    def _check_export(self) -> bool:
-        """Whether model/ is missing or damaged. If it must be rewritten, its step is forgotten."""
-        workdir, model = self._workdir, self._workdir.model
-        damage = checksums.run_damage(workdir.path)
-        if damage and model.exists():
-            log.warning(f"{damage} Rebuilding {model} from the checkpoints.")
-        if (
-            damage
-            or (checksums.has_checksum(model) and not (model / checksums.LIST).exists())
-            or (self._peft_base is not None and not self._is_adapter_current())
-            or read_json(model / "config.json").get("dtype", "float32") != self._dtype
-            or not checksums.is_json(workdir.path / checksums.EXPORTED)
-        ):
-            workdir.note_export(None)
-        return damage is not None
+    def _rewind(self, kernels: dict[str, Any] | None, trackers: Trackers) -> None:
+        """Makes the workdir that of the run at this step, with nothing from later ones."""
+        plan, workdir = self._plan, self._workdir
+        step = -1 if self.step is None else self.step
+        is_finished = self.history.is_finished(plan)
+        hosts.barrier()  # every host has now read what the first is about to change
+        kernels = kernels or plan.record.kernels
+        record = dataclasses.replace(plan.record, kernels=kernels, base=self._base, teacher=self._teacher)
+        if is_finished and plan.earlier is not None:
+            # Its record is of the code that trained it, whatever that has since become.
+            then = plan.earlier.record
+            record = dataclasses.replace(record, model=then.model, optimizer=then.optimizer)
+        with hosts.failing_together(TrainingError(f"The first host could not write to {workdir.path}.")):
+            if not hosts.is_primary():
+                return
+            workdir.start(record, plan.card.tokenizer, step)
+            self.checkpoints.rewind(step)
+            if workdir.mirror is not None:
+                workdir.mirror.upload()
+            if not is_finished:
+                trackers.open(plan.config.tracking, workdir.path, record.to_json(), step + 1)
 
-    def _is_adapter_current(self) -> bool:
-        """Whether it is whole and names its base's place. A Hub id that a user gave it may stay."""
-        folder = self._workdir.adapter
-        if not (checksums.is_as_listed(folder) and checksums.is_json(folder / ADAPTER_CONFIG)):
-            return False
-        name = str(read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path"))
-        is_path = name.startswith(".") or Path(name).is_absolute()
-        return name == self._peft_base or (self._base == self._plan.record.base and not is_path)
+    def _initial(self, stepper: Stepper) -> TrainState:
+        plan, workdir = self._plan, self._workdir
+        require(
+            not workdir.model.exists(),
+            f"{workdir.path} has a model but no checkpoint, so it cannot be continued. Choose "
+            f"another workdir, with model.pretrained={workdir.model} to start from those weights.",
+        )
+        if self._has_metrics:
+            log.warning("This run was stopped before its first checkpoint, so it starts again from step 0.")
+        weights = {}
+        if name := plan.config.model.pretrained:
+            stored = plan.pretrained or open_model(name, plan.config.tokenizer.name)
+            weights = stored.read(plan.card.blueprint, stepper.place_weight, stepper.frozen_dtype)
+            if plan.has_base:
+                self._base = reference_to(name, stored, plan.card.blueprint)
+        return stepper.initial_state(np.uint32(plan.config.seed), weights, self._read_teacher(stepper))
 
-    def _compare_export(self, state: TrainState) -> None:
-        """Where model/ has no checksum, only the checkpoint can show that its weights are sound."""
-        step, folder = self._wanted_step(), self._workdir.model
-        params = self._params_at(step, state)
-        if params is not None and not holds_weights(self._card, params, folder):
-            log.warning(f"{folder} differs from the checkpoint of step {step}. Rebuilding it.")
-            self._export(params, step)
+    def _saved(self, stepper: Stepper, step: int) -> TrainState:
+        plan, config, abstract = self._plan, self._plan.config, stepper.abstract
+        if plan.earlier is not None:
+            plan.earlier.require_steps_ahead(step, plan.record)
+        params: Params = {}
+        if self._base is not None:  # it may have moved, so the reference is renewed
+            base = Needed("base", self._base, config.model.pretrained, config.tokenizer.name)
+            self._base, params = base.read(plan.card.blueprint, stepper.place_weight, stepper.frozen_dtype)
+        starts_data = self.history.data is None  # then no row has a state to go on from
+        if starts_data:
+            abstract = abstract._replace(carried=None)
+        paths = None
+        if isinstance(stepper.optimizer, UsersOptimizer):
+            paths = stepper.optimizer.paths(abstract.trainable)
 
-    def _export_job(self, state: TrainState) -> Callable[[], None] | None:
-        """What makes model/ hold the step that it should, if it does not."""
-        step = self._wanted_step()
-        if hosts.first_host_says(lambda: self._workdir.exported_step() == step):
-            return None
-        params = self._params_at(step, state)
-        return None if params is None else functools.partial(self._export, params, step)
+        wanted = self._arrays(abstract)
+        wanted["params"] = stepper.placed_shapes(wanted["params"])
+        arrays = self.checkpoints.restore(step, wanted, paths)
+        params |= arrays["params"] | self._read_teacher(stepper)
+        trainable = {name: params.pop(name) for name in abstract.trainable}
+        carried = stepper.initial_carried() if starts_data else arrays["carried"]
+        if not self.history.is_finished(plan):
+            log.info(f"Resuming from step {step}.")
+        return TrainState(trainable, stepper.stacked(params), arrays["optimizer"], carried)
 
-    def _wanted_step(self) -> int:
-        history = self._history
-        if self._plan.config.train.export == "last" or history.best_step is None:
-            return history.step
-        return history.best_step
+    def _read_teacher(self, stepper: Stepper) -> Params:
+        """objective.teacher, or the starting model. Either may have moved, as a base may."""
+        plan, whole = self._plan, self._plan.card.blueprint
+        if whole.teacher is None:
+            return {}
+        name, tokenizer = plan.config.objective.teacher or plan.config.model.pretrained, plan.config.tokenizer.name
 
-    def _params_at(self, step: int, state: TrainState) -> Params | None:
-        """On the first host. None on the others, and if that step's checkpoint is damaged."""
-        trainable = state.trainable
-        if step != self._history.step:
-            if self._checkpoints.verify(step) is None:
-                log.warning(f"{self._workdir.model} may not hold the best step, {step}.")
-                return None
-            trainable = self._checkpoints.restore(step, {"params": trainable})["params"]
-        params = self._frozen_on_host(state) | jax.device_get(hosts.gather(trainable))
-        return params if hosts.is_primary() else None
+        def place(weight: str, value: np.ndarray) -> Any:
+            held = whole.held(TEACHER + weight, value, stepper.frozen_dtype)
+            return stepper.place_weight(TEACHER + weight, held)
 
-    def _frozen_on_host(self, state: TrainState) -> Params:
-        """Fetched only once. But on a CPU fetching is free, and keeping would make a second copy."""
-        if self._fetched is not None:
-            return self._fetched
-        blueprint = self._card.blueprint
-        frozen = blueprint.by_layer(jax.device_get(hosts.gather(blueprint.without_teachers(state.frozen))))
-        if jax.default_backend() != "cpu" or jax.process_count() > 1:
-            self._fetched = frozen if hosts.is_primary() else {}
-        return frozen
-
-    def _export(self, params: Params, step: int) -> None:
-        workdir = self._workdir
-        workdir.note_export(None)
-        card = with_training_summary(self._plan, workdir.path, step)
-        export(card, params, workdir.model, dtype=self._dtype, is_scored=True)
-        if self._base is not None and self._peft_base is not None:
-            card = card.with_usage(adapts=base_of(self._base, card.blueprint))
-            is_rounded = self._plan.config.model.frozen_dtype not in ("auto", "float32", card.dtype)
-            base = self._peft_base, self._base.commit
-            peft.export_adapter(card, params, workdir.adapter, *base, is_rounded=is_rounded)
-        workdir.note_export(step)
+        if self._teacher is None:
+            assert name is not None
+            stored = (plan.teacher and plan.teacher.stored) or open_model(name, tokenizer)
+            weights = stored.read(whole.teacher, place)
+            self._teacher = reference_to(name, stored, whole.teacher)
+        else:
+            role: Role = "teacher" if plan.teacher else "starting model"
+            teacher = Needed(role, self._teacher, name, tokenizer)
+            self._teacher, weights = teacher.read(whole.teacher, place)
+        return {TEACHER + weight: value for weight, value in weights.items()}

@@ -16,12 +16,13 @@ from jaxlm.util.console import log, sample_text
 
 FINISH_TIMEOUT = 60.0  # seconds that W&B may go on uploading, unless WANDB_FINISH_TIMEOUT is set
 _KILLED = 255  # W&B's exit code for a run that was interrupted
+Json = Mapping[str, Any]
 
 
 class TensorBoard:
     library = "tensorboardX"
 
-    def __init__(self, config: TrackingConfig, workdir: Path, saved: Mapping[str, Any], first_step: int) -> None:
+    def __init__(self, config: TrackingConfig, workdir: Path, saved: Json, first_step: int) -> None:
         from tensorboardX import SummaryWriter
 
         folder = workdir / "tensorboard" / config.project / config.run_name
@@ -43,7 +44,7 @@ class TensorBoard:
 class WeightsAndBiases:
     library = "wandb"
 
-    def __init__(self, config: TrackingConfig, workdir: Path, saved: Mapping[str, Any], first_step: int) -> None:
+    def __init__(self, config: TrackingConfig, workdir: Path, saved: Json, first_step: int) -> None:
         import wandb
 
         chosen = wandb.setup().settings  # by the environment, or by `wandb offline`
@@ -116,14 +117,14 @@ class Trackers(contextlib.AbstractContextManager):
             with self._guarded(name):
                 self._open.pop(name).close(exit_code)
 
-    def open(self, config: TrackingConfig, workdir: Path, saved: Mapping[str, Any], first_step: int) -> None:
-        """`saved` is the run's config.json. What was logged from `first_step` on is to be replaced."""
+    def open(self, config: TrackingConfig, workdir: Path, saved: Json, first_step: int) -> None:
+        """`saved` is the run's config.json. What was logged from `first_step` on is replaced."""
         config = dataclasses.replace(config, run_name=config.run_name or workdir.resolve().name)
         for name in dict.fromkeys(config.trackers):
             with self._guarded(name):
                 self._open[name] = TRACKERS[name](config, workdir, saved, first_step)
 
-    def log(self, row: Mapping[str, Any]) -> None:
+    def log(self, row: Json) -> None:
         scalars: dict[str, float] = {}
         for key, value in row.items():
             if isinstance(value, list):

@@ -76,6 +76,7 @@ def test_a_validation_split_is_cut_and_the_plan_says_so(tmp_path, text_file):
         ({"train__steps": 20_000}, [10, 200, 500]),
         ({"train__steps": 3_000_000}, [500, 50_000, 50_000]),
         ({"train__steps": 3_000_000, "train__eval_every": "100", "train__save_every": 0}, [500, 100, 0]),
+        ({"train__steps": 3_000_000, "train__eval_unit": "epochs"}, [500, 100, 50_000]),
     ],
 )
 def test_intervals_grow_with_the_steps_unless_they_are_set(changes, expected, text_file):

@@ -8,7 +8,7 @@ import jaxlm
 from jaxlm.errors import UserError
 from jaxlm.parallel.mesh import Mesh
 from jaxlm.store.workdir import Workdir
-from jaxlm.training import saver
+from jaxlm.training import exporter
 from jaxlm.training.step import Stepper
 from jaxlm.training.validate import Validator
 from tests.helpers import exported, sentences, small_config, train, write_jsonl
@@ -30,7 +30,7 @@ def script_losses(monkeypatch, losses):
 def test_steps_go_on_during_a_save_and_the_next_save_waits_for_it(text_file, tmp_path, monkeypatch):
     """The export of step 0 does not end until step 3 has begun, which is the next best."""
     third_began, exports = threading.Event(), []
-    take_step, export = Stepper.step, saver.export
+    take_step, export = Stepper.step, exporter.export
 
     def step(self, state, batch, seed, done, *scalars):
         if done == 2:
@@ -43,7 +43,7 @@ def test_steps_go_on_during_a_save_and_the_next_save_waits_for_it(text_file, tmp
 
     weights = script_losses(monkeypatch, [9, 10, 10, 8, 7, 10, 10])
     monkeypatch.setattr(Stepper, "step", step)
-    monkeypatch.setattr(saver, "export", stuck)
+    monkeypatch.setattr(exporter, "export", stuck)
     train("tiny", tmp_path, text_file, train__eval_every=1, train__keep=1)
     assert exports == [True, True, True]
     assert sorted(path.name for path in (tmp_path / "checkpoints").glob("[0-9]*")) == ["4", "6"]

@@ -28,15 +28,7 @@ _ADDED_KEYS = {
     "data.max_validation_tokens": 0,
 }
 # Keys whose default has changed, here or in a recipe. A run keeps the value that it began with.
-KEPT_AS_BEGUN = ("train.eval_carry_state", "data.validate_on_test", "data.shuffle_shards")
-# Keys that once had a number as their default. Left as None, they keep the run's value.
-KEPT_IF_NONE = (
-    "data.validation_fraction",
-    "data.max_validation_tokens",
-    "train.log_every",
-    "train.eval_every",
-    "train.save_every",
-)
+_ALWAYS_KEPT = ("train.eval_carry_state", "data.validate_on_test", "data.shuffle_shards")
 _NOT_CONFIG = ("format_version", "run_id", "recipe", "kernels", "base", "resolved", "versions")
 
 
@@ -57,6 +49,18 @@ def run_record(saved: Json, where: object) -> RunRecord:
     except (KeyError, TypeError) as error:
         raise UserError(f"The config.json of {where} is damaged: {error!r}.") from error
     return _typed(RunRecord, fields, f"The config.json of {where}")
+
+
+def keys_to_keep(then: Json, asked: Json) -> list[str]:
+    """Those for which a resumed run ignores what is `asked`. Both are by dotted key."""
+    fraction, limit = "data.validation_fraction", "data.max_validation_tokens"
+    # These two once had a number as their default.
+    kept = [key for key in (fraction, limit) if asked[key] is None]
+    # Recipes once held out a fraction with no limit, and now set a limit.
+    had_no_limit = then[fraction] is not None and then[limit] == 0
+    if had_no_limit and asked[fraction] in (None, then[fraction]):
+        kept.append(limit)
+    return [*_ALWAYS_KEPT, *kept]
 
 
 def usage(config: Json, where: object, base: Usage | None = None) -> Usage:
