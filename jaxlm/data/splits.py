@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 
-from jaxlm.data.options import DataConfig, Ingredient, TokenizerConfig
+from jaxlm.data.options import DataConfig, TokenizerConfig
 from jaxlm.data.read import folders, shards, sources, streams, tasks
 from jaxlm.data.read.documents import Columns, Document, Documents
 from jaxlm.data.text import vocabulary
@@ -18,6 +18,7 @@ from jaxlm.util.console import log
 STREAM_VALIDATION_ROWS = 1000
 STREAM_SAMPLE_ROWS = 10_000  # a trained tokenizer learns from this many rows of each stream
 _CAP = "data.max_validation_rows"
+_SPLIT = "data.validation_split"
 
 
 @dataclasses.dataclass
@@ -28,9 +29,10 @@ class Part:
     weight: float
     config: DataConfig
     columns: Columns
-    train: Documents | None  # None if it is streamed
-    validation: Documents | None
-    others: dict[str, Documents]  # its other splits, which a trained tokenizer must also encode
+    train: Documents | None = None  # None if it is streamed
+    validation: Documents | None = None
+    # Its other splits, which a trained tokenizer must also encode.
+    others: dict[str, Documents] = dataclasses.field(default_factory=dict)
     validation_split: str = ""  # its name, or "" if `validation` is held out of `train`
     start: streams.Position = streams.Position()  # if it is streamed  # noqa: RUF009
 
@@ -65,11 +67,26 @@ class DataSplits:
         self.revisions = dict(revisions or {})
         self._pairs_only = pairs_only
         self.has_sides = has_sides
+        self._columns = functools.partial(Columns.of, pairs_only=pairs_only, has_sides=has_sides)
         self._held_out = bool(fraction_of(config)) and not config.validation
         self._split_seed = seed if config.split_seed is None else config.split_seed
         self.notices = notices.Notices()
+        if text is not None:
+            given = {"train": sources.from_string(text)}
         with self.notices:
-            self._open(given if text is None else {"train": sources.from_string(text)})
+            self.validation_split, self._other = _other_source(config)
+            if config.mixture:
+                self.parts = list(self._ingredients())
+            else:
+                self.parts = [self._open(Part("", 1.0, config, self._columns(config)), given)]
+            self.validation = {x.label: x.validation for x in self.parts if x.validation}
+            self._withheld = list(self.validation.values())  # what no source may train on
+            if self._other:
+                self._validate_on(self._other)
+            self._check_shard_keys()
+        if config.mixture:  # one source's validation document may also stand in another source
+            for part in self.parts:
+                part.train = part.train and self._without_held(part.train)
 
     @property
     def task_tokenizer(self) -> Tokenizer | None:
@@ -79,28 +96,8 @@ class DataSplits:
                 return number_tokenizer(part.train.generated.task.vocab)
         return None
 
-    def _open(self, given: Mapping[str, sources.Source] | None) -> None:
-        config = self.config
-        self.validation_split, self._other = _other_source(config)
-        self.parts = [] if config.mixture else [self._part("", 1.0, config, given)]
-        total = sum(ingredient.weight for ingredient in config.mixture)
-        labels = [ingredient.label for ingredient in config.mixture]
-        for number, ingredient in enumerate(config.mixture, 1):
-            label = ingredient.label
-            if labels.count(label) > 1:
-                label += f"-{number}"
-            self.parts.append(self._ingredient(ingredient, label, ingredient.weight / total))
-        self.validation = {part.label: part.validation for part in self.parts if part.validation}
-        self._withheld = list(self.validation.values())  # what no source may train on
-        if self._other:
-            self._validate_on(self._other)
-        self._check_shard_keys()
-        if config.mixture:  # one source's validation document may also stand in another source
-            for part in self.parts:
-                part.train = part.train and self._without_held(part.train)
-
     def _validate_on(self, source: sources.Source) -> None:
-        columns, cap = Columns.of(self.config, self._pairs_only, self.has_sides), self.config.max_validation_rows
+        columns, cap = self._columns(self.config), self.config.max_validation_rows
         self.validation = {"": bounded(Documents.of(source, columns, cap, _CAP), self.config)}
         streamed = (streams.local_files(part.config) for part in self.parts if not part.train)
         files = set(map(folders.identity, itertools.chain(*streamed)))
@@ -112,12 +109,11 @@ class DataSplits:
         """A key for text is an error, unless another source of the run can use it."""
         used = [(part.train, part.config) for part in self.parts]
         used += [(x, self.config) for x in self.validation.values() if self._other]
-        has_text = not all(documents and documents.shards for documents, _ in used)
-        for documents, config in used:
-            if not (documents and documents.shards):
-                continue
-            holds = f"{documents.name} holds token shards"
+        of_shards = [(x.name, config) for x, config in used if x and x.shards]
+        has_text = len(of_shards) < len(used)
+        for name, config in of_shards:
             if keys := ", ".join(shards.keys_for_text(config)):
+                holds = f"{name} holds token shards"
                 require(has_text, f"{holds}, which these keys of data cannot apply to: {keys}.")
                 notices.warn(f"{holds}, which these keys of data do not apply to: {keys}.")
         for part in (x for x in self.parts if x.train and x.train.shards):
@@ -179,96 +175,57 @@ class DataSplits:
     def _training_texts(self) -> Iterator[Documents]:
         """Of a stream it is a sample, which is fetched only when its turn comes."""
         for part in self.parts:
-            yield part.train or self._without_held(self._sample(part, STREAM_SAMPLE_ROWS))
+            yield part.train or self._without_held(self._sample(part.config, part.start))
 
     def _other_texts(self) -> list[Documents]:
         others = (documents for part in self.parts for documents in part.others.values())
         return [*self.validation.values(), *others]
 
-    def _sample(self, part: Part, count: int) -> Documents:
+    def _sample(self, config: DataConfig, start: streams.Position, count: int = STREAM_SAMPLE_ROWS) -> Documents:
         """A stream's first rows, in an order that does not vary with `seed` alone."""
-        start = part.start.shuffled(part.config, self._split_seed)
-        return streams.first_documents(part.config, part.columns, count, start)
+        start = start.shuffled(config, self._split_seed)
+        return streams.first_documents(config, self._columns(config), count, start)
 
-    def _ingredient(self, ingredient: Ingredient, label: str, share: float) -> Part:
-        config = self.config.for_ingredient(ingredient)
-        rows = config.max_validation_rows or (STREAM_VALIDATION_ROWS if ingredient.streaming else 0)
-        if rows:
-            config = dataclasses.replace(config, max_validation_rows=max(round(rows * share), 1))
-        if ingredient.streaming:
-            return self._streamed_part(label, share, config)
-        return self._part(label, share, config)
+    def _ingredients(self) -> Iterator[Part]:
+        mixture = self.config.mixture
+        total = sum(ingredient.weight for ingredient in mixture)
+        labels = [ingredient.label for ingredient in mixture]
+        for number, (label, ingredient) in enumerate(zip(labels, mixture), 1):
+            if labels.count(label) > 1:
+                label += f"-{number}"
+            config, share = self.config.for_ingredient(ingredient), ingredient.weight / total
+            rows = config.max_validation_rows or (STREAM_VALIDATION_ROWS if ingredient.streaming else 0)
+            if rows:
+                config = dataclasses.replace(config, max_validation_rows=max(round(rows * share), 1))
+            part = Part(label, share, config, self._columns(config))
+            yield self._open_stream(part) if ingredient.streaming else self._open(part)
 
-    def _streamed_part(self, label: str, share: float, config: DataConfig) -> Part:
-        spec = config.train
+    def _open_stream(self, part: Part) -> Part:
+        config, spec = part.config, part.config.train
         require(not tasks.is_task(spec), f"{spec} is generated as it is read. Turn streaming off.")
         files = folders.file_splits(spec)  # this also says what a folder's stream leaves out
         has_shards = any(map(shards.is_shard, itertools.chain(*files.values())))
         require(not has_shards, f"{spec} holds token shards, which are read in place. Turn streaming off.")
         if config.max_rows:
             notices.remark(f"Left out of {spec} by max_rows={config.max_rows}: any later rows")
-        start = streams.start_of(config, self.revisions.get(spec))
-        if start.revision is not None:
-            self.revisions[spec] = start.revision
-        start = start.shuffled(config, self.seed)
-        columns = Columns.of(config, self._pairs_only, self.has_sides)
-        part = Part(label, share, config, columns, None, None, {}, start=start)
+        part.start = streams.start_of(config, self.revisions.get(spec)).shuffled(config, self.seed)
+        if part.start.revision is not None:
+            self.revisions[spec] = part.start.revision
         if config.validation_split and not config.validation:
             part.validation_split = config.validation_split
             own = dataclasses.replace(config, split=config.validation_split, max_rows=0)
-            rows = config.max_validation_rows
-            sample = self._sample(dataclasses.replace(part, config=own), rows)
-            part.validation = bounded(sample, config, share)
+            sample = self._sample(own, part.start, config.max_validation_rows)
+            part.validation = bounded(sample, config, part.weight)
         elif self._held_out:  # drawn from the stream's start, by the same rule as from a file
             needed = round(config.max_validation_rows / fraction_of(config))
-            first = self._sample(part, max(min(needed, STREAM_SAMPLE_ROWS), 2))
-            part.validation = HoldOut(first, config, self._split_seed, share).validation
+            first = self._sample(config, part.start, max(min(needed, STREAM_SAMPLE_ROWS), 2))
+            part.validation = HoldOut(first, config, self._split_seed, part.weight).validation
         return part
 
-    def _part(
-        self,
-        label: str,
-        share: float,
-        config: DataConfig,
-        given: Mapping[str, sources.Source] | None = None,
-    ) -> Part:
-        spec = config.train
-        splits = self._splits(config) if given is None else given
-        columns = Columns.of(config, self._pairs_only, self.has_sides)
-        trained = sources.training_split(splits, spec, config.split, "data.split")
-        cap_key = "max_rows" if label else "data.max_rows"
-        train = Documents.of(splits[trained], columns, config.max_rows, cap_key)
-        others = {name: source for name, source in splits.items() if name != trained}
-
-        own, validation = "", None
-        if config.validation_split and not config.validation:
-            own = sources.split_named(splits, spec, config.validation_split)
-            problem = f"data.validation_split names the split that is trained on, {train.name}."
-            require(own != trained, problem)
-        elif self._held_out:
-            own = sources.validation_split(others, spec, config.validate_on_test)
-        if own:
-            validation = Documents.of(splits[own], columns, config.max_validation_rows, _CAP)
-            validation = bounded(validation, config, share)
-        elif self._held_out:
-            problem = f"{spec} has fresh validation rows of its own. Unset data.split."
-            require(train.generated is None, problem)
-            split = HoldOut(train, config, self._split_seed, share)
-            train, validation = split.train, split.validation
-
-        idle = ", ".join(name for name in others if name != own)
-        if idle and config.validation != spec:
-            notices.remark(f"Splits of {spec} that are neither trained nor validated on: {idle}")
-        # With a cap, a whole split of the Hub is not worth a download just for its alphabet.
-        documents = {
-            name: Documents.of(source, columns, config.max_rows if source.first else 0, "")
-            for name, source in others.items()
-        }
-        return Part(label, share, config, columns, train, validation, documents, own)
-
-    def _splits(self, config: DataConfig) -> dict[str, sources.Source]:
-        return sources.open_splits(
-            config.train,
+    def _open(self, part: Part, given: Mapping[str, sources.Source] | None = None) -> Part:
+        config, spec = part.config, part.config.train
+        splits = given or sources.open_splits(
+            spec,
             config.subset,
             self._other.files if self._other else (),
             encoding=config.encoding,
@@ -277,13 +234,46 @@ class DataSplits:
             seed=self.seed,
             split_seed=config.split_seed,
         )
+        trained = sources.choose_split(splits, spec, config.split, "data.split")
+        cap_key = "max_rows" if part.label else "data.max_rows"
+        part.train = Documents.of(splits[trained], part.columns, config.max_rows, cap_key)
+        others = {name: source for name, source in splits.items() if name != trained}
+
+        own = ""
+        if config.validation_split and not config.validation:
+            own = sources.choose_split(splits, spec, config.validation_split, _SPLIT)
+            problem = f"{_SPLIT} names the split that is trained on, {part.train.name}."
+            require(own != trained, problem)
+        elif self._held_out:
+            own = next((name for name in folders.SPLIT_WORDS["validation"] if name in others), "")
+            if not own and config.validate_on_test and "test" in others:
+                own = "test"
+                outcome = "so its test split is used. Do not report it as unseen data"
+                notices.warn(f"{spec} has no validation split, {outcome}.")
+        if own:
+            documents = Documents.of(splits[own], part.columns, config.max_validation_rows, _CAP)
+            part.validation, part.validation_split = bounded(documents, config, part.weight), own
+        elif self._held_out:
+            problem = f"{spec} has fresh validation rows of its own. Unset data.split."
+            require(part.train.generated is None, problem)
+            split = HoldOut(part.train, config, self._split_seed, part.weight)
+            part.train, part.validation = split.train, split.validation
+
+        idle = ", ".join(name for name in others if name != own)
+        if idle and config.validation != spec:
+            notices.remark(f"Splits of {spec} that are neither trained nor validated on: {idle}")
+        for name, source in others.items():
+            # With a cap, a whole split of the Hub is not worth a download just for its alphabet.
+            cap = config.max_rows if source.first else 0
+            part.others[name] = Documents.of(source, part.columns, cap, "")
+        return part
 
 
 def _other_source(config: DataConfig) -> tuple[str, sources.Source | None]:
     """The name of data.validation's split, or "" if it has no splits, and its rows."""
     if not config.validation:
         return "", None
-    spec, named, key = config.validation, config.validation_split, "data.validation_split"
+    spec, named = config.validation, config.validation_split
     splits = sources.open_splits(
         spec,
         config.validation_subset or config.subset,
@@ -293,9 +283,8 @@ def _other_source(config: DataConfig) -> tuple[str, sources.Source | None]:
         subset_is_optional=not config.validation_subset,
         split_seed=config.split_seed,
     )
-    source = sources.choose_for_scoring(splits, spec, named, key)
-    name = next(name for name in splits if splits[name] is source)
+    name = sources.choose_split(splits, spec, named, _SPLIT, sources.SCORED_SPLITS)
     is_asked = named or config.validate_on_test or len(splits) == 1
-    cure = f"Set {key} to one of: {', '.join(splits)}."
+    cure = f"Set {_SPLIT} to one of: {', '.join(splits)}."
     require(name != "test" or is_asked, f"{spec} has no validation split. {cure}")
-    return "" if list(splits) == ["train"] else name, source
+    return "" if list(splits) == ["train"] else name, splits[name]

@@ -87,13 +87,17 @@ def read_chat(turns: Any, where: str, *, tools: Any = None, template_options: An
     return chat
 
 
-def read_reply(value: Any, where: str) -> tuple[Turn, ...]:
-    """The turns that answer a prompt, from a list of them, a single one, or a reply's text."""
-    if not isinstance(value, str) or holds_turns(value):
-        value = parsed(value, f"{where}: {_SHAPE}")
-    else:
-        value = {"role": "assistant", "content": value}
-    return read_chat([value] if isinstance(value, Mapping) else value, where).turns
+def answered(prompt: tuple[Turn, ...], answer: Any, where: str) -> tuple[Turn, ...]:
+    """A prompt with no loss, and its answer: a text, a turn, or turns that may repeat it."""
+    if isinstance(answer, str) and not holds_turns(answer):
+        answer = {"role": "assistant", "content": answer}
+    answer = parsed(answer, f"{where}: {_SHAPE}")
+    reply = read_chat([answer] if isinstance(answer, Mapping) else answer, where).turns
+    if reply[: len(prompt)] == prompt:
+        reply = reply[len(prompt) :]
+    elif len(prompt) == 1 and prompt[0] in reply:  # after a system turn, say
+        prompt = ()
+    return (*(turn._replace(weight=0) for turn in prompt), *reply)
 
 
 def read_history(value: Any, where: str) -> tuple[Turn, ...]:

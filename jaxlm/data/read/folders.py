@@ -8,8 +8,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxlm.data.read import readers
-from jaxlm.data.read.shards import FORMATS, is_shard
+from jaxlm.data.read.readers import FORMATS, kind_of
+from jaxlm.data.read.shards import SHARD_FORMATS, is_shard
 from jaxlm.data.read.text_files import format_of, refuse_binary_format
 from jaxlm.errors import UserError, require
 from jaxlm.util import buckets, cache, notices
@@ -57,14 +57,14 @@ def find_files(spec: str, path: Path) -> list[Path]:
         _remark("jaxlm's own files", spec, sorted(set(matches) - set(paths)), Path())
         require(paths, f"No file matches {spec}.")
         return paths
-    is_hub_id = _HUB_ID.fullmatch(spec) and format_of(path) not in (*readers.READERS, *FORMATS)
+    is_hub_id = _HUB_ID.fullmatch(spec) and format_of(path) not in (*FORMATS, *SHARD_FORMATS)
     require(is_hub_id, f"There is no file or folder {spec}.")
     return []
 
 
-def file_splits(spec: str) -> dict[str, list[Path]]:
+def file_splits(spec: str, located: Path | None = None) -> dict[str, list[Path]]:
     """A folder's files by split, where their names give one. Other files are all for training."""
-    root = locate(spec)
+    root = located or locate(spec)
     paths = find_files(spec, root)
     if buckets.is_url(spec):
         _origins.update({x: posixpath.normpath(f"{spec}/{os.path.relpath(x, root)}") for x in paths})
@@ -78,7 +78,7 @@ def file_splits(spec: str) -> dict[str, list[Path]]:
     if not held or (len(splits) == 1 and not unnamed):
         return {"train": paths}
     # Among texts, test_run.txt is more likely a title than a split.
-    is_doubtful = "train" not in splits and unnamed and all(map(readers.is_text, paths))
+    is_doubtful = "train" not in splits and unnamed and set(map(kind_of, paths)) == {"text"}
     if is_doubtful or not root.is_dir():
         notices.warn(
             f"{spec} is read as one split, with files whose names suggest another: "
@@ -147,7 +147,7 @@ def _named_splits(names: dict[Path, str]) -> dict[str, list[Path]]:
 
 def _data_files(root: Path, spec: str) -> list[Path]:
     files = _walk(root, spec)
-    paths = [x for x in files if x.is_file() and format_of(x) in readers.READERS]
+    paths = [x for x in files if x.is_file() and format_of(x) in FORMATS]
     shards = [x for x in files if x.is_file() and is_shard(x)]
     others = [x for x in paths if x.stem.lower() not in _ABOUT_SHARDS]
     is_nanogpts = root / "train.bin" in shards and others == [root / "input.txt"]
@@ -162,7 +162,7 @@ def _data_files(root: Path, spec: str) -> list[Path]:
         )
     for path in () if paths else files:
         refuse_binary_format(path)
-    kinds = ", ".join(readers.READERS)
+    kinds = ", ".join(FORMATS)
     cure = f"To read others as text, give '{spec}/*'."
     require(paths, f"The folder {spec} holds no data files ({kinds}). {cure}")
     if unknown := sorted(set(files) - set(paths)):
@@ -170,7 +170,7 @@ def _data_files(root: Path, spec: str) -> list[Path]:
             f"Left out of {spec}: {_listed(unknown, root)}. A folder gives its {kinds} files. "
             "A glob reads any other as text, or as a token shard."
         )
-    if all(map(readers.is_text, paths)):
+    if set(map(kind_of, paths)) == {"text"}:
         return paths
     # Beside tables, these describe the data and are not part of it.
     about = [path for path in paths if path.stem.lower() == "readme" or path.name in _DESCRIPTIONS]

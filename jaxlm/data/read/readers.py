@@ -4,7 +4,7 @@ import itertools
 import json
 import re
 import tempfile
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +19,13 @@ SEPARATOR = "<|endoftext|>"  # a line that reads this ends a document in a text 
 _SEPARATOR_LINE = re.compile(rf"^[ \t]*{re.escape(SEPARATOR)}[ \t]*$\n?", re.MULTILINE)
 _CONTROL = re.compile("[\0-\7\x0e-\x1a]")  # without white space, escape codes and separators
 TABLES = "A table is known by its extension, such as .jsonl or .csv."
+FORMATS = {  # each extension's kind of file. The last three kinds also name datasets' loaders.
+    **dict.fromkeys((".txt", ".md"), "text"),
+    **dict.fromkeys((".csv", ".tsv"), "table"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+}
 LONG = 2**22  # characters of one document that are held in memory
 
 
@@ -45,13 +52,21 @@ class Row(NamedTuple):
     opening: Opening | None = None  # what comes before that text
 
 
-def is_text(path: Path) -> bool:
-    return READERS.get(format_of(path), read_text) is read_text and not is_shard(path)
+def kind_of(path: Path) -> str:
+    """A value of FORMATS, or "shard". A file with an unknown extension is text."""
+    return "shard" if is_shard(path) else FORMATS.get(format_of(path), "text")
 
 
 def read_rows(path: Path, wanted: Collection[str], encoding: str) -> Iterator[Row]:
     """A file's rows. The `wanted` columns help to find a table's header."""
-    return READERS.get(format_of(path), read_text)(path, wanted, encoding)
+    kind = kind_of(path)
+    if kind == "table":
+        return itertools.starmap(Row, table_rows(path, wanted, encoding))
+    if kind == "json":
+        return _json_rows(path, wanted, encoding)
+    if kind in ("parquet", "arrow"):
+        return _columnar_rows(path)
+    return split_documents(text_blocks(path, encoding), str(path))
 
 
 def text_blocks(path: Path, encoding: str) -> Iterator[str]:
@@ -89,29 +104,12 @@ def split_documents(blocks: Iterable[str], name: str) -> Iterator[Row]:
         yield Row(f"{name}, line {line}", text if line == 1 else text.removesuffix("\n"), opening)
 
 
-def read_text(path: Path, wanted: Collection[str], encoding: str) -> Iterator[Row]:
-    return split_documents(text_blocks(path, encoding), str(path))
-
-
-def read_json_lines(path: Path, wanted: Collection[str], encoding: str) -> Iterator[Row]:
-    """One row a line, or a list of rows that was saved under this extension."""
-    with open_text(path, encoding) as file:
-        is_list = file.read(BLOCK).lstrip().startswith("[")
-    return read_json(path, wanted, encoding) if is_list else _json_lines(path, encoding)
-
-
-def _json_lines(path: Path, encoding: str) -> Iterator[Row]:
-    for number, line in numbered_lines(path, encoding):
-        if line := line.lstrip("\ufeff").strip():  # joined files keep their byte order marks
-            yield _json_row(_parse_json(line, path, number), f"{path}, line {number}")
-
-
-def read_json(path: Path, wanted: Collection[str], encoding: str) -> Iterator[Row]:
-    """A list of rows, an object that holds one such list, or one row a line."""
-    with open_text(path, encoding) as file:
-        lines = list(itertools.islice(filter(None, map(str.strip, file)), 2))
-    if not lines or (len(lines) == 2 and lines[0][-1] + lines[1][0] in ("}{", "][")):
-        yield from _json_lines(path, encoding)
+def _json_rows(path: Path, wanted: Collection[str], encoding: str) -> Iterator[Row]:
+    """One row a line, a list of rows, or an object that holds one such list."""
+    if _has_json_lines(path, encoding):
+        for number, line in numbered_lines(path, encoding):
+            if line := line.lstrip("\ufeff").strip():  # joined files keep their byte order marks
+                yield _json_row(_parse_json(line, path, number), f"{path}, line {number}")
         return
     with open_text(path, encoding) as file:
         value = _parse_json(file.read(), path, 1)
@@ -119,6 +117,16 @@ def read_json(path: Path, wanted: Collection[str], encoding: str) -> Iterator[Ro
         value = _list_inside(value, wanted, path)
     for number, item in enumerate(value if isinstance(value, list) else [value], 1):
         yield _json_row(item, f"{path}, row {number}")
+
+
+def _has_json_lines(path: Path, encoding: str) -> bool:
+    """People save lines as .json, and lists as .jsonl."""
+    with open_text(path, encoding) as file:
+        if format_of(path) != ".json" and not file.read(BLOCK).lstrip().startswith("["):
+            return True
+    with open_text(path, encoding) as file:
+        lines = list(itertools.islice(filter(None, map(str.strip, file)), 2))
+    return not lines or (len(lines) == 2 and lines[0][-1] + lines[1][0] in ("}{", "]["))
 
 
 def _list_inside(value: dict[str, Any], wanted: Collection[str], path: Path) -> Any:
@@ -156,12 +164,7 @@ def _json_row(value: Any, where: str) -> Row:
     return Row(where, value or "")
 
 
-def read_table(path: Path, wanted: Collection[str], encoding: str) -> Iterator[Row]:
-    is_tsv = format_of(path) == ".tsv"
-    return itertools.starmap(Row, table_rows(path, wanted, encoding, is_tsv))
-
-
-def read_columnar(path: Path, wanted: Collection[str], encoding: str) -> Iterator[Row]:
+def _columnar_rows(path: Path) -> Iterator[Row]:
     """Parquet or Arrow, a batch of rows at a time."""
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -184,16 +187,3 @@ def read_columnar(path: Path, wanted: Collection[str], encoding: str) -> Iterato
 
 def numbered_rows(rows: Iterable[dict[str, Any]], name: str) -> Iterator[Row]:
     return (Row(f"{name}, row {number}", cells) for number, cells in enumerate(rows, 1))
-
-
-READERS: dict[str, Callable[[Path, Collection[str], str], Iterator[Row]]] = {
-    ".txt": read_text,
-    ".md": read_text,
-    ".jsonl": read_json_lines,
-    ".ndjson": read_json_lines,
-    ".json": read_json,
-    ".csv": read_table,
-    ".tsv": read_table,
-    ".parquet": read_columnar,
-    ".arrow": read_columnar,
-}

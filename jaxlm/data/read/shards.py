@@ -16,7 +16,7 @@ import numpy as np
 from jaxlm.data.options import DataConfig
 from jaxlm.errors import UserError, first_line, require
 
-FORMATS = (".bin", ".npy")
+SHARD_FORMATS = (".bin", ".npy")
 # llm.c's header is 256 int32s: a magic number, a version, the number of tokens, and zeros.
 _HEADER_BYTES = 1024
 _DTYPES_BY_HEADER = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
@@ -25,7 +25,7 @@ _TEXT_KEYS = ("encoding", "text_column", "input_column", "target_column", "trunc
 
 
 def is_shard(path: Path) -> bool:
-    return path.suffix.lower() in FORMATS
+    return path.suffix.lower() in SHARD_FORMATS
 
 
 def keys_for_text(config: DataConfig) -> list[str]:

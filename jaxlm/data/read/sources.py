@@ -15,7 +15,7 @@ from jaxlm.util.files import digest, read_json
 
 TOKENIZER_NOTE = "jaxlm.json"  # beside a prepared data set: which vocabulary made its ids
 GIVEN_TEXT = "the given text"  # the name of a Python string, in messages and in config.json
-_SCORED_SPLITS = (*folders.SPLIT_WORDS["validation"], "test", "train")  # in order of preference
+SCORED_SPLITS = (*folders.SPLIT_WORDS["validation"], "test", "train")  # in order of preference
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,12 +62,13 @@ def open_splits(
     The seeds are for a task's training and validation rows.
     """
     if tasks.is_task(spec):
-        splits = _task_splits(spec, seed, split_seed or 0)
+        seeds = {"train": seed, "validation": split_seed or 0}
+        splits = {split: _from_task(spec, split, seeds[split]) for split in seeds}
     elif spec.startswith(builtin.PREFIX):
         splits = {"train": _from_builtin(spec)}
-    elif _is_saved(folder := folders.locate(spec)):
-        splits = _saved_splits(folder)
-    elif files := folders.file_splits(spec):
+    elif _is_saved(root := folders.locate(spec)):
+        splits = _saved_splits(root)
+    elif files := folders.file_splits(spec, root):
         splits = _file_splits(spec, files, without, encoding, token_dtype)
     else:
         with hub.explained(spec):
@@ -80,47 +81,28 @@ def open_splits(
     return splits
 
 
-def split_named(splits: Collection[str], spec: str, name: str) -> str:
-    """The split that a user's name stands for, as "dev" does for "validation"."""
-    found = name if name in splits else folders.canonical_split(name)
-    require(found in splits, f"{spec} has no split {name!r}. {suggest(name, splits)}")
-    return found
+def choose_split(splits: Collection[str], spec: str, name: str, key: str, usual: Sequence[str] = ("train",)) -> str:
+    """The named split, where "dev" may stand for "validation". `key` is where the user names it.
 
-
-def training_split(splits: Collection[str], spec: str, name: str, key: str) -> str:
-    """The named split. By default train, or the only one. `key` is where the user names it."""
+    By default it is the first of `usual` that exists, or the only one.
+    """
     if name:
-        return split_named(splits, spec, name)
-    if len(splits) == 1:
-        return next(iter(splits))
-    listed = ", ".join(splits)
-    require("train" in splits, f"{spec} has no train split. Set {key} to one of: {listed}.")
-    return "train"
+        found = name if name in splits else folders.canonical_split(name)
+        require(found in splits, f"{spec} has no split {name!r}. {suggest(name, splits)}")
+        return found
+    present = [x for x in usual if x in splits]
+    cure = f"Set {key} to one of: {', '.join(splits)}."
+    require(present or len(splits) == 1, f"{spec} has no {usual[0]} split. {cure}")
+    return (present or list(splits))[0]
 
 
-def validation_split(splits: Collection[str], spec: str, may_be_test: bool) -> str:
-    """The split to validate on, or "" if there is none."""
-    name = next((name for name in folders.SPLIT_WORDS["validation"] if name in splits), "")
-    if name or not may_be_test or "test" not in splits:
-        return name
-    advice = "Do not report it as unseen data."
-    notices.warn(f"{spec} has no validation split, so its test split is used. {advice}")
-    return "test"
+def choose_for_scoring(splits: dict[str, Source], spec: str, split: str, key: str) -> Source:
+    return splits[choose_split(splits, spec, split, key, SCORED_SPLITS)]
 
 
 def scoring_split(spec: str, subset: str = "", split: str = "", **options: Any) -> Source:
     """Opens a source with `open_splits`' options, and chooses the split to score."""
     return choose_for_scoring(open_splits(spec, subset, **options), spec, split, "--split")
-
-
-def choose_for_scoring(splits: dict[str, Source], spec: str, split: str, key: str) -> Source:
-    """The named split. By default the one for validation, or the only one."""
-    if split:
-        return splits[split_named(splits, spec, split)]
-    usual = [name for name in _SCORED_SPLITS if name in splits]
-    listed = ", ".join(splits)
-    require(usual or len(splits) == 1, f"{spec} has no validation split. Set {key}: {listed}.")
-    return splits[(usual or list(splits))[0]]
 
 
 def local_files(spec: str) -> list[Path]:
@@ -130,20 +112,17 @@ def local_files(spec: str) -> list[Path]:
     return folders.find_files(spec, folders.locate(spec))
 
 
-def _task_splits(spec: str, seed: int, split_seed: int) -> dict[str, Source]:
-    task = tasks.parse(spec)
-    train = tasks.Generated(task, "train", seed, task.rows)
-    validation = tasks.Generated(task, "validation", split_seed, task.validation_rows)
-    return {x.split: _from_task(x, f"{spec} ({x.split})") for x in (train, validation)}
+def _from_task(spec: str, split: str, seed: int) -> Source:
+    task, name = tasks.parse(spec), f"{spec} ({split})"
+    count = task.rows if split == "train" else task.validation_rows
+    generated = tasks.Generated(task, split, seed, count)
 
-
-def _from_task(split: tasks.Generated, name: str) -> Source:
     def rows(wanted: Collection[str]) -> Iterator[Row]:
-        arrays = map(split.row, range(split.count))
+        arrays = map(generated.row, range(count))
         cells = ({"input_ids": ids.tolist(), "labels": labels.tolist()} for ids, labels in arrays)
         return readers.numbered_rows(cells, name)
 
-    return Source(name, split.identity, rows, size=split.count, generated=split)
+    return Source(name, generated.identity, rows, size=count, generated=generated)
 
 
 def _from_builtin(spec: str) -> Source:
@@ -185,7 +164,7 @@ def _from_files(name: str, paths: list[Path], encoding: str, token_dtype: str) -
         problem = f"{name} matches a token shard, {kinds[True]}, and another kind of file, {kinds[False]}."
         raise UserError(f"{problem} Narrow the glob, or use data.mixture.")
     shards = Shards(paths, token_dtype) if True in kinds else None
-    is_one_text = len(paths) == 1 and readers.is_text(paths[0])
+    is_one_text = len(paths) == 1 and readers.kind_of(paths[0]) == "text"
     blocks = functools.partial(readers.text_blocks, paths[0], encoding) if is_one_text else None
     return Source(name, [name, _file_signature(paths), encoding], rows, blocks, files=paths, shards=shards)
 

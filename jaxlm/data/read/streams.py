@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 from jaxlm.data.options import DataConfig
 from jaxlm.data.read import folders, hub_datasets, readers, sources
 from jaxlm.data.read.documents import Columns, Documents
-from jaxlm.data.read.text_files import format_of
 from jaxlm.errors import TrainingError, UserError, require
 from jaxlm.util import hub, notices
 from jaxlm.util.arithmetic import ceil_div
@@ -27,11 +26,6 @@ _SUBSET_KEY = 'its "subset" in data.mixture'
 _SPLIT_KEY = 'its "split" in data.mixture'
 # Each stream has a thread, and datasets does not promise to load in several at once.
 _OPENING = threading.Lock()
-_LOADERS = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
-    ".parquet": "parquet",
-    ".arrow": "arrow",
-}
 
 
 class Position(NamedTuple):
@@ -176,10 +170,11 @@ def _open(config: DataConfig, revision: str | None) -> Any:
     if not paths:
         builder = _open_builder(config, revision)
         splits = hub_datasets.split_sizes(builder)
-        split = sources.training_split(splits, spec, config.split, _SPLIT_KEY)
+        split = sources.choose_split(splits, spec, config.split, _SPLIT_KEY)
         return builder.as_streaming_dataset(split)
-    loader, *others = {_LOADERS.get(format_of(path)) for path in paths}
-    require(loader and not others, f"{spec}: streaming takes JSON, parquet or Arrow files.")
+    loader, *others = set(map(readers.kind_of, paths))
+    problem = f"{spec}: streaming takes JSON, parquet or Arrow files."
+    require(loader in ("json", "parquet", "arrow") and not others, problem)
     # datasets fails on an empty file, with an error that says nothing.
     patterns = [glob.escape(str(path)) for path in paths if path.stat().st_size]
     require(patterns, f"{spec} is empty.")
@@ -196,4 +191,4 @@ def local_files(config: DataConfig) -> list[Path]:
         splits = folders.file_splits(config.train)
     if not splits:
         return []
-    return splits[sources.training_split(splits, config.train, config.split, _SPLIT_KEY)]
+    return splits[sources.choose_split(splits, config.train, config.split, _SPLIT_KEY)]

@@ -1,15 +1,14 @@
 """CSV and TSV as people save them: any usual delimiter, a title above the header, and so on."""
 
 import csv
-import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxlm.data.read.text_files import MAX_RECORD, numbered_lines
+from jaxlm.data.read.text_files import MAX_RECORD, format_of, numbered_lines
 from jaxlm.errors import UserError, require
 from jaxlm.util import notices
 
@@ -25,121 +24,90 @@ def column_key(name: str) -> str:
     return name.strip().casefold()
 
 
-@dataclasses.dataclass(frozen=True)
 class _Line:
-    """One of a table's first lines, cut at one delimiter."""
+    """One of a table's first lines, cut at one delimiter. `start` has them all."""
 
-    number: int
-    text: str
-    delimiter: str
-
-    @functools.cached_property
-    def cells(self) -> list[str]:
-        return next(csv.reader([self.text], delimiter=self.delimiter, skipinitialspace=True), [])
-
-    @property
-    def filled(self) -> int:
-        return sum(bool(cell.strip()) for cell in self.cells)
-
-    @property
-    def has_number(self) -> bool:
-        return any(map(_NUMBER.fullmatch, self.cells))
-
-    @property
-    def could_be_header(self) -> bool:
-        """Names, of which only the first may be missing, as pandas writes its index."""
-        has_names = len(self.cells) > 1 and all(cell.strip() for cell in self.cells[1:])
-        return has_names and not self.has_number
+    def __init__(self, start: list[str], number: int, delimiter: str) -> None:
+        self.number = number
+        self.delimiter = delimiter
+        self.text = start[number - 1]
+        self._below = start[number:]
+        self._cut = functools.partial(csv.reader, delimiter=delimiter, skipinitialspace=True)
+        self.cells = next(self._cut([self.text]), [])
+        self.filled = sum(bool(cell.strip()) for cell in self.cells)
+        self.has_number = any(map(_NUMBER.fullmatch, self.cells))
+        self.follows_gap = number > 1 and not start[number - 2].strip(f" \n{delimiter}")
 
     def names_any(self, wanted: Collection[str]) -> bool:
         return any(column_key(cell) in wanted for cell in self.cells)
 
+    def could_be_header(self) -> bool:
+        """Names, of which only the first may be missing, as pandas writes its index."""
+        has_names = len(self.cells) > 1 and all(cell.strip() for cell in self.cells[1:])
+        return has_names and not self.has_number and self.fits()
 
-class _Start:
-    """A table's first lines, among which is its header."""
+    def fits(self) -> bool:
+        rows = self._rows_below()
+        return sum(len(cells) == len(self.cells) for cells in rows) > 0.6 * len(rows)
 
-    def __init__(self, path: Path, encoding: str, delimiters: str) -> None:
-        self._path = path
-        first = itertools.islice(numbered_lines(path, encoding), 2 * TITLE_LINES)
-        self._texts = [text for _, text in first]
-        numbered = enumerate(self._texts[:TITLE_LINES], 1)
-        lines = (_Line(number, text, x) for number, text in numbered for x in delimiters)
-        self._lines = sorted((x for x in lines if x.filled), key=lambda x: (x.number, -len(x.cells)))
-
-    def header(self, wanted: Collection[str]) -> _Line | None:
-        """Usually the first line to name a wanted column, or else the first with any text."""
-        if not self._lines:
-            return None
-        found = next((line for line in self._lines if line.names_any(wanted)), self._lines[0])
-        # A wanted word may also be a value below the header, or a title above it.
-        rivals = [line for line in self._lines if line.could_be_header and self._fits(line)]
-        above = [line for line in rivals if line.number < found.number]
-        is_convincing = self._fits(found) and self._heads_numbers(found)
-        if above and (found.has_number or not (is_convincing or self._follows_gap(found))):
-            return above[0]
-        for line in rivals:
-            is_wider = line.filled > found.filled
-            if line.number > found.number and line.names_any(wanted):
-                if self._follows_gap(line) and (is_wider or line.number == found.number + 2):
-                    return line
-                if is_wider:
-                    require(
-                        self._heads_numbers(line),
-                        f"{self._path}: line {found.number} or line {line.number} may be the "
-                        "header. Delete what is above the header, or quote cells that hold "
-                        f"{line.delimiter!r}.",
-                    )
-                    return line
-        return found
-
-    def _rows_below(self, line: _Line) -> list[list[str]]:
-        below = self._texts[line.number :]
-        reader = csv.reader(below, delimiter=line.delimiter, skipinitialspace=True)
-        return [cells for cells in reader if "".join(cells).strip()]
-
-    def _fits(self, line: _Line) -> bool:
-        rows = self._rows_below(line)
-        return sum(len(cells) == len(line.cells) for cells in rows) > 0.6 * len(rows)
-
-    def _heads_numbers(self, line: _Line) -> bool:
-        columns = zip(*(cells for cells in self._rows_below(line) if len(cells) == len(line.cells)))
+    def heads_numbers(self) -> bool:
+        columns = zip(*(cells for cells in self._rows_below() if len(cells) == len(self.cells)))
         return any(all(map(_NUMBER.fullmatch, column)) for column in columns)
 
-    def _follows_gap(self, line: _Line) -> bool:
-        return line.number > 1 and not self._texts[line.number - 2].strip(f" \n{line.delimiter}")
+    def _rows_below(self) -> list[list[str]]:
+        return [cells for cells in self._cut(self._below) if "".join(cells).strip()]
 
 
-def table_rows(
-    path: Path,
-    wanted: Collection[str],
-    encoding: str,
-    is_tsv: bool,
-) -> Iterator[tuple[str, Any]]:
+def _header(path: Path, wanted: Collection[str], encoding: str) -> _Line | None:
+    """Usually the first line to name a wanted column, or else the first with any text."""
+    start = list(itertools.islice(_lines_below(path, encoding, 0), 2 * TITLE_LINES))
+    numbers = range(1, min(len(start), TITLE_LINES) + 1)
+    delimiters = "\t,;|" if format_of(path) == ".tsv" else ",;\t|"
+    every = (_Line(start, number, x) for number in numbers for x in delimiters)
+    lines = sorted((x for x in every if x.filled), key=lambda x: (x.number, -len(x.cells)))
+    if not lines:
+        return None
+    found = next((line for line in lines if line.names_any(wanted)), lines[0])
+    # A wanted word may also be a value below the header, or a title above it.
+    rivals = [line for line in lines if line.could_be_header()]
+    is_convincing = found.follows_gap or (found.fits() and found.heads_numbers())
+    if rivals and rivals[0].number < found.number and (found.has_number or not is_convincing):
+        return rivals[0]
+    for line in (x for x in rivals if x.number > found.number and x.names_any(wanted)):
+        is_wider = line.filled > found.filled
+        if line.follows_gap and (is_wider or line.number == found.number + 2):
+            return line
+        if is_wider:
+            problem = f"{path}: line {found.number} or line {line.number} may be the header."
+            cure = f"Delete what is above the header, or quote cells that hold {line.delimiter!r}."
+            require(line.heads_numbers(), f"{problem} {cure}")
+            return line
+    return found
+
+
+def table_rows(path: Path, wanted: Collection[str], encoding: str) -> Iterator[tuple[str, Any]]:
     """Each row's place and cells. Cells stay text, so "NA" and "007" arrive as typed."""
     # The limit is the whole process's. Readers overlap, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
-    header = _Start(path, encoding, "\t,;|" if is_tsv else ",;\t|").header(wanted)
-    if header is None:
+    version = path.stat().st_ctime_ns, path.stat().st_size
+    number, names, dialect = _layout(path, frozenset(wanted), encoding, version)
+    if not names:
         return
-    if header.number > 1:
-        where = f"{path}, which is line {header.number}"
-        notices.remark(f"Not read: what stands above the header of {where}")
-    names = header.cells
+    if number > 1:
+        notices.remark(f"Not read: what stands above the header of {path}, which is line {number}")
     for name in wanted:
         is_single = [column_key(x) for x in names].count(name) < 2
-        require(is_single, f"{path}, line {header.number}: two columns are named {name!r}.")
+        require(is_single, f"{path}, line {number}: two columns are named {name!r}.")
 
-    version = path.stat().st_ctime_ns, path.stat().st_size
-    dialect = _dialect(path, header, encoding, is_tsv, version)
-    reader = csv.reader(_lines_below(path, header, encoding), strict=True, **dialect)
+    reader = csv.reader(_lines_below(path, encoding, number), strict=True, **dialect)
     short, first_short = 0, ""
     try:
         while True:
-            where = f"{path}, line {header.number + reader.line_num + 1}"
+            where = f"{path}, line {number + reader.line_num + 1}"
             if (cells := next(reader, None)) is None:
                 return
             if any(cell.strip() for cell in cells[len(names) :]):
-                cure = f"Quote cells that hold {header.delimiter!r}."
+                cure = f"Quote cells that hold {dialect['delimiter']!r}."
                 raise UserError(f"{where}: more cells than the header's {len(names)}. {cure}")
             if len(cells) < len(names) and "".join(cells).strip():
                 first_short = first_short or where
@@ -159,33 +127,37 @@ def table_rows(
             )
 
 
-def _lines_below(path: Path, header: _Line, encoding: str) -> Iterator[str]:
-    return (line for number, line in numbered_lines(path, encoding) if number > header.number)
+def _lines_below(path: Path, encoding: str, above: int) -> Iterator[str]:
+    return (line for number, line in numbered_lines(path, encoding) if number > above)
 
 
 @functools.lru_cache(maxsize=4096)
-def _dialect(path: Path, header: _Line, encoding: str, is_tsv: bool, version: Any) -> Any:
-    """The options for `csv.reader`."""
-    delimiter = header.delimiter if len(header.cells) > 1 else _NO_DELIMITER
-    # Spreadsheets quote a TSV file's cells. Most other programs do not, and a quote is then text.
-    if is_tsv and not _is_quoted(path, header, encoding, delimiter):
-        return {"delimiter": delimiter, "quoting": csv.QUOTE_NONE}
-    if is_tsv:
-        return {"delimiter": delimiter}
-    # A space that starts a cell is text, as in a completion, unless one follows every comma.
-    is_spaced = header.text.count(f"{delimiter} ") >= len(header.cells) - 1 > 0
-    rows = csv.reader(_lines_below(path, header, encoding), delimiter=delimiter)
-    is_spaced = is_spaced or any(_SPACED_QUOTE.fullmatch(cell) for row in rows for cell in row)
-    return {"delimiter": delimiter, "skipinitialspace": is_spaced}
+def _layout(path: Path, wanted: frozenset[str], encoding: str, version: Any) -> tuple[int, list[str], Any]:
+    """The header's line number, its names, and the options for `csv.reader`."""
+    header = _header(path, wanted, encoding)
+    if header is None:
+        return 0, [], {}
+    gaps = len(header.cells) - 1
+    delimiter = header.delimiter if gaps else _NO_DELIMITER
+    lines = functools.partial(_lines_below, path, encoding, header.number)
+    dialect: dict[str, Any] = {"delimiter": delimiter}
+    if format_of(path) != ".tsv":
+        # A space that starts a cell is text, as in a completion, unless one follows every comma.
+        is_spaced = header.text.count(f"{delimiter} ") >= gaps > 0
+        cells = itertools.chain.from_iterable(csv.reader(lines(), delimiter=delimiter))
+        dialect["skipinitialspace"] = is_spaced or any(map(_SPACED_QUOTE.fullmatch, cells))
+    elif not _is_quoted(lines, delimiter, gaps):
+        dialect["quoting"] = csv.QUOTE_NONE
+    return header.number, header.cells, dialect
 
 
-def _is_quoted(path: Path, header: _Line, encoding: str, delimiter: str) -> bool:
-    reader = csv.reader(_lines_below(path, header, encoding), delimiter=delimiter, strict=True)
+def _is_quoted(lines: Callable[[], Iterator[str]], delimiter: str, gaps: int) -> bool:
+    """Spreadsheets quote a TSV file's cells. Most programs do not, and a quote is then text."""
+    reader = csv.reader(lines(), delimiter=delimiter, strict=True)
     try:
         joins_lines = sum(1 for _ in reader) < reader.line_num
     except csv.Error:
         return False
     # If each line is a whole row by itself, quotes that would join lines have met by chance.
-    lines = filter(str.strip, _lines_below(path, header, encoding))
-    gaps = len(header.cells) - 1
-    return not (joins_lines and gaps and all(line.count(delimiter) == gaps for line in lines))
+    are_whole = (line.count(delimiter) == gaps for line in lines() if line.strip())
+    return not (joins_lines and gaps and all(are_whole))
