@@ -73,3 +73,9 @@ def test_short_rows_and_repeated_headers_are_reported(table, capsys):
     assert table("id,text,year\n1,oar,1990\n2,sail\n\nid,text,year\n3\n") == ["oar", "sail"]
     said = capsys.readouterr().err
     assert "line 3: fewer cells" in said and "this file: 2" in said and "repeat its header" in said
+
+
+def test_rows_below_too_many_blank_lines_are_not_lost_in_silence(table):
+    assert table("\n" * 50) == []
+    with pytest.raises(UserError, match="no header in its first 20 lines"):
+        table("\n" * 50 + "id,text\n1,oar\n")

@@ -66,6 +66,8 @@ def _header(path: Path, wanted: Collection[str], encoding: str) -> _Line | None:
     every = (_Line(start, number, x) for number in numbers for x in delimiters)
     lines = sorted((x for x in every if x.filled), key=lambda x: (x.number, -len(x.cells)))
     if not lines:
+        is_empty = not any(map(str.strip, _lines_below(path, encoding, TITLE_LINES)))
+        require(is_empty, f"{path} has no header in its first {TITLE_LINES} lines.")
         return None
     found = next((line for line in lines if line.names_any(wanted)), lines[0])
     # A wanted word may also be a value below the header, or a title above it.
