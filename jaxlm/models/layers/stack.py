@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -72,23 +72,21 @@ def run_stack(
     nothing = [None] * len(blocks)
     layers = [_Layer(*x) for x in zip(blocks, states or nothing, sources or nothing, strict=True)]
     is_stacked = _has_stacked(layers[:1])
+    is_deep = len(layers) > MOST_UNROLLED
     if is_stacked:
         scan = True
     elif scan is None:
-        scan = context.key is not None and len(layers) > MOST_UNROLLED
+        scan = context.key is not None and is_deep
     if x.shape[1] == 1:  # decoding would stack the states for each token
         scan = False
     if watch.is_watched():
         scan = remat = False
         watch.show("input", blocks[0], lambda: x)
 
-    def run(layer: _Layer, x: Array, number: int | Array, in_loop: bool = False) -> tuple[Array, Any]:
+    def run(layer: _Layer, x: Array, number: int | Array, call: Callable[..., Any]) -> tuple[Array, Any]:
         key = nth_key(context.key, first_key + number)
         own = context._replace(key=key, source=layer.source or context.source)
-        call = _with_slices(layer.block)
-        if remat:
-            call = functools.partial(keeping_input, call, in_loop=in_loop)
-        y, state = call(x, layer.state, own)
+        y, state = call(_with_slices(layer.block), x, layer.state, own)
         watch.show("output", layer.block, lambda: y)
         return y, state
 
@@ -96,7 +94,7 @@ def run_stack(
         pattern, first = repeat
         states = []
         for i, layer in enumerate(pattern):
-            x, state = run(layer, x, first + i, in_loop=True)
+            x, state = run(layer, x, first + i, _caller(remat, in_loop=True))
             states.append(state)
         return x, states
 
@@ -110,11 +108,21 @@ def run_stack(
         with jax.named_scope("blocks"):
             x, ends = lax.scan(body, x, (pattern, jnp.arange(0, looped, period)))
         new_states = [state for states in unstack(ends, repeats) for state in states]
+    call = _caller(remat, in_loop=False)
+    if is_deep and isinstance(x, jax.core.Tracer) and not watch.is_watched():
+        call = jax.jit(call)  # so that like blocks are traced once. XLA inlines the calls.
     for i in range(len(new_states), len(layers)):
         with jax.named_scope(f"block_{i}"):
-            x, state = run(layers[i], x, i)
+            x, state = run(layers[i], x, i, call)
         new_states.append(state)
     return x, new_states
+
+
+def _caller(remat: bool, *, in_loop: bool) -> Callable[..., tuple[Array, Any]]:
+    """A function of (block, x, state, context)."""
+    if remat:
+        return functools.partial(keeping_input, in_loop=in_loop)
+    return lambda block, *arguments: block(*arguments)
 
 
 def period_of(layers: Sequence[Any]) -> int | None:
