@@ -47,7 +47,8 @@ class RotaryConfig(AttentionConfig):
         if self.yarn and self.rope_original_positions is None:
             raise ValueError("model.yarn needs model.rope_original_positions.")
         for name, value in vars(self).items():
-            if name.endswith("_blocks") and not set(value) <= set(range(self.n_layers)):
+            lists_blocks = name.endswith("_blocks") and isinstance(value, tuple)
+            if lists_blocks and not set(value) <= set(range(self.n_layers)):
                 raise ValueError(f"model.{name} must hold numbers from 0 to {self.n_layers - 1}.")
 
     @property

@@ -1,5 +1,6 @@
 """What holds for every family."""
 
+import dataclasses
 import functools
 
 import jax
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 from jaxlm.data.batch import Piece, Shape, collate
+from jaxlm.models import FAMILIES
 from jaxlm.objectives.base import score
 from jaxlm.objectives.next_token import NextToken
 from jaxlm.testing import check_family
@@ -74,3 +76,13 @@ def test_twelve_layers_keep_their_order():
     params = random_weights(blueprint)
     for i, block in enumerate(blueprint.build(dict(sorted(params.items()))).blocks):
         np.testing.assert_array_equal(block.qkv.kernel[...], params[f"blocks.{i}.qkv.kernel"])
+
+
+def test_a_subclass_of_a_rotary_config_may_count_blocks():
+    @dataclasses.dataclass(frozen=True)
+    class Counting(FAMILIES["llama"].Config):
+        n_blocks: int = 7
+
+    assert Counting(n_layers=2).n_blocks == 7
+    with pytest.raises(ValueError, match="unrotated_blocks must hold numbers from 0 to 1"):
+        Counting(n_layers=2, unrotated_blocks=(2,))
