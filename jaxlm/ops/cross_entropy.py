@@ -8,6 +8,7 @@ product, which computes those logits again.
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,8 +16,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from jaxlm.ops import head_cpu, head_lean, kernels
+from jaxlm.ops import head_chunks, kernels
 from jaxlm.ops.head import Head, TokenScores, scores_with_rows
+from jaxlm.ops.head_chunks import VOCAB_UNIT, Scorer, Weights
+from jaxlm.ops.padding import padded
 
 # Logits held at once. Fewer would starve the matrix products at a 50,000-word vocabulary.
 CHUNK_LOGITS = 2**25
@@ -26,14 +29,17 @@ ACCELERATOR_CHUNK_LOGITS = 2**28
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class _Sweep:
+class Sweep:
     """All that is known before the arrays are."""
 
-    size: int  # time steps in a chunk
-    platform: str
-    precision: str | None  # the caller's, which is gone when the backward pass is traced
-    expects_sum: bool  # take the gradient of the losses' sum in the forward pass
+    form: Callable[[Weights, bool], Scorer]
+    sizes: tuple[int, ...]  # time steps in a chunk. A smaller size takes what the one before leaves.
+    length: int  # of a row with its padding
+    stops_early: bool = True  # each row's targets move to its front, and the loop ends with them
+    expects_sum: bool = True  # take the gradient of the losses' sum in the forward pass
     trains_head: bool = True
+    # The caller's, which is gone when the backward pass is traced.
+    precision: str | None = dataclasses.field(default_factory=kernels.matmul_precision)
 
 
 def linear_cross_entropy(
@@ -83,95 +89,101 @@ def score_tokens(
     if head.rows is not None:
         score = functools.partial(score_tokens, chunk_logits=chunk_logits, expects_sum=False)
         return scores_with_rows(score, hidden, head, targets, weights)
-    batch, length = targets.shape
+    length, vocab = targets.shape[1], head.kernel.shape[1]
     platform = kernels.platform()
     if chunk_logits is None:
         chunk_logits = CHUNK_LOGITS if platform == "cpu" else ACCELERATOR_CHUNK_LOGITS
-    chunks = min(length, math.ceil(batch * length * head.kernel.shape[1] / chunk_logits))
+    chunks = min(length, math.ceil(targets.size * vocab / chunk_logits))
     if chunks == 1 and platform == "cpu":
-        scores = head_cpu.scores(head(hidden), targets, weights)
+        scores = head_chunks.reference(head(hidden), targets, weights)
         return scores.losses.sum(), scores
-    sweep = _Sweep(math.ceil(length / chunks), platform, kernels.matmul_precision(), expects_sum)
-    return _chunked(sweep, hidden, head, targets, weights)
+
+    form: Callable = head_chunks.on_cpu
+    laid_out = head.kernel, head.bias
+    if platform != "cpu":
+        form = functools.partial(head_chunks.lean, vocab, platform == "gpu")
+        laid_out = jax.tree.map(lambda x: padded(x.T, {0: VOCAB_UNIT}), laid_out)
+    size = math.ceil(length / chunks)
+    stops_early = platform != "gpu"  # a GPU would ask its host at every round whether to go on
+    sweep = Sweep(form, (size,), size * math.ceil(length / size), stops_early, expects_sum)
+    return swept(sweep, laid_out, hidden, targets, weights)
 
 
 def _run(
-    sweep: _Sweep, hidden: Array, head: Head, targets: Array, weights: Array, *, with_grads: bool
+    sweep: Sweep, head: Weights, hidden: Array, targets: Array, weights: Array, *, with_grads: bool
 ) -> tuple[TokenScores, Any]:
-    """The scores and, if asked, the gradients of the weighted losses' sum for (hidden, head)."""
+    """The scores and, if asked, the gradients of the weighted losses' sum for (head, hidden)."""
     batch, length = targets.shape
-    size, rows = sweep.size, jnp.arange(batch)[:, None]
-    # Each row's targets move to its front, so that the loop can stop early. But a GPU would ask
-    # its host at every round whether to go on.
-    stops_early = sweep.platform != "gpu"
-    order = jnp.argsort(weights == 0, axis=1, stable=True)
-    needed = (weights != 0).sum(1).max() if stops_early else length
+    rows, order = jnp.arange(batch)[:, None], jnp.argsort(weights == 0, axis=1, stable=True)
+    needed = (weights != 0).sum(1).max() if sweep.stops_early else length
+    score = sweep.form(head, with_grads)
 
     def arranged(x: Array) -> Array:
-        spare = [(0, 0), (0, -length % size)] + [(0, 0)] * (x.ndim - 2)
-        return jnp.pad(x[rows, order] if stops_early else x, spare)
+        return padded(x[rows, order] if sweep.stops_early else x, {1: sweep.length})
 
     def restored(x: Array) -> Array:
-        return x[rows, jnp.argsort(order, axis=1)] if stops_early else x[:, :length]
+        return x[rows, jnp.argsort(order, axis=1)] if sweep.stops_early else x[:, :length]
 
-    form: Any = head_cpu.Chunks(head)
-    if sweep.platform != "cpu":
-        form = head_lean.Chunks(head, half_logits=sweep.platform == "gpu")
-    inputs = [arranged(x) for x in (hidden, targets, weights)]
-
-    def score(number: Array, carry: tuple) -> tuple:
-        scores, hidden_grad, head_grad = carry
-        chunk = [lax.dynamic_slice_in_dim(x, number * size, size, 1) for x in inputs]
-
+    def step(first: Any, size: int, number: Array, carry: tuple) -> tuple:
         def written(whole: Array, part: Array) -> Array:
-            return lax.dynamic_update_slice_in_dim(whole, part, number * size, 1)
+            part = part.astype(whole.dtype).reshape(batch, size, *whole.shape[2:])
+            return lax.dynamic_update_slice_in_dim(whole, part, start, 1)
 
-        if with_grads:
-            part, chunk_grad, head_grad = form.scores_and_gradients(*chunk, head_grad)
-            hidden_grad = written(hidden_grad, chunk_grad)
-        else:
-            part = form.scores(*chunk)
-        return jax.tree.map(written, scores, part), hidden_grad, head_grad
+        *by_token, head_grad = carry
+        start = first + number * size
+        chunk = (lax.dynamic_slice_in_dim(x, start, size, 1) for x in inputs)
+        hidden, targets, weights = (lax.collapse(x, 0, 2) for x in chunk)
+        *parts, head_grad = score(hidden, targets, weights, head_grad)
+        return *jax.tree.map(written, by_token, parts), head_grad
 
-    zeros = jnp.zeros(inputs[1].shape, jnp.float32)
+    inputs = [arranged(x) for x in (hidden, targets, weights)]
+    zeros = jnp.zeros((batch, sweep.length), jnp.float32)
     hidden_grad = jnp.zeros_like(inputs[0]) if with_grads else None
-    head_grad = form.zero_gradient() if with_grads and sweep.trains_head else None
+    head_grad = None
+    if with_grads and sweep.trains_head:
+        head_grad = jax.tree.map(lambda x: jnp.zeros_like(x, jnp.float32), head)
     carry = TokenScores(zeros, zeros, zeros), hidden_grad, head_grad
+    done: Any = 0
     with jax.default_matmul_precision(sweep.precision):
-        scores, hidden_grad, head_grad = lax.fori_loop(0, (needed + size - 1) // size, score, carry)
+        for size in sweep.sizes:
+            rounds = (needed - done + sweep.sizes[-1] - 1) // size
+            carry = lax.fori_loop(0, rounds, functools.partial(step, done, size), carry)
+            done += rounds * size
+    scores, hidden_grad, head_grad = carry
     if head_grad is not None:
-        head_grad = jax.tree.map(lambda x, like: x.astype(like.dtype), form.whole(head_grad), head)
+        head_grad = jax.tree.map(lambda x, like: x.astype(like.dtype), head_grad, head)
     scores, hidden_grad = jax.tree.map(restored, (scores, hidden_grad))
-    return scores, (hidden_grad, head_grad)
+    return scores, (head_grad, hidden_grad)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _chunked(sweep: _Sweep, *arrays: Any) -> tuple[Array, TokenScores]:
+def swept(sweep: Sweep, *arrays: Any) -> tuple[Array, TokenScores]:
+    """As `score_tokens`, from the head's `Weights`, hidden states, targets and weights."""
     scores, _ = _run(sweep, *arrays, with_grads=False)
     return scores.losses.sum(), scores
 
 
-def _forward(sweep: _Sweep, *primals: Any) -> tuple:
-    trains_head = any(x is not None and x.perturbed for x in primals[1])
+def _forward(sweep: Sweep, *primals: Any) -> tuple:
+    trains_head = sweep.trains_head and any(x is not None and x.perturbed for x in primals[0])
     sweep = dataclasses.replace(sweep, trains_head=trains_head)
     arrays = custom_vjp_primal_tree_values(primals)
     scores, grads = _run(sweep, *arrays, with_grads=sweep.expects_sum or not trains_head)
     return (scores.losses.sum(), scores), (sweep, arrays, grads)
 
 
-def _backward(_: _Sweep, saved: tuple, cotangents: tuple[Any, TokenScores]) -> tuple:
-    sweep, (hidden, head, targets, weights), grads = saved
+def _backward(_: Sweep, saved: tuple, cotangents: tuple[Any, TokenScores]) -> tuple:
+    sweep, (head, hidden, targets, weights), grads = saved
     of_total, of_tokens = cotangents[0], cotangents[1].losses
     if isinstance(of_total, SymbolicZero):
         of_total = 0.0
     factors = of_total if isinstance(of_tokens, SymbolicZero) else of_total + of_tokens
     if not sweep.trains_head:  # each token's gradient is then its own, and is simply scaled
-        grads = (grads[0] * jnp.expand_dims(factors, -1)).astype(hidden.dtype), None
+        grads = None, (grads[1] * jnp.expand_dims(factors, -1)).astype(hidden.dtype)
     elif sweep.expects_sum and isinstance(of_tokens, SymbolicZero):
         grads = jax.tree.map(lambda grad: (grad * of_total).astype(grad.dtype), grads)
     else:
-        grads = _run(sweep, hidden, head, targets, weights * factors, with_grads=True)[1]
+        grads = _run(sweep, head, hidden, targets, weights * factors, with_grads=True)[1]
     return *grads, None, None
 
 
-_chunked.defvjp(_forward, _backward, symbolic_zeros=True)
+swept.defvjp(_forward, _backward, symbolic_zeros=True)
