@@ -1,15 +1,16 @@
 """Dot-product attention, and its plain reference."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlm.ops import kernels
-from jaxlm.ops.attention_blockwise import HIDDEN, by_key_head
 from jaxlm.ops.dropout import dropout
 from jaxlm.ops.mask import Mask
 
+# What every kernel is given: queries, keys, values, the mask, any bias, and dropout's key.
+Arrays = tuple[Array, Array, Array, Mask | Array, Array | None, Array | None]
+
+HIDDEN = -1e30  # the score of a key that is not seen. Minus infinity would give NaN in a row that sees none.
 # Up to this many scores a head, the plain form is the faster, and its memory is of no concern.
 MOST_PLAIN_SCORES = 512 * 512
 LEAST_HALVED = 256  # from this length on, a CPU gains by skipping the quarter of the scores that causality hides
@@ -60,18 +61,9 @@ def attention(
     return kernels.run("attention", impl, name, *arrays, scale=scale, rate=dropout_rate).astype(dtype)
 
 
-def plain(
-    queries: Array,
-    keys: Array,
-    values: Array,
-    mask: Mask | Array,
-    bias: Array | None,
-    key: Array | None,
-    *,
-    scale: float,
-    rate: float,
-) -> Array:
+def plain(arrays: Arrays, *, scale: float, rate: float) -> Array:
     """The reference, with all the scores at once."""
+    queries, keys, values, mask, bias, key = arrays
     odds, share = _odds(queries, keys, mask, bias, scale)
     odds = dropout(odds, rate, key).astype(values.dtype)
     mixed = jnp.einsum("bhts,bhsd->bhtd", by_key_head(odds, keys), values).reshape(*queries.shape[:3], -1)
@@ -98,32 +90,24 @@ def _odds(queries: Array, keys: Array, mask: Mask | Array, bias: Array | None, s
     return odds, jnp.where(visible.any(-1, keepdims=True), 1 / odds.sum(-1, keepdims=True), 0)
 
 
-def plain_or_blockwise(
-    queries: Array,
-    keys: Array,
-    values: Array,
-    mask: Mask | Array,
-    bias: Array | None,
-    key: Array | None,
-    **options: float,
-) -> Array:
+def by_key_head(x: Array, keys: Array) -> Array:
+    """[batch, heads, time, n] -> [batch, key heads, group * time, n], so that heads that share keys are one product."""
+    return x.reshape(*keys.shape[:2], -1, x.shape[-1])
+
+
+def plain_or_blockwise(arrays: Arrays, **options: float) -> Array:
     """What "auto" does on any device."""
-    kernel = kernels.TABLE["attention"][portable_form(queries, keys, mask, bias)]
-    is_triangle = isinstance(mask, Mask) and mask.causal and mask.start is None and bias is None and key is None
+    queries, keys, values, mask, bias, key = arrays
+    form = portable_form(queries, keys, mask, bias)
     is_worth_halving = queries.shape[2] == keys.shape[2] >= LEAST_HALVED and kernels.platform() == "cpu"
-    if is_triangle and is_worth_halving and portable_form(queries, keys, mask, bias) == "plain":
-        return _plain_in_halves(queries, keys, values, mask, **options)
-    return kernel(queries, keys, values, mask, bias, key, **options)
-
-
-def _plain_in_halves(queries: Array, keys: Array, values: Array, mask: Any, **options: float) -> Array:
-    """Under a causal mask, the first half of the queries sees only the first half of the keys."""
+    may_halve = is_worth_halving and form == "plain" and bias is None and key is None
+    if not (may_halve and isinstance(mask, Mask) and mask.causal and mask.start is None):
+        return kernels.TABLE["attention"][form](*arrays, **options)
+    # The first half of the queries sees only the first half of the keys.
     half, visible = queries.shape[2] // 2, mask.dense()
-    first = plain(
-        queries[:, :, :half], keys[:, :, :half], values[:, :, :half], visible[:, :half, :half], None, None, **options
-    )
-    second = plain(queries[:, :, half:], keys, values, visible[:, half:], None, None, **options)
-    return jnp.concatenate([first, second], 2)
+    first = queries[:, :, :half], keys[:, :, :half], values[:, :, :half], visible[:, :half, :half]
+    second = queries[:, :, half:], keys, values, visible[:, half:]
+    return jnp.concatenate([plain((*part, None, None), **options) for part in (first, second)], 2)
 
 
 def portable_form(queries: Array, keys: Array, mask: Mask | Array, bias: Array | None) -> str:

@@ -12,25 +12,18 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlm.ops import kernels
+from jaxlm.ops.attention import Arrays
 from jaxlm.ops.kernels import KernelUnavailable
 from jaxlm.ops.mask import Mask
+from jaxlm.ops.padding import padded
 
 SPLASH_UNIT = 128  # its blocks are multiples of this
 SPLASH_BLOCK = 512
 
 
-def tokamax(
-    queries: Array,
-    keys: Array,
-    values: Array,
-    mask: Mask | Array,
-    bias: Array | None,
-    key: Array | None,
-    *,
-    scale: float,
-    rate: float,
-) -> Array:
+def tokamax(arrays: Arrays, *, scale: float, rate: float) -> Array:
     """Takes packed rows, windows and caches as a range of keys for each query. No mask is made."""
+    queries, keys, values, mask, bias, _ = arrays
     if importlib.util.find_spec("tokamax") is None:
         raise KernelUnavailable("tokamax comes with jaxlm's `gpu` extra, on Python 3.12 or later.")
     kernels.require_gpu("tokamax's attention", (8, 0))
@@ -64,18 +57,9 @@ def _is_news(record: logging.LogRecord) -> bool:
     return not str(record.msg).startswith("Autotuning cache miss")
 
 
-def cudnn_masked(
-    queries: Array,
-    keys: Array,
-    values: Array,
-    mask: Mask | Array,
-    bias: Array | None,
-    key: Array | None,
-    *,
-    scale: float,
-    rate: float,
-) -> Array:
+def cudnn_masked(arrays: Arrays, *, scale: float, rate: float) -> Array:
     """For any mask. cuDNN takes packed rows only as a dense one, which all heads and layers share."""
+    queries, keys, values, mask, bias, _ = arrays
     _require_cudnn(queries, rate)
     visible = (mask.dense() if isinstance(mask, Mask) else mask)[:, None]  # [batch, 1, time, span]
     sees_any = visible.any(-1, keepdims=True)
@@ -84,31 +68,17 @@ def cudnn_masked(
         bias = bias.astype(queries.dtype)
     can_skip = isinstance(mask, Mask) and mask.causal and mask.start is None
     told = {"is_causal": True} if can_skip else {}
-    with _without_gradient_of_mask() if bias is None else contextlib.nullcontext():
+    # JAX hands cuDNN a mask as a bias and, before 0.12, always asks for its dense gradient.
+    asks = "jax._src.cudnn.fused_attention_stablehlo.should_export_dbias"
+    must_patch = bias is None and jax.__version_info__ < (0, 12)
+    with mock.patch(asks, lambda *shapes: False, create=True) if must_patch else contextlib.nullcontext():
         mixed = _cudnn(queries, keys, values, bias, visible, scale=scale, **told)
     return jnp.where(sees_any, mixed, 0)
 
 
-def _without_gradient_of_mask() -> contextlib.AbstractContextManager:
-    """JAX hands cuDNN a mask as a bias and, before 0.12, always asks for its dense gradient."""
-    if jax.__version_info__ >= (0, 12):
-        return contextlib.nullcontext()
-    asks = "jax._src.cudnn.fused_attention_stablehlo.should_export_dbias"
-    return mock.patch(asks, lambda *shapes: False, create=True)
-
-
-def cudnn_lengths(
-    queries: Array,
-    keys: Array,
-    values: Array,
-    mask: Mask | Array,
-    bias: Array | None,
-    key: Array | None,
-    *,
-    scale: float,
-    rate: float,
-) -> Array:
+def cudnn_lengths(arrays: Arrays, *, scale: float, rate: float) -> Array:
     """For rows that each hold one document and then padding. No mask is made."""
+    queries, keys, values, mask, bias, _ = arrays
     _require_cudnn(queries, rate)
     mask = _described(mask, bias, "cuDNN's attention by lengths")
     if mask.has_gaps or (mask.window is not None and not mask.causal):
@@ -123,28 +93,17 @@ def cudnn_lengths(
     return _without_empty_rows(_cudnn(queries, keys, values, scale=scale, **told), mask)
 
 
-def splash(
-    interpret: bool,
-    queries: Array,
-    keys: Array,
-    values: Array,
-    mask: Mask | Array,
-    bias: Array | None,
-    key: Array | None,
-    *,
-    scale: float,
-    rate: float,
-) -> Array:
+def splash(interpret: bool, arrays: Arrays, *, scale: float, rate: float) -> Array:
     """Takes packed rows by their segments. With several devices, it must be called inside `jax.shard_map`."""
+    queries, keys, values, mask, bias, _ = arrays
     if rate or not (interpret or kernels.platform() == "tpu"):
         raise KernelUnavailable("Splash attention needs a TPU, and no dropout on the attention weights.")
     mask = _described(mask, bias, "Splash attention")
     from jax.experimental.pallas.ops.tpu import splash_attention as tpu
 
     _, heads, time, _ = queries.shape
-    queries, segments = _in_whole_units(queries * scale, mask.segments)
-    keys, key_segments = _in_whole_units(keys, mask.key_segments)
-    values, _ = _in_whole_units(values, mask.key_segments)
+    queries, keys, values = (padded(x, {2: SPLASH_UNIT}) for x in (queries * scale, keys, values))
+    segments = (padded(x, {1: SPLASH_UNIT}) for x in (mask.segments, mask.key_segments))
     shape = queries.shape[2], keys.shape[2]
     if mask.window is not None:
         pattern: Any = tpu.LocalMask(shape, (mask.window - 1, 0 if mask.causal else mask.window - 1), 0)
@@ -155,7 +114,7 @@ def splash(
     kernel = tpu.make_splash_mha_single_device(
         tpu.MultiHeadMask([pattern] * heads), block_sizes=sizes, interpret=interpret
     )
-    mixed = jax.vmap(kernel)(queries, keys, values, tpu.SegmentIds(segments, key_segments))
+    mixed = jax.vmap(kernel)(queries, keys, values, tpu.SegmentIds(*segments))
     return _without_empty_rows(mixed[:, :, :time], mask)
 
 
@@ -176,11 +135,6 @@ def _described(mask: Mask | Array, bias: Array | None, kernel: str) -> Mask:
     if bias is not None or not isinstance(mask, Mask) or mask.start is not None:
         raise KernelUnavailable(f"{kernel} takes no bias, dense mask or cache.")
     return mask
-
-
-def _in_whole_units(x: Array, segments: Array) -> tuple[Array, Array]:
-    spare = (0, -x.shape[2] % SPLASH_UNIT)
-    return jnp.pad(x, ((0, 0), (0, 0), spare, (0, 0))), jnp.pad(segments, ((0, 0), spare))
 
 
 def _without_empty_rows(mixed: Array, mask: Mask) -> Array:

@@ -7,8 +7,8 @@ fused kernel that passes its self-check; and otherwise a form that runs anywhere
 
 import contextlib
 import dataclasses
-import importlib
 import importlib.util
+import pkgutil
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -22,50 +22,48 @@ class KernelUnavailable(ValueError):
 
 
 class Kernel(NamedTuple):
-    module: str  # under jaxlm.ops. It is imported on first use, as Pallas is slow to import.
-    function: str
-    settings: tuple[Any, ...] = ()  # its first arguments
+    function: str  # "module:name", under jaxlm.ops. It is imported on first use, as Pallas is slow to import.
+    settings: tuple[Any, ...] = ()  # its first arguments. Next comes a tuple of the call's arrays.
     tried_on: str = ""  # the platform where a run tries it in place of "auto"
     single_documents: bool = False  # it is right only if no row holds two documents
     needs_device: bool = False  # even to be compiled
     package: str = "jax"  # without which it is not tried
 
     def __call__(self, *arrays: Any, **options: Any) -> Array:
-        function = getattr(importlib.import_module(f"jaxlm.ops.{self.module}"), self.function)
-        return function(*self.settings, *arrays, **options)
+        return pkgutil.resolve_name(f"jaxlm.ops.{self.function}")(*self.settings, arrays, **options)
 
 
 TABLE: dict[str, dict[str, Kernel]] = {
     "attention": {
-        "auto": Kernel("attention", "plain_or_blockwise"),
-        "plain": Kernel("attention", "plain"),
-        "blockwise": Kernel("attention_blockwise", "blockwise"),
-        "tokamax": Kernel("attention_fused", "tokamax", tried_on="gpu", package="tokamax"),
-        "cudnn": Kernel("attention_fused", "cudnn_masked", tried_on="gpu", needs_device=True),
+        "auto": Kernel("attention:plain_or_blockwise"),
+        "plain": Kernel("attention:plain"),
+        "blockwise": Kernel("attention_blockwise:blockwise"),
+        "tokamax": Kernel("attention_fused:tokamax", tried_on="gpu", package="tokamax"),
+        "cudnn": Kernel("attention_fused:cudnn_masked", tried_on="gpu", needs_device=True),
         "cudnn_lengths": Kernel(
-            "attention_fused", "cudnn_lengths", tried_on="gpu", single_documents=True, needs_device=True
+            "attention_fused:cudnn_lengths", tried_on="gpu", single_documents=True, needs_device=True
         ),
-        "splash": Kernel("attention_fused", "splash", (False,), tried_on="tpu"),
-        "splash_interpreted": Kernel("attention_fused", "splash", (True,)),
+        "splash": Kernel("attention_fused:splash", (False,), tried_on="tpu"),
+        "splash_interpreted": Kernel("attention_fused:splash", (True,)),
     },
     "scan": {
-        "auto": Kernel("scan", "unfused", ("auto",)),
-        "sequential": Kernel("scan", "unfused", ("sequential",)),
-        "associative": Kernel("scan", "unfused", ("associative",)),
-        "pallas": Kernel("scan", "fused_for_device"),
-        "pallas_mosaic": Kernel("scan", "fused", ("mosaic", False), tried_on="gpu"),
-        "pallas_gpu": Kernel("scan", "fused", ("gpu", False), tried_on="gpu"),  # by Triton
-        "pallas_tpu": Kernel("scan", "fused", ("tpu", False), tried_on="tpu"),
-        "pallas_mosaic_interpreted": Kernel("scan", "fused", ("mosaic", True)),
-        "pallas_gpu_interpreted": Kernel("scan", "fused", ("gpu", True)),
-        "pallas_tpu_interpreted": Kernel("scan", "fused", ("tpu", True)),
+        "auto": Kernel("scan:unfused", ("auto",)),
+        "sequential": Kernel("scan:unfused", ("sequential",)),
+        "associative": Kernel("scan:unfused", ("associative",)),
+        "pallas": Kernel("scan:fused", (None, False)),
+        "pallas_mosaic": Kernel("scan:fused", ("mosaic", False), tried_on="gpu"),
+        "pallas_gpu": Kernel("scan:fused", ("gpu", False), tried_on="gpu"),  # by Triton
+        "pallas_tpu": Kernel("scan:fused", ("tpu", False), tried_on="tpu"),
+        "pallas_mosaic_interpreted": Kernel("scan:fused", ("mosaic", True)),
+        "pallas_gpu_interpreted": Kernel("scan:fused", ("gpu", True)),
+        "pallas_tpu_interpreted": Kernel("scan:fused", ("tpu", True)),
     },
     "delta": {
-        "auto": Kernel("delta", "chunked_or_sequential"),
-        "chunked": Kernel("delta", "chunked"),
-        "sequential": Kernel("delta", "sequential"),
-        "pallas_gpu": Kernel("delta.triton", "fused", (False,), tried_on="gpu"),
-        "pallas_gpu_interpreted": Kernel("delta.triton", "fused", (True,)),
+        "auto": Kernel("delta:chunked_or_sequential"),
+        "chunked": Kernel("delta:chunked"),
+        "sequential": Kernel("delta:sequential"),
+        "pallas_gpu": Kernel("delta.triton:fused", (False,), tried_on="gpu"),
+        "pallas_gpu_interpreted": Kernel("delta.triton:fused", (True,)),
     },
 }
 FEW_TOKENS = 16  # in a row, as in decoding, where no fused kernel pays
@@ -80,11 +78,6 @@ class Call:
     name: str  # tells it from every call that another kernel might suit
     shapes: tuple[Any, ...] = dataclasses.field(compare=False)
     options: Mapping[str, Any] = dataclasses.field(compare=False)
-
-    @property
-    def length(self) -> int:
-        """Tokens in a row. Every operation's first array is [..., time, channels]."""
-        return self.shapes[0].shape[-2]
 
 
 class _Rule(NamedTuple):
@@ -108,21 +101,16 @@ def run(op: str, impl: str, name: str, *arrays: Any, **options: Any) -> Any:
     call = Call(op, name, shapes, options)
     if rule.listener is not None:
         rule.listener(call, impl)
+    preferred = dict(rule.preferred)
+    length = arrays[0].shape[-2]  # every operation's first array is [..., time, channels]
     if rule.only_references:
         impl = REFERENCES[op]
-    elif impl == "auto":
-        impl = _settled(call, rule)
+    elif impl == "auto" and name in preferred:
+        impl = preferred[name]
+    elif impl == "auto" and rule.is_inference and length > FEW_TOKENS:
+        impl = pkgutil.resolve_name("jaxlm.ops.self_check:first_right")(call)
     with jax.named_scope(f"{op}_{impl}"):
         return TABLE[op][impl](*arrays, **options)
-
-
-def _settled(call: Call, rule: _Rule) -> str:
-    preferred = dict(rule.preferred)
-    if call.name in preferred:
-        return preferred[call.name]
-    if rule.is_inference and call.length > FEW_TOKENS:
-        return importlib.import_module("jaxlm.ops.self_check").first_right(call)
-    return "auto"
 
 
 def candidates(call: Call, platform: str, single_documents: bool = False) -> list[str]:
@@ -210,8 +198,3 @@ def require_gpu(kernel: str, oldest: tuple[int, int]) -> None:
             f"{kernel} needs a GPU of CUDA compute capability {oldest[0]}.{oldest[1]} or later "
             f"under JAX {jax.__version__}."
         )
-
-
-def compose(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[Array, Array]:
-    """Two steps of a scan, h -> a * h + b, as one."""
-    return later[0] * earlier[0], later[0] * earlier[1] + later[1]

@@ -1,15 +1,10 @@
 """Which keys each query may see, as a description that is linear in the length."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-
-
-def _static(default: Any) -> Any:
-    return dataclasses.field(default=default, metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass
@@ -23,11 +18,11 @@ class Mask:
     segments: Array  # int [batch, time], of the queries
     key_segments: Array  # int [batch, span]
     start: Array | None = None  # int [batch]. None means 0, which lets a kernel know beforehand what it can skip.
-    causal: bool = _static(False)  # no key after the query
-    window: int | None = _static(None)  # only keys fewer than this many slots away
-    has_gaps: bool = _static(False)  # padding may lie between a document's tokens
+    causal: bool = jax.tree.static(default=False)  # no key after the query
+    window: int | None = jax.tree.static(default=None)  # only keys fewer than this many slots away
+    has_gaps: bool = jax.tree.static(default=False)  # padding may lie between a document's tokens
     # A promise that flash kernels need: no other segment's token lies between a segment's own.
-    consecutive: bool = _static(False)
+    consecutive: bool = jax.tree.static(default=False)
 
     def distances(self) -> Array:
         """int [batch or 1, time, span]: how far each key lies behind each query."""

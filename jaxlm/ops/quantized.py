@@ -15,7 +15,6 @@ from jaxlm.ops.few_rows import FEW_ROWS
 
 KINDS = ("int8", "nf4")
 GROUP = 64  # inputs that share a scale in nf4, as in QLoRA
-_STATIC = {"static": True}
 
 
 @jax.tree_util.register_dataclass
@@ -29,16 +28,15 @@ class Quantized:
 
     codes: Any  # int8 [in, out], or uint8 [in / 2, out]
     scales: Any  # float32 [groups, out]
-    dtype: Any = dataclasses.field(metadata=_STATIC)  # that it is restored to
+    dtype: Any = dataclasses.field(metadata={"static": True})  # that it is restored to
 
     @classmethod
     def of(cls, value: Any, kind: str, dtype: Any, *, is_table: bool = False) -> Self:
         """From float32 [in, out], or from a table [out, in], which is always int8."""
         if is_table:
-            codes, scales = _to_int8(value.T)
-            return cls(codes.T, scales.T, jnp.dtype(dtype))
-        is_nf4 = kind == "nf4" and len(value) % 2 == 0
-        codes, scales = _to_nf4(value) if is_nf4 else _to_int8(value)
+            codes, scales = (x.T for x in _rounded(value.T, is_nf4=False))
+        else:
+            codes, scales = _rounded(value, is_nf4=kind == "nf4" and len(value) % 2 == 0)
         return cls(codes, scales, jnp.dtype(dtype))
 
     @property
@@ -98,18 +96,13 @@ def _derivative(is_table: bool, primals: tuple, tangents: tuple) -> tuple[Array,
     return _unwidened(is_table, rows, codes), tangents[0] @ (codes.T if is_table else codes)
 
 
-@jax.jit
-def _to_int8(value: Array) -> tuple[Array, Array]:
+@functools.partial(jax.jit, static_argnames="is_nf4")
+def _rounded(value: Array, *, is_nf4: bool) -> tuple[Array, Array]:
     import qwix
 
-    array = qwix.quantize(value, jnp.int8, channelwise_axes=[1])
-    return array.qvalue, array.scale
-
-
-@jax.jit
-def _to_nf4(value: Array) -> tuple[Array, Array]:
-    import qwix
-
+    if not is_nf4:
+        array = qwix.quantize(value, jnp.int8, channelwise_axes=[1])
+        return array.qvalue, array.scale
     group = math.gcd(len(value), GROUP)
     array = qwix.quantize(value, "nf4", channelwise_axes=[1], tiled_axes={0: group})
     low, high = jnp.split(array.qvalue.astype(jnp.uint8), 2)

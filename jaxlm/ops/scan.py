@@ -6,7 +6,6 @@ float32 at lengths over 1,000.
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +13,12 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxlm.ops import kernels, native
-from jaxlm.ops.kernels import KernelUnavailable, compose
+from jaxlm.ops.kernels import KernelUnavailable
 
 # Maps a scan's two inputs, element by element, to its coefficients (a, b).
 Coefficients = Callable[[Array, Array], tuple[Array, Array]]
+# What every kernel is given: those two inputs, h0 in the dtype of the carry, and any resets.
+Arrays = tuple[Array, Array, Array, Array | None]
 
 
 def linear_scan(
@@ -56,40 +57,27 @@ def mingru_scan(
     return _checked_scan(_mingru_gates, gate_logits, candidate, h0, reset, impl)
 
 
-def unfused(form: str, x: Array, y: Array, h0: Array, reset: Array | None, *, coefficients: Coefficients) -> Array:
-    """By one of `IMPLEMENTATIONS`, which run on any device."""
-    return _scan(coefficients, form, x, y, h0, reset)
-
-
-def fused(
-    back_end: str, interpret: bool, x: Array, y: Array, h0: Array, reset: Array | None, *, coefficients: Coefficients
+def _checked_scan(
+    coefficients: Coefficients, x: ArrayLike, y: ArrayLike, h0: ArrayLike | None, reset: ArrayLike | None, impl: str
 ) -> Array:
-    if coefficients is not _mingru_gates:
-        raise KernelUnavailable("The Pallas scans have minGRU's gates built in. Use mingru_scan.")
-    if h0.dtype != jnp.float32:
-        raise KernelUnavailable(f"The Pallas scan carries float32, which is too little for {x.dtype} inputs.")
-    if not interpret:
-        _require_device(back_end)
-    from jaxlm.ops.scan_kernels import fused_mingru  # Pallas is slow to import
-
-    return fused_mingru(back_end, interpret, x, y, h0, reset)
-
-
-def _require_device(back_end: str) -> None:
-    if back_end == "mosaic":
-        # Before 0.12, JAX emits Hopper's instructions for any GPU, and LLVM then ends the process.
-        oldest = (7, 5) if jax.__version_info__ >= (0, 12) else (9, 0)
-        kernels.require_gpu("The Mosaic GPU scan", oldest)
-    elif back_end == "gpu":
-        kernels.require_gpu("The Triton scan", (8, 0))
-    elif kernels.platform() != "tpu":
-        raise KernelUnavailable("That Pallas scan needs a TPU.")
-
-
-def fused_for_device(x: Array, y: Array, h0: Array, reset: Array | None, *, coefficients: Coefficients) -> Array:
-    if kernels.platform() not in ("gpu", "tpu"):
-        raise KernelUnavailable("The Pallas scan needs a GPU or a TPU.")
-    return fused(kernels.platform(), False, x, y, h0, reset, coefficients=coefficients)
+    x, y = jnp.asarray(x), jnp.asarray(y)
+    if x.ndim != 3 or x.shape != y.shape:
+        raise ValueError(f"A scan takes two [batch, time, width] arrays of one shape, not {x.shape} and {y.shape}.")
+    batch, length, width = x.shape
+    dtype = jnp.result_type(x, y, float)
+    x, y = x.astype(dtype), y.astype(dtype)
+    carry_dtype = jnp.promote_types(dtype, jnp.float32)
+    h0 = jnp.zeros((batch, width), carry_dtype) if h0 is None else jnp.asarray(h0, carry_dtype)
+    if h0.shape != (batch, width):
+        raise ValueError(f"h0 must be [batch, width] = {(batch, width)}, not {h0.shape}.")
+    if reset is not None:
+        reset = jnp.asarray(reset, bool)
+        if reset.shape != (batch, length):
+            raise ValueError(f"reset must be [batch, time] = {(batch, length)}, not {reset.shape}.")
+    if not y.size:
+        return y
+    name = f"{'mingru_scan' if coefficients is _mingru_gates else 'linear_scan'} {dtype} {list(x.shape)}"
+    return kernels.run("scan", impl, name, x, y, h0, reset, coefficients=coefficients)
 
 
 def _unchanged(a: Array, b: Array) -> tuple[Array, Array]:
@@ -100,6 +88,11 @@ def _mingru_gates(gate_logits: Array, candidate: Array) -> tuple[Array, Array]:
     positive = jnp.where(candidate >= 0, candidate + 0.5, jax.nn.sigmoid(candidate))
     # sigmoid(-x) keeps the digits that 1 - sigmoid(x) would cancel.
     return jax.nn.sigmoid(-gate_logits), jax.nn.sigmoid(gate_logits) * positive
+
+
+def compose(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Two steps of a scan, h -> a * h + b, as one."""
+    return later[0] * earlier[0], later[0] * earlier[1] + later[1]
 
 
 def _sequential(a: Array, b: Array, h0: Array, reverse: bool) -> Array:
@@ -130,84 +123,67 @@ def _auto(a: Array, b: Array, h0: Array, reverse: bool) -> Array:
 IMPLEMENTATIONS = {"auto": _auto, "associative": _associative, "sequential": _sequential}
 
 
-def _checked_scan(
-    coefficients: Coefficients, x: ArrayLike, y: ArrayLike, h0: ArrayLike | None, reset: ArrayLike | None, impl: str
-) -> Array:
-    x, y, h0, reset = _checked(x, y, h0, reset)
-    if not y.size:
-        return y
-    name = f"{'mingru_scan' if coefficients is _mingru_gates else 'linear_scan'} {x.dtype} {list(x.shape)}"
-    return kernels.run("scan", impl, name, x, y, h0, reset, coefficients=coefficients)
+def unfused(form: str, arrays: Arrays, *, coefficients: Coefficients) -> Array:
+    """By one of `IMPLEMENTATIONS`, which run on any device, or by the CPU's compiled kernel."""
+    recur, length, dtype = IMPLEMENTATIONS[form], arrays[0].shape[1], arrays[2].dtype
+
+    def prepared(reset: Array | None, x: Array, y: Array) -> tuple[Array, Array]:
+        a, b = coefficients(x.astype(dtype), y.astype(dtype))
+        return (a if reset is None else jnp.where(reset[..., None], 0, a)), b
+
+    def states(x: Array, y: Array, h0: Array, reset: Array | None) -> Array:
+        return recur(*prepared(reset, x, y), h0, False)
+
+    def gradients(x: Array, y: Array, h0: Array, reset: Array | None, h: Array, h_grad: Array) -> tuple:
+        """Of x, y and h0. The gradient obeys the same recurrence, reversed: d[t] = a[t+1] * d[t+1] + h_grad[t]."""
+        (a, _), pull_back = jax.vjp(functools.partial(prepared, reset), x, y)
+        a_next = jnp.pad(a[:, 1:], ((0, 0), (0, 1), (0, 0)))
+        d = recur(a_next, h_grad.astype(dtype), jnp.zeros_like(h0), True)
+        h_previous = jnp.concatenate([h0[:, None], h[:, :-1]], axis=1)
+        return *pull_back((d * h_previous, d)), a[:, 0] * d[:, 0]
+
+    suits = form == "auto" and coefficients is _mingru_gates and dtype == jnp.float32
+    # Decoding's few tokens fuse better without the compiled kernel.
+    if suits and length >= kernels.FEW_TOKENS and native.is_available("scan"):
+        states = native.in_place_of(states, native.scan_forward)
+        gradients = native.in_place_of(gradients, native.scan_backward)
+
+    @jax.custom_gradient
+    def scan(x: Array, y: Array, h0: Array, reset: Array | None) -> tuple[Array, Callable]:
+        def backward(h_grad: Array) -> tuple:
+            # Without the barrier, XLA keeps the forward pass's gates after all.
+            same_x, same_y, h_grad = lax.optimization_barrier((x, y, h_grad))
+            return *gradients(same_x, same_y, h0, reset, h, h_grad), None
+
+        h = states(x, y, h0, reset)
+        return h.astype(x.dtype), backward
+
+    return scan(*arrays)
 
 
-def _checked(
-    x: ArrayLike, y: ArrayLike, h0: ArrayLike | None, reset: ArrayLike | None
-) -> tuple[Array, Array, Array, Array | None]:
-    """x and y in one dtype, and h0 in that of the carry."""
-    x, y = jnp.asarray(x), jnp.asarray(y)
-    if x.ndim != 3 or x.shape != y.shape:
-        raise ValueError(f"A scan takes two [batch, time, width] arrays of one shape, not {x.shape} and {y.shape}.")
-    batch, length, width = x.shape
-    dtype = jnp.result_type(x, y, float)
-    carry_dtype = jnp.promote_types(dtype, jnp.float32)
-    h0 = jnp.zeros((batch, width), carry_dtype) if h0 is None else jnp.asarray(h0, carry_dtype)
-    if h0.shape != (batch, width):
-        raise ValueError(f"h0 must be [batch, width] = {(batch, width)}, not {h0.shape}.")
-    if reset is not None:
-        reset = jnp.asarray(reset, bool)
-        if reset.shape != (batch, length):
-            raise ValueError(f"reset must be [batch, time] = {(batch, length)}, not {reset.shape}.")
-    return x.astype(dtype), y.astype(dtype), h0, reset
+def fused(back_end: str | None, interpret: bool, arrays: Arrays, *, coefficients: Coefficients) -> Array:
+    """By a Pallas kernel: that of the back end, or else the one that suits this device."""
+    x, _, h0, _ = arrays
+    back_end = back_end or kernels.platform()
+    if back_end not in ("mosaic", "gpu", "tpu"):
+        raise KernelUnavailable("The Pallas scan needs a GPU or a TPU.")
+    if coefficients is not _mingru_gates:
+        raise KernelUnavailable("The Pallas scans have minGRU's gates built in. Use mingru_scan.")
+    if h0.dtype != jnp.float32:
+        raise KernelUnavailable(f"The Pallas scan carries float32, which is too little for {x.dtype} inputs.")
+    if not interpret:
+        _require_device(back_end)
+    from jaxlm.ops.scan_kernels import fused_mingru  # Pallas is slow to import
+
+    return fused_mingru(back_end, interpret, *arrays)
 
 
-def _prepare(
-    coefficients: Coefficients, dtype: jnp.dtype, reset: Array | None, x: Array, y: Array
-) -> tuple[Array, Array]:
-    a, b = coefficients(x.astype(dtype), y.astype(dtype))
-    return (a if reset is None else jnp.where(reset[..., None], 0, a)), b
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _scan(coefficients: Coefficients, impl: str, x: Array, y: Array, h0: Array, reset: Array | None) -> Array:
-    return _scan_forward(coefficients, impl, x, y, h0, reset)[0]
-
-
-def _scan_forward(
-    coefficients: Coefficients, impl: str, x: Array, y: Array, h0: Array, reset: Array | None
-) -> tuple[Array, tuple]:
-    h = _fastest(coefficients, impl, native.scan_forward, _states, x, y, h0, reset)
-    return h.astype(x.dtype), (x, y, h0, reset, h)
-
-
-def _scan_backward(coefficients: Coefficients, impl: str, saved: tuple, h_grad: Array) -> tuple:
-    x, y, h0, reset, h = saved
-    x, y, h_grad = lax.optimization_barrier((x, y, h_grad))  # or XLA keeps the forward pass's gates after all
-    return *_fastest(coefficients, impl, native.scan_backward, _gradients, x, y, h0, reset, h, h_grad), None
-
-
-def _fastest(coefficients: Coefficients, impl: str, kernel: Callable, plain: Callable, *arrays: Any) -> Any:
-    """The CPU's compiled kernel where it applies. Decoding's few tokens fuse better without it."""
-    x, _, h0, *_ = arrays
-    plain = functools.partial(plain, coefficients, impl)
-    suits = impl == "auto" and coefficients is _mingru_gates and h0.dtype == jnp.float32
-    if suits and x.shape[1] >= kernels.FEW_TOKENS and native.is_available("scan"):
-        return native.in_place_of(plain, kernel)(*arrays)
-    return plain(*arrays)
-
-
-def _states(coefficients: Coefficients, impl: str, x: Array, y: Array, h0: Array, reset: Array | None) -> Array:
-    return IMPLEMENTATIONS[impl](*_prepare(coefficients, h0.dtype, reset, x, y), h0, False)
-
-
-def _gradients(
-    coefficients: Coefficients, impl: str, x: Array, y: Array, h0: Array, reset: Array | None, h: Array, h_grad: Array
-) -> tuple[Array, ...]:
-    """Of x, y and h0. The gradient obeys the same recurrence, reversed: d[t] = a[t+1] * d[t+1] + h_grad[t]."""
-    (a, _), pull_back = jax.vjp(functools.partial(_prepare, coefficients, h0.dtype, reset), x, y)
-    a_next = jnp.pad(a[:, 1:], ((0, 0), (0, 1), (0, 0)))
-    d = IMPLEMENTATIONS[impl](a_next, h_grad.astype(h0.dtype), jnp.zeros_like(h0), True)
-    h_previous = jnp.concatenate([h0[:, None], h[:, :-1]], axis=1)
-    return *pull_back((d * h_previous, d)), a[:, 0] * d[:, 0]
-
-
-_scan.defvjp(_scan_forward, _scan_backward)
+def _require_device(back_end: str) -> None:
+    if back_end == "mosaic":
+        # Before 0.12, JAX emits Hopper's instructions for any GPU, and LLVM then ends the process.
+        oldest = (7, 5) if jax.__version_info__ >= (0, 12) else (9, 0)
+        kernels.require_gpu("The Mosaic GPU scan", oldest)
+    elif back_end == "gpu":
+        kernels.require_gpu("The Triton scan", (8, 0))
+    elif kernels.platform() != "tpu":
+        raise KernelUnavailable("That Pallas scan needs a TPU.")

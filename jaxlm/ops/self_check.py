@@ -66,21 +66,16 @@ def first_right(call: Call) -> str:
 def as_function(call: Call, name: str, backward: bool = True) -> Callable[[tuple], list[Array]]:
     """A function of the call's arguments that gives its results and, if asked, their gradients."""
 
+    def results_of(*arguments: Any) -> list[Array]:
+        return jax.tree.leaves(kernels.TABLE[call.op][name](*arguments, **call.options))
+
     def run(arguments: tuple) -> list[Array]:
-        leaves, structure = jax.tree.flatten(arguments)
-        floats = {i: x for i, x in enumerate(leaves) if _is_float(x)}
-
-        def of_floats(floats: dict[int, Array]) -> list[Array]:
-            merged = [floats.get(i, x) for i, x in enumerate(leaves)]
-            kernel = kernels.TABLE[call.op][name]
-            return jax.tree.leaves(kernel(*jax.tree.unflatten(structure, merged), **call.options))
-
-        with jax.default_matmul_precision("float32" if leaves[0].dtype == jnp.float32 else None):
+        with jax.default_matmul_precision("float32" if arguments[0].dtype == jnp.float32 else None):
             if not backward:
-                return of_floats(floats)
-            results, pull_back = jax.vjp(of_floats, floats)
-            (grads,) = pull_back([_pattern(x) for x in results])
-            return [*results, *grads.values()]
+                return results_of(*arguments)
+            results, pull_back = jax.vjp(results_of, *arguments)
+            grads = jax.tree.leaves(pull_back([_pattern(x) for x in results]))
+            return [*results, *filter(_is_float, grads)]
 
     return run
 
@@ -160,38 +155,29 @@ class Trial:
             return jax.random.key(0)
 
         arrays = [drawn(shape) for shape in self.call.shapes]
-        _SHAPING[self.call.op](arrays, harsh, self.call.options)
+        _shape_for(self.call, arrays, harsh)
         return jax.tree.map(lambda x, shape: x.astype(shape.dtype), tuple(arrays), self.call.shapes)
 
 
-def _for_attention(arrays: list[Any], harsh: bool, options: Mapping[str, Any]) -> None:
-    """Harsh: the scores of even heads are all very negative, and those of odd ones very large."""
-    queries, keys, *_ = arrays
-    queries *= queries.shape[-1] ** -0.5 / options["scale"]
-    if harsh:
-        size = np.sqrt(-HARSH_SCORE / options["scale"])
-        keys[..., 0] = size
-        queries[:, 0::2, :, 0] = -size
-        queries[:, 1::2, :, 0] = size
-
-
-def _for_scan(arrays: list[Any], harsh: bool, options: Mapping[str, Any]) -> None:
-    """Harsh: gates that are wide open or shut, with logits of up to a hundred."""
-    if harsh:
+def _shape_for(call: Call, arrays: list[Any], harsh: bool) -> None:
+    """Turns normal draws, in place, into inputs that suit the operation."""
+    if call.op == "attention":
+        queries, keys, *_ = arrays
+        queries *= queries.shape[-1] ** -0.5 / call.options["scale"]
+        if harsh:  # the scores of even heads are all very negative, and those of odd ones very large
+            size = np.sqrt(-HARSH_SCORE / call.options["scale"])
+            keys[..., 0] = size
+            queries[:, 0::2, :, 0] = -size
+            queries[:, 1::2, :, 0] = size
+    elif call.op == "delta":
+        _, keys, _, log_decay, strength, *_ = arrays
+        if harsh:  # nearly equal keys, written at full strength, and memories that last or vanish
+            keys[..., 0] += 20
+        keys /= np.linalg.norm(keys, axis=-1, keepdims=True)
+        log_decay[...] = np.where(log_decay > 2, -50, 0) if harsh else -0.05 * np.abs(log_decay)
+        strength[...] = 1 if harsh else 1 / (1 + np.exp(-strength))
+    elif harsh:  # a scan's gates are wide open or shut, with logits of up to a hundred
         arrays[0] *= 30
-
-
-def _for_delta(arrays: list[Any], harsh: bool, options: Mapping[str, Any]) -> None:
-    """Harsh: nearly equal keys, written at full strength, and memories that last or vanish."""
-    _, keys, _, log_decay, strength, *_ = arrays
-    if harsh:
-        keys[..., 0] += 20
-    keys /= np.linalg.norm(keys, axis=-1, keepdims=True)
-    log_decay[...] = np.where(log_decay > 2, -50, 0) if harsh else -0.05 * np.abs(log_decay)
-    strength[...] = 1 if harsh else 1 / (1 + np.exp(-strength))
-
-
-_SHAPING = {"attention": _for_attention, "scan": _for_scan, "delta": _for_delta}
 
 
 def _made_up_mask(shapes: Mask, single_documents: bool) -> Mask:

@@ -1,7 +1,6 @@
 """Weights that are split over devices, and gathered where they are read. It is all for use inside `jax.shard_map`."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -30,7 +29,7 @@ class Shard:
         return dataclasses.replace(self, dtype=jnp.dtype(dtype))
 
     def __getitem__(self, index: Any) -> Array:
-        whole = _gather(self.axis, self.mesh_axis, self.dtype, self.part)
+        whole = _gather(self)
         return whole if index is ... else whole[index]
 
     def __jax_array__(self) -> Array:
@@ -61,44 +60,30 @@ def scattered(grad: Array, axis: int, mesh_axis: str) -> Array:
     return lax.psum_scatter(grad.astype(jnp.float32), mesh_axis, scatter_dimension=axis, tiled=True)
 
 
-@jax.custom_vjp
-def product(rows: Array, kernel: Shard) -> Array:
+@jax.custom_gradient
+def product(rows: Array, kernel: Shard) -> tuple[Array, Callable]:
     """`rows @ kernel[...]`, whose backward pass gathers the kernel anew instead of keeping it whole."""
-    return rows @ kernel[...]
+
+    def backward(grad: Array) -> tuple[Array, Shard]:
+        # The barrier keeps the gather from running early. Transposed, it cannot be merged with the forward pass's.
+        grad, part = lax.optimization_barrier((grad, kernel.part))
+        transposed = dataclasses.replace(kernel, part=part.T, axis=1 - kernel.axis)
+        kernel_grad = _part_of(rows.T @ grad, kernel)
+        return grad @ transposed[...], kernel_grad
+
+    return rows @ kernel[...], backward
 
 
-def _product_forward(rows: Array, kernel: Shard) -> tuple[Array, tuple[Array, Shard]]:
-    return rows @ kernel[...], (rows, kernel)
+@jax.custom_gradient
+def _gather(shard: Shard) -> tuple[Array, Callable]:
+    """The weight travels in the dtype that it is used in."""
+    whole = lax.all_gather(shard.part.astype(shard.dtype), shard.mesh_axis, axis=shard.axis, tiled=True)
+    return whole, lambda grad: (_part_of(grad, shard),)
 
 
-def _product_backward(saved: tuple[Array, Shard], grad: Array) -> tuple[Array, Shard]:
-    rows, kernel = saved
-    # The barrier keeps the gather from running early. Transposed, it cannot be merged with the forward pass's.
-    grad, part = lax.optimization_barrier((grad, kernel.part))
-    transposed = dataclasses.replace(kernel, part=part.T, axis=1 - kernel.axis)
-    part_grad = scattered(rows.T @ grad, kernel.axis, kernel.mesh_axis)
-    return grad @ transposed[...], dataclasses.replace(kernel, part=part_grad)
-
-
-product.defvjp(_product_forward, _product_backward)
+def _part_of(grad: Array, shard: Shard) -> Shard:
+    return dataclasses.replace(shard, part=scattered(grad, shard.axis, shard.mesh_axis))
 
 
 def _is_shard(x: Any) -> bool:
     return isinstance(x, Shard)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _gather(axis: int, mesh_axis: str, dtype: Any, part: Array) -> Array:
-    """The weight travels in the dtype that it is used in."""
-    return lax.all_gather(part.astype(dtype), mesh_axis, axis=axis, tiled=True)
-
-
-def _gather_forward(axis: int, mesh_axis: str, dtype: Any, part: Array) -> tuple[Array, None]:
-    return lax.all_gather(part.astype(dtype), mesh_axis, axis=axis, tiled=True), None
-
-
-def _gather_backward(axis: int, mesh_axis: str, dtype: Any, saved: None, grad: Array) -> tuple[Array]:
-    return (scattered(grad, axis, mesh_axis),)
-
-
-_gather.defvjp(_gather_forward, _gather_backward)

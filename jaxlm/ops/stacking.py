@@ -1,6 +1,7 @@
 """Like arrays as one, and back, in a form that takes XLA no longer to compile for many than for few."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,10 +9,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 
-@jax.custom_vjp
-def stack(trees: list[Any]) -> Any:
+@jax.custom_gradient
+def stack(trees: list[Any]) -> tuple[Any, Callable]:
     """Trees of one structure -> one tree, whose arrays have a new first axis."""
-    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
+    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
+    return stacked, lambda grads: (unstack(grads, len(trees)),)
 
 
 @functools.partial(jax.jit, static_argnames="count")
@@ -26,14 +28,3 @@ def _slice(x: Array, place: Array) -> Array | None:
     if x.dtype == jax.dtypes.float0:  # the gradient of whole numbers
         return None
     return lax.dynamic_index_in_dim(x, place, keepdims=False, allow_negative_indices=False)
-
-
-def _forward(trees: list[Any]) -> tuple[Any, list[None]]:
-    return stack(trees), [None] * len(trees)
-
-
-def _backward(places: list[None], grads: Any) -> tuple[list[Any]]:
-    return (unstack(grads, len(places)),)
-
-
-stack.defvjp(_forward, _backward)

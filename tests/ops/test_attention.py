@@ -70,7 +70,7 @@ MASKS = {
 
 
 def in_small_blocks(queries, keys, values, mask, key=None, rate=0.0):
-    return blockwise(queries, keys, values, mask, None, key, scale=queries.shape[-1] ** -0.5, rate=rate, block=8)
+    return blockwise((queries, keys, values, mask, None, key), scale=queries.shape[-1] ** -0.5, rate=rate, block=8)
 
 
 def arrays_for(mask, key_heads=2):

@@ -7,7 +7,7 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxlm.ops.kernels import KernelUnavailable
-from jaxlm.ops.scan_kernels import fused_mingru, spans
+from jaxlm.ops.scan_kernels import fused_mingru, gpu
 from jaxlm.training.compilation.gpus import Target
 from tests.helpers import relative_error
 
@@ -70,7 +70,7 @@ def abstract_inputs(shape, dtype, sharding=None):
     "shape", [(2, 5, 1), (2, 19, 131), (1, 9, 300)], ids=["one span", "three spans of a wide tile", "narrow tiles"]
 )
 def test_values_and_gradients_match_a_float64_loop(shape, monkeypatch):
-    monkeypatch.setattr(spans, "GPU_SHORTEST_SPAN", 8)  # interpreting is slow
+    monkeypatch.setattr(gpu, "GPU_SHORTEST_SPAN", 8)  # interpreting is slow
     arguments = inputs(shape)
     results = jax.jit(functools.partial(both_ways, True))(*arguments)
     for got, expected in zip(results, loop(*arguments), strict=True):

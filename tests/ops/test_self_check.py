@@ -72,7 +72,7 @@ def test_right_kernels_pass(op, dtype):
 def test_a_forward_pass_on_a_gpu_takes_the_first_right_kernel_and_tensor_cores(monkeypatch):
     def named(*arrays, **options):
         with jax.named_scope("the_right_one"):
-            return plain(*arrays, **options)
+            return plain(arrays, **options)
 
     table = {x: kernels.TABLE["attention"][x] for x in ("auto", "plain", "blockwise")}
     table |= {"naive": StandIn(without_a_maximum), "right": StandIn(named)}

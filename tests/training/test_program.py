@@ -38,7 +38,7 @@ class StandIn:
         if self.delay:
             still = jax.lax.stop_gradient(x)
             x += jax.pure_callback(lambda x: time.sleep(self.delay) or np.zeros_like(x), still, still)
-        h = scan.unfused("sequential", x, *arrays, **options)
+        h = scan.unfused("sequential", (x, *arrays), **options)
         return self.gradient * h + jax.lax.stop_gradient(h - self.gradient * h)
 
 

@@ -6,6 +6,7 @@ output[t] = q[t] @ S[t]
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlm.ops import kernels
-from jaxlm.ops.delta.chunks import CHUNK, decays, overlaps, product
+from jaxlm.ops.delta.chunks import CHUNK, Arrays, decays, in_chunks, overlaps, product
 
 SMALLEST_PRODUCT = 16  # rows. Smaller blocks of a triangle are multiplied element by element.
 
@@ -60,15 +61,14 @@ def gated_delta_rule(
     return kernels.run("delta", impl, name, *operands, *wide, jnp.asarray(reset, bool))
 
 
-def chunked_or_sequential(queries: Array, *others: Array) -> tuple[Array, Array]:
+def chunked_or_sequential(arrays: Arrays) -> tuple[Array, Array]:
     """What "auto" does."""
-    return sequential(queries, *others) if queries.shape[2] == 1 else chunked(queries, *others)
+    return sequential(arrays) if arrays[0].shape[2] == 1 else chunked(arrays)
 
 
-def sequential(
-    queries: Array, keys: Array, values: Array, log_decay: Array, strength: Array, state: Array, reset: Array
-) -> tuple[Array, Array]:
+def sequential(arrays: Arrays) -> tuple[Array, Array]:
     """The reference, a token at a time."""
+    queries, keys, values, log_decay, strength, state, reset = arrays
 
     def step(memory: Array, token: list[Array]) -> tuple[Array, Array]:
         query, key, value, decay, strength = token
@@ -78,27 +78,25 @@ def sequential(
         return memory, jnp.einsum("bhk,bhkv->bhv", query, memory)
 
     decay = jnp.where(reset[:, None], 0, jnp.exp(log_decay))
-    arrays = queries, keys, values, decay, strength
-    by_time = [jnp.moveaxis(x.astype(jnp.float32), 2, 0) for x in arrays]
+    by_time = [jnp.moveaxis(x.astype(jnp.float32), 2, 0) for x in (queries, keys, values, decay, strength)]
     state, outputs = lax.scan(step, state, by_time)
     return jnp.moveaxis(outputs, 0, 2).astype(values.dtype), state
 
 
-def chunked(
-    queries: Array, keys: Array, values: Array, log_decay: Array, strength: Array, state: Array, reset: Array
-) -> tuple[Array, Array]:
+def chunked(arrays: Arrays) -> tuple[Array, Array]:
     """The triangular systems of all chunks are solved at once. Only the memory passes between."""
-    length, dtype = keys.shape[2], values.dtype
+    *by_token, state, reset = arrays
+    length, dtype = by_token[0].shape[2], by_token[0].dtype
     size = min(CHUNK, 1 << (length - 1).bit_length())  # a power of 2, which halves evenly
 
     def times(left: Array, right: Array) -> Array:
         return product(dtype, left.astype(dtype), right.astype(dtype))  # so gradients are small too
 
-    arrays = queries, keys, values, log_decay, strength, reset[:, None]
-    # All are now [chunks, batch, heads, size, ...].
-    queries, keys, values, log_decay, strength, reset = (_in_chunks(x, size) for x in arrays)
+    chunks = (jnp.moveaxis(in_chunks(x, size), 2, 0) for x in (*by_token, reset[:, None]))
+    queries, keys, values, log_decay, strength, reset = chunks  # [chunks, batch, heads, size, ...]
     left = decays(jnp.cumsum(log_decay, -1), jnp.cumsum(reset, -1))
-    inverse = _inverse(dtype, overlaps(times(keys, keys.mT), strength, left.between))
+    lower = overlaps(times(keys, keys.mT), strength, left.between)
+    inverse = jax.custom_gradient(functools.partial(_inverse, dtype))(lower)
     # The corrections are `written - read @ memory`, for the memory at the chunk's start.
     written = times(inverse, strength[..., None] * values)
     read = times(inverse, (strength * left.from_start)[..., None] * keys).astype(dtype)
@@ -118,46 +116,27 @@ def chunked(
     return lax.collapse(outputs, 2, 4)[:, :, :length], state
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _inverse(dtype: jnp.dtype, lower: Array) -> Array:
-    """Of I + lower, in `dtype`, by products alone: LAPACK's solver can hang XLA's CPU threads.
+def _inverse(dtype: jnp.dtype, lower: Array) -> tuple[Array, Callable]:
+    """Of I + lower, in `dtype`, and its backward pass."""
+    inverse = _inverted(lower).astype(dtype)
+    return inverse, lambda grad: -product(dtype, inverse.mT, product(dtype, grad, inverse.mT))
+
+
+def _inverted(lower: Array) -> Array:
+    """I + lower, by products alone: LAPACK's solver can hang XLA's CPU threads.
 
     [[A, 0], [C, D]] has the inverse [[A', 0], [-D' C A', D']]. A power series would need fewer
     products, but its terms reach 1e18 where a chunk's keys are equal.
     """
-
-    def inverted(lower: Array) -> Array:
-        half = lower.shape[-1] // 2
-        if not half:
-            return jnp.ones_like(lower)
-        diagonal = jnp.stack([lower[..., :half, :half], lower[..., half:, half:]])
-        first, second = inverted(diagonal)
-        corner = -_small_product(second, _small_product(lower[..., half:, :half], first))
-        return jnp.block([[first, jnp.zeros_like(first)], [corner, second]])
-
-    return inverted(lower).astype(dtype)
-
-
-def _inverse_forward(dtype: jnp.dtype, lower: Array) -> tuple[Array, Array]:
-    inverse = _inverse(dtype, lower)
-    return inverse, inverse
-
-
-def _inverse_backward(dtype: jnp.dtype, inverse: Array, grad: Array) -> tuple[Array]:
-    return (-product(dtype, inverse.mT, product(dtype, grad, inverse.mT)),)
-
-
-_inverse.defvjp(_inverse_forward, _inverse_backward)
+    half = lower.shape[-1] // 2
+    if not half:
+        return jnp.ones_like(lower)
+    first, second = _inverted(jnp.stack([lower[..., :half, :half], lower[..., half:, half:]]))
+    corner = -_small_product(second, _small_product(lower[..., half:, :half], first))
+    return jnp.block([[first, jnp.zeros_like(first)], [corner, second]])
 
 
 def _small_product(left: Array, right: Array) -> Array:
     if left.shape[-1] >= SMALLEST_PRODUCT:
         return left @ right
     return (left[..., None] * right[..., None, :, :]).sum(-2)
-
-
-def _in_chunks(x: Array, size: int) -> Array:
-    """[batch, heads, time, ...] -> [chunks, batch, heads, size, ...]. Zeros change no memory."""
-    batch, heads, length, *rest = x.shape
-    x = jnp.pad(x, [(0, 0), (0, 0), (0, -length % size)] + [(0, 0)] * len(rest))
-    return jnp.moveaxis(x.reshape(batch, heads, -1, size, *rest), 2, 0)

@@ -2,15 +2,20 @@
 
 Each token's correction depends on the earlier ones of its chunk, through the triangular system
 (I + overlaps) @ corrections = strength * (values - decayed keys @ memory).
-Arrays are [..., size] or [..., size, channels]. Only what Triton can lower is used here.
+Arrays are [..., size] or [..., size, channels]. The maths uses only what Triton can lower.
 """
 
-import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+
+from jaxlm.ops.padding import padded
+
+# What every kernel is given: queries, keys, values, log_decay, strength, state and reset.
+Arrays = tuple[Array, Array, Array, Array, Array, Array, Array]
 
 CHUNK = 64  # tokens. A chunk costs products of this size, and the loop has one round for each.
 
@@ -22,6 +27,11 @@ class Decays(NamedTuple):
     between: Array  # [..., size, j]: at each token, of what token j wrote
     to_end: Array  # [..., size]: at the chunk's end, of what each token wrote
     whole: Array  # [..., 1]: at the chunk's end, of the memory at its start
+
+
+def in_chunks(x: Array, size: int) -> Array:
+    """[batch, heads, time, ...] -> [batch, heads, chunks, size, ...]. Zeros change no memory."""
+    return padded(x, {2: size}).reshape(*x.shape[:2], -1, size, *x.shape[3:])
 
 
 def decays(log_left: Array, documents: Array) -> Decays:
@@ -61,24 +71,15 @@ def product(dtype: jnp.dtype, left: Array, right: Array) -> Array:
     """As `plain_product`. The gradient's products take rounded operands too, and so run as fast."""
     if dtype == jnp.float32:
         return left @ right
-    return _rounded_both_ways((dtype, left.dtype, right.dtype), left, right)
 
+    @jax.custom_gradient
+    def rounded_both_ways(left: Array, right: Array) -> tuple[Array, Callable]:
+        def backward(grad: Array) -> tuple[Array, Array]:
+            left_grad = plain_product(dtype, grad, short_right.mT)
+            right_grad = plain_product(dtype, short_left.mT, grad)
+            return left_grad.astype(left.dtype), right_grad.astype(right.dtype)
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _rounded_both_ways(dtypes: tuple, left: Array, right: Array) -> Array:
-    return plain_product(dtypes[0], left, right)
+        short_left, short_right = left.astype(dtype), right.astype(dtype)
+        return plain_product(dtype, short_left, short_right), backward
 
-
-def _forward(dtypes: tuple, left: Array, right: Array) -> tuple[Array, tuple[Array, Array]]:
-    rounded = left.astype(dtypes[0]), right.astype(dtypes[0])
-    return plain_product(dtypes[0], *rounded), rounded
-
-
-def _backward(dtypes: tuple, rounded: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
-    (dtype, left_dtype, right_dtype), (left, right) = dtypes, rounded
-    left_grad = plain_product(dtype, grad, right.mT)
-    right_grad = plain_product(dtype, left.mT, grad)
-    return left_grad.astype(left_dtype), right_grad.astype(right_dtype)
-
-
-_rounded_both_ways.defvjp(_forward, _backward)
+    return rounded_both_ways(left, right)

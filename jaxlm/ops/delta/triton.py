@@ -15,51 +15,30 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jaxlm.ops import kernels
-from jaxlm.ops.delta.chunks import CHUNK, decays, grid, overlaps, plain_product, product
+from jaxlm.ops.delta.chunks import CHUNK, Arrays, decays, grid, in_chunks, overlaps, plain_product, product
+from jaxlm.ops.padding import padded
 
 NARROWEST, WIDEST = 16, 128  # channels of a head: Triton's least product, and what registers hold
 Product = Callable[[Array, Array], Array]
 
 
-def fused(
-    interpret: bool,
-    queries: Array,
-    keys: Array,
-    values: Array,
-    log_decay: Array,
-    strength: Array,
-    state: Array,
-    reset: Array,
-) -> tuple[Array, Array]:
+def fused(interpret: bool, arrays: Arrays) -> tuple[Array, Array]:
     """With several devices, it must be called inside `jax.shard_map`."""
-    batch, heads, length, key_dim = keys.shape
-    value_dim = values.shape[-1]
+    queries, keys, values, log_decay, strength, state, reset = arrays
+    length, key_dim, value_dim = keys.shape[2], keys.shape[3], values.shape[3]
     if not interpret:
         kernels.require_gpu("The delta rule's kernel", (8, 0))
         if values.dtype != jnp.bfloat16 or max(key_dim, value_dim) > WIDEST:
             raise kernels.KernelUnavailable(
                 f"The delta rule's kernel needs bfloat16, and heads of at most {WIDEST} channels."
             )
-    chunks = pl.cdiv(length, CHUNK)
     key_width, value_width = (max(pl.next_power_of_2(x), NARROWEST) for x in (key_dim, value_dim))
-
-    def padded(x: Array, *sizes: int) -> Array:
-        spare = [(0, size - has) for size, has in zip(sizes, x.shape[2:], strict=True)]
-        return jnp.pad(x, [(0, 0), (0, 0), *spare])
-
-    def in_chunks(x: Array, *channels: int) -> Array:
-        return padded(x, chunks * CHUNK, *channels).reshape(batch, heads, chunks, CHUNK, *channels)
-
+    queries, keys = (in_chunks(padded(x, {3: key_width}), CHUNK) for x in (queries, keys))
+    values = in_chunks(padded(values, {3: value_width}), CHUNK)
     starts = jnp.broadcast_to(reset[:, None], strength.shape).astype(jnp.int32)
-    inputs = (
-        in_chunks(queries, key_width),
-        in_chunks(keys, key_width),
-        in_chunks(values, value_width),
-        jnp.cumsum(in_chunks(log_decay), -1),
-        in_chunks(strength),
-    )
-    documents = jnp.cumsum(in_chunks(starts), -1)
-    outputs, state = _rule(interpret, inputs, documents, padded(state, key_width, value_width))
+    log_left, documents = (jnp.cumsum(in_chunks(x, CHUNK), -1) for x in (log_decay, starts))
+    inputs = queries, keys, values, log_left, in_chunks(strength, CHUNK)
+    outputs, state = _rule(interpret, inputs, documents, padded(state, {2: key_width, 3: value_width}))
     outputs = lax.collapse(outputs, 2, 4)
     return outputs[:, :, :length, :value_dim], state[:, :, :key_dim, :value_dim]
 

@@ -1,54 +1,49 @@
 """minGRU's scan as Pallas kernels: the gates and the recurrence in one pass over memory, in each direction.
 
-This file has minGRU's maths. `mosaic`, `triton` and `tpu` each run any such recurrence, as `tiles` describes.
+This file has minGRU's maths. `gpu` and `tpu` each run any such recurrence, as `tiles` describes.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from jaxlm.ops.scan_kernels import mosaic, tpu, triton
-from jaxlm.ops.scan_kernels.tiles import Result, Terms
-
-_RUNNERS = {"mosaic": mosaic.run, "gpu": triton.run, "tpu": tpu.run}
+from jaxlm.ops.scan_kernels import gpu, tpu
+from jaxlm.ops.scan_kernels.tiles import Recurrence, Result
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def fused_mingru(
-    platform: str, interpret: bool, gate_logits: Array, candidate: Array, h0: Array, reset: Array | None
+    back_end: str, interpret: bool, gate_logits: Array, candidate: Array, h0: Array, reset: Array | None
 ) -> Array:
     """`mingru_scan` of checked arguments, by the "mosaic" (Mosaic GPU), "gpu" (Triton) or "tpu" kernel."""
-    inputs = [gate_logits, candidate, _kept(reset, candidate)]
-    (h,), _ = _run(platform, interpret, _forward_terms, inputs, h0, outputs=1, reverse=False)
+    if reset is None:
+        reset = jnp.zeros(candidate.shape[:2], bool)
+    keep = (~reset)[..., None].astype(jnp.float32)
+    runner = tpu.run if back_end == "tpu" else functools.partial(gpu.run, back_end)
+    return _mingru(functools.partial(runner, interpret), [gate_logits, candidate, keep], h0)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _mingru(runner: Callable, inputs: list[Array], h0: Array) -> Array:
+    (h,), _ = _run(runner, Recurrence(_forward_terms, outputs=1, reverse=False), inputs, h0)
     return h
 
 
-def _forward(
-    platform: str, interpret: bool, gate_logits: Array, candidate: Array, h0: Array, reset: Array | None
-) -> tuple:
-    inputs = [gate_logits, candidate, _kept(reset, candidate)]
-    (h, lag), _ = _run(platform, interpret, _forward_terms, inputs, h0, outputs=2, reverse=False)
+def _forward(runner: Callable, inputs: list[Array], h0: Array) -> tuple:
+    (h, lag), _ = _run(runner, Recurrence(_forward_terms, outputs=2, reverse=False), inputs, h0)
     return h, [*inputs, lag]
 
 
-def _kept(reset: Array | None, like: Array) -> Array:
-    """float32 [batch, time, 1]: 0 where a document starts, and 1 elsewhere."""
-    if reset is None:
-        reset = jnp.zeros(like.shape[:2], bool)
-    return (~reset)[..., None].astype(jnp.float32)
-
-
-def _backward(platform: str, interpret: bool, saved: list[Array], h_grad: Array) -> tuple:
+def _backward(runner: Callable, saved: list[Array], h_grad: Array) -> tuple:
     zero = jnp.zeros_like(h_grad[:, 0], jnp.float32)
-    grads, h0_grad = _run(platform, interpret, _backward_terms, [*saved, h_grad], zero, outputs=2, reverse=True)
-    return *grads, h0_grad, None
+    grads, h0_grad = _run(runner, Recurrence(_backward_terms, outputs=2, reverse=True), [*saved, h_grad], zero)
+    return [*grads, None], h0_grad
 
 
-fused_mingru.defvjp(_forward, _backward)
+_mingru.defvjp(_forward, _backward)
 
 
 def _gates(gate_logits: Array, candidate: Array, keep: Array) -> tuple[Array, Array, Array]:
@@ -77,17 +72,17 @@ def _backward_terms(gate_logits: Array, candidate: Array, keep: Array, lag: Arra
     return a, a * h_grad, finish
 
 
-def _run(
-    platform: str, interpret: bool, terms: Terms, inputs: Sequence[Array], start: Array, *, outputs: int, reverse: bool
-) -> Result:
+def _run(runner: Callable, job: Recurrence, inputs: list[Array], start: Array) -> Result:
     """Returns the outputs and the last state. Under a mesh, each device takes its own rows.
 
     Time is padded at its end with zeros, so that state is right only for a reversed scan that starts from zero.
     """
-    kernel = functools.partial(_RUNNERS[platform], interpret, terms, outputs, reverse)
+    kernel = functools.partial(runner, job)
     mesh = jax.typeof(inputs[0]).sharding.mesh
     if mesh.size > 1 and not mesh.manual_axes:  # XLA cannot split a kernel by itself
         rows_divide = len(start) % mesh.size == 0
         rows = PartitionSpec(mesh.axis_names if rows_divide else None)
         kernel = jax.shard_map(kernel, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
-    return kernel(inputs, start)
+    outputs, end = kernel(inputs, start)
+    _, length, width = inputs[0].shape
+    return [x[:, :length, :width] for x in outputs], end[:, :width]

@@ -4,7 +4,6 @@ Time is the last grid axis, which a TPU runs in order, so the state stays in fas
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,21 +11,22 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jaxlm.ops.kernels import compose
-from jaxlm.ops.scan_kernels.tiles import LANES, Result, Terms, like, padded, round_up, unpadded
+from jaxlm.ops.scan import compose
+from jaxlm.ops.scan_kernels.tiles import LANES, Recurrence, Result, in_tiles, like
+from jaxlm.util.arithmetic import round_up
 
 TPU_ROWS = 32  # steps scanned together, in registers
 TPU_BLOCK = (256, 512)  # the most steps and channels in fast memory at once
 
 
-def run(interpret: bool, terms: Terms, outputs: int, reverse: bool, inputs: Sequence[Array], start: Array) -> Result:
+def run(interpret: bool, job: Recurrence, inputs: list[Array], start: Array) -> Result:
+    terms, outputs, reverse = job
     batch, length, width = inputs[0].shape
     most_steps, most_lanes = TPU_BLOCK
     span = min(round_up(length, TPU_ROWS), most_steps)
     spans = pl.cdiv(length, span)
-    padded_width = round_up(width, LANES)
-    lanes = math.gcd(padded_width, most_lanes)
-    inputs, start = padded(inputs, start, spans * span, padded_width)
+    lanes = math.gcd(round_up(width, LANES), most_lanes)
+    inputs, start = in_tiles(inputs, start, span, lanes)
 
     def earlier(x: Array, by: int, fill: Array | float) -> Array:
         """Each row's predecessor `by` steps back in the scan's direction, or `fill` if that is outside the tile."""
@@ -68,10 +68,10 @@ def run(interpret: bool, terms: Terms, outputs: int, reverse: bool, inputs: Sequ
     end, *results = pl.pallas_call(
         kernel,
         out_shape=[like(start[:, None])] + [like(inputs[0])] * outputs,
-        grid=(batch, padded_width // lanes, spans),
+        grid=(batch, pl.cdiv(width, lanes), spans),
         in_specs=[[block(x) for x in inputs], state],
         out_specs=[state] + [block(inputs[0])] * outputs,
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel", "arbitrary")),
         interpret=interpret,
     )(inputs, start[:, None])
-    return unpadded(results, end[:, 0], length, width)
+    return results, end[:, 0]
