@@ -16,7 +16,7 @@ from jaxlm.util import notices
 from jaxlm.util.console import log
 
 STREAM_VALIDATION_ROWS = 1000
-STREAM_SAMPLE_ROWS = 10_000  # a trained tokenizer learns from this many rows of each stream
+SAMPLE_ROWS = 10_000  # a trained tokenizer learns from this many rows of each stream
 _CAP = "data.max_validation_rows"
 _SPLIT = "data.validation_split"
 
@@ -175,13 +175,13 @@ class DataSplits:
     def _training_texts(self) -> Iterator[Documents]:
         """Of a stream it is a sample, which is fetched only when its turn comes."""
         for part in self.parts:
-            yield part.train or self._without_held(self._sample(part.config, part.start))
+            yield part.train or self._without_held(self._sample(part.config, part.start, SAMPLE_ROWS))
 
     def _other_texts(self) -> list[Documents]:
         others = (documents for part in self.parts for documents in part.others.values())
         return [*self.validation.values(), *others]
 
-    def _sample(self, config: DataConfig, start: streams.Position, count: int = STREAM_SAMPLE_ROWS) -> Documents:
+    def _sample(self, config: DataConfig, start: streams.Position, count: int) -> Documents:
         """A stream's first rows, in an order that does not vary with `seed` alone."""
         start = start.shuffled(config, self._split_seed)
         return streams.first_documents(config, self._columns(config), count, start)
@@ -218,7 +218,7 @@ class DataSplits:
             part.validation = bounded(sample, config, part.weight)
         elif self._held_out:  # drawn from the stream's start, by the same rule as from a file
             needed = round(config.max_validation_rows / fraction_of(config))
-            first = self._sample(config, part.start, max(min(needed, STREAM_SAMPLE_ROWS), 2))
+            first = self._sample(config, part.start, max(min(needed, SAMPLE_ROWS), 2))
             part.validation = HoldOut(first, config, self._split_seed, part.weight).validation
         return part
 

@@ -218,7 +218,8 @@ class Columns:
     def _text_or_chat(self, columns: tuple[str, ...], cells: dict[str, Any], where: str) -> Document:
         asked, answer = cells[columns[0]], cells[columns[-1]]
         if len(columns) == 1:
-            if is_chat(answer) or (columns[0] in _CHATS and (self.chat or not self._is_named(columns))):
+            is_named_as_text = self._is_named(columns) and not self.chat
+            if is_chat(answer) or (columns[0] in _CHATS and not is_named_as_text):
                 return _chat(read_chat(answer, where).turns, cells, where)
             return Document(where, cell_text(cells, columns[0], where))
         if is_chat(asked) and not self.pairs_only:
@@ -257,9 +258,9 @@ class Columns:
                 continue
             if name in _LABELS and str(cell).strip().lower() in _BAD:
                 raise UserError(
-                    f"{where}: {name!r} is {cell!r}, and training would teach a reply that is labelled bad. "
-                    "Rename the column to 'weight', whose 0 or false leaves a row out of the loss. "
-                    "If it means something else, give it any other name."
+                    f"{where}: {name!r} is {cell!r}, and training would teach a reply that is "
+                    "labelled bad. Rename the column to 'weight', whose 0 or false leaves a row "
+                    "out of the loss. If it means something else, give it any other name."
                 )
             if isinstance(cell, str) and cell.strip() in (document.prompt or "") + document.text:
                 continue  # it is a copy
@@ -270,8 +271,9 @@ class Columns:
                 raise UserError(f"{where}: the chat would lack the column 'prompt'. {cure}")
             if _OF_THE_TEXT.fullmatch(name) and not self._is_named(columns):
                 raise UserError(
-                    f"{where}: the example would lack the column {name!r}. Join it to one that is read. "
-                    "To leave it out, name those to read: text_column, or input_column and target_column."
+                    f"{where}: the example would lack the column {name!r}. "
+                    "Join it to one that is read. To leave it out, name those to read: "
+                    "text_column, or input_column and target_column."
                 )
 
     def _is_named(self, columns: tuple[str, ...]) -> bool:

@@ -69,7 +69,11 @@ def open_splits(
     elif _is_saved(root := folders.locate(spec)):
         splits = _saved_splits(root)
     elif files := folders.file_splits(spec, root):
-        splits = _file_splits(spec, files, without, encoding, token_dtype)
+        splits = {}
+        for split, paths in files.items():
+            name = f"{spec} ({split})" if len(files) > 1 else spec
+            kept = _leave_out(without, paths, spec) if split == "train" else paths
+            splits[split] = _from_files(name, kept, encoding, token_dtype)
     else:
         with hub.explained(spec):
             builder = hub_datasets.open_builder(spec, subset, None, subset_key, subset_is_optional)
@@ -133,21 +137,13 @@ def _from_builtin(spec: str) -> Source:
     return Source(spec, signature, lambda _: readers.numbered_rows(builtin.rows(name), spec))
 
 
-def _file_splits(
-    spec: str,
-    files: dict[str, list[Path]],
-    without: Collection[Path],
-    encoding: str,
-    token_dtype: str,
-) -> dict[str, Source]:
-    held = set(map(folders.identity, without))
-    if kept := [path for path in files.get("train", []) if folders.identity(path) not in held]:
-        files["train"] = kept
-    elif "train" in files:
+def _leave_out(held: Collection[Path], paths: list[Path], spec: str) -> list[Path]:
+    identities = set(map(folders.identity, held))
+    kept = [path for path in paths if folders.identity(path) not in identities]
+    if not kept:
         outcome = "so that loss says nothing about unseen text"
         notices.warn(f"{spec} is also the validation data, {outcome}.")
-    names = {split: f"{spec} ({split})" if len(files) > 1 else spec for split in files}
-    return {x: _from_files(names[x], paths, encoding, token_dtype) for x, paths in files.items()}
+    return kept or paths
 
 
 def _file_signature(paths: Iterable[Path]) -> str:
