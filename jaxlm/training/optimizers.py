@@ -10,7 +10,6 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -20,7 +19,6 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxlm.models.layers.roles import Kind
 from jaxlm.models.layers.stack import MOST_UNROLLED
 from jaxlm.models.params import Blueprint, Params
 from jaxlm.ops.stacking import stack, unstack
@@ -76,106 +74,83 @@ class ShippedOptimizer:
     blueprint: Blueprint
 
     def init(self, weights: Params) -> Slots:
-        return initial_slots(self.config, self.blueprint.kinds, weights)
+        optimizer, kinds = self.config.name, self.blueprint.kinds
+        slots: Slots = collections.defaultdict(dict)
+        for name, weight in weights.items():
+            shape = weight.shape
+            if optimizer == "adafactor" and weight.ndim < 2:
+                shapes = {"second_moment": shape}
+            elif optimizer == "adafactor":  # a matrix's shorter axis counts as its rows
+                shapes = {"row_moment": (min(shape),), "column_moment": (max(shape),)}
+            elif optimizer == "muon" and kinds[name].role.takes_muon:
+                shapes = {"momentum": shape}
+            else:
+                shapes = {"first_moment": shape, "second_moment": shape}
+            for slot, shape in shapes.items():
+                slots[slot][name] = jnp.zeros(shape, weight.dtype)
+        return {"count": jnp.zeros((), jnp.int32), **slots}
 
     def update(self, weights: Params, slots: Slots, grads: Params, rate: Array, loss: Array) -> Update:
-        config, bundles = self.config, self._bundles()
-        weights, slots, grads = _bundled(bundles, (weights, slots, grads))
-        norm = optax.tree.norm(grads)
-        clipping = jnp.minimum(config.clip_norm / (norm + 1e-6), 1) if config.clip_norm else 1.0
-        direction, advanced = directions(config, self.blueprint.kinds, weights, slots, grads, clipping)
+        weights, slots, grads = jax.tree.map(lambda x: x, (weights, slots, grads))  # new dicts
+        for arrays, names in self._bundles_in(slots, weights, grads):
+            arrays[names[0]] = stack([arrays.pop(name) for name in names])
+
+        norm, most = optax.tree.norm(grads), self.config.clip_norm
+        clipping = jnp.minimum(most / (norm + 1e-6), 1) if most else 1.0
+        direction, advanced = self.directions(weights, slots, grads, clipping)
         moved = optax.tree.add_scale(weights, -rate, direction)
-        kept = optax.tree.where(jnp.isfinite(norm), (moved, advanced), (weights, slots))
-        weights, slots = _unbundled(bundles, kept)
+        weights, slots = optax.tree.where(jnp.isfinite(norm), (moved, advanced), (weights, slots))
+
+        for arrays, names in self._bundles_in(slots, weights):
+            arrays.update(zip(names, unstack(arrays[names[0]], len(names))))
         return weights, slots, norm
 
-    def _bundles(self) -> list[list[str]]:
-        """A deep model's small weights are updated as stacks, since few arrays compile far sooner."""
+    def directions(self, weights: Params, slots: Slots, grads: Params, scale: ArrayLike) -> tuple[Params, Slots]:
+        """What to multiply by the rate and subtract, and the next state. `scale` clips `grads`."""
+        config, kinds, count = self.config, self.blueprint.kinds, slots["count"]
+        found: Params = {}
+        advanced: Slots = {}
+        if config.name == "adafactor":
+            found, advanced = _adafactor(slots, grads, scale)
+        if "first_moment" in slots:
+            adam = optax.scale_by_adam(config.beta1, config.beta2, config.eps)
+            scaled = {name: scale * grads[name] for name in slots["first_moment"]}
+            state: Any = optax.ScaleByAdamState(count, slots["first_moment"], slots["second_moment"])
+            found, state = adam.update(scaled, state)
+            advanced = {"first_moment": state.mu, "second_moment": state.nu}
+        if "momentum" in slots:
+            scaled = {name: scale * grads[name] for name in slots["momentum"]}
+            # A kernel is [in, out], and a bundle of them has the layers first.
+            firsts = {name: x.ndim - len(kinds[name].axes) for name, x in scaled.items()}
+            axes = {name: optax.contrib.MuonDimensionNumbers(i, i + 1) for name, i in firsts.items()}
+            muon: Any = optax.contrib.scale_by_muon(beta=config.muon_momentum, weight_dimension_numbers=axes)
+            state = muon.init(scaled)._replace(count=count, mu=slots["momentum"])
+            orthogonal, state = muon.update(scaled, state)
+            found |= optax.tree.scale(config.muon_scale, orthogonal)
+            advanced["momentum"] = state.mu
+        for name, weight in weights.items():
+            if config.decay_all or kinds[name].role.is_decayed:
+                found[name] += config.weight_decay * weight
+        return found, advanced | {"count": count + 1}
+
+    def _bundles_in(self, slots: Slots, *others: Params) -> list[tuple[Params, list[str]]]:
+        """Each dict of weights with each bundle in it, to be one array under its first name.
+
+        A deep model's small weights are updated as stacks, since few arrays compile far sooner.
+        """
         if self.config.name == "adafactor":  # whose update takes only vectors and matrices
             return []
         shapes, kinds = self.blueprint.shapes, self.blueprint.kinds
         alike = collections.defaultdict(list)
         for name in self.blueprint.trainable:
             alike[re.sub(r"\d+", "", name), kinds[name], shapes[name].shape].append(name)
-        return [
+        bundles = [
             names
             for (_, _, shape), names in alike.items()
             if len(names) > MOST_UNROLLED and len(names) * math.prod(shape) <= MOST_IN_A_BUNDLE
         ]
-
-
-def _bundled(bundles: list[list[str]], tree: Any) -> Any:
-    """In each dict of weights in the tree, a bundle becomes one array under its first name."""
-    tree = jax.tree.map(lambda x: x, tree)  # new dicts, to change in place
-    for arrays in _dicts_of_weights(tree):
-        for names in (names for names in bundles if names[0] in arrays):
-            arrays[names[0]] = stack([arrays.pop(name) for name in names])
-    return tree
-
-
-def _unbundled(bundles: list[list[str]], tree: Any) -> Any:
-    for arrays in _dicts_of_weights(tree):
-        for names in (names for names in bundles if names[0] in arrays):
-            arrays.update(zip(names, unstack(arrays[names[0]], len(names))))
-    return tree
-
-
-def _dicts_of_weights(tree: tuple) -> list[Params]:
-    weights, slots, *grads = tree
-    return [weights, *grads, *(arrays for slot, arrays in slots.items() if slot != "count")]
-
-
-def initial_slots(config: OptimConfig, kinds: Mapping[str, Kind], weights: Params) -> Slots:
-    slots: Slots = collections.defaultdict(dict)
-    for name, weight in weights.items():
-        shape = weight.shape
-        if config.name == "adafactor" and weight.ndim < 2:
-            shapes = {"second_moment": shape}
-        elif config.name == "adafactor":  # a matrix's shorter axis counts as its rows
-            shapes = {"row_moment": (min(shape),), "column_moment": (max(shape),)}
-        elif config.name == "muon" and kinds[name].role.takes_muon:
-            shapes = {"momentum": shape}
-        else:
-            shapes = {"first_moment": shape, "second_moment": shape}
-        for slot, shape in shapes.items():
-            slots[slot][name] = jnp.zeros(shape, weight.dtype)
-    return {"count": jnp.zeros((), jnp.int32), **slots}
-
-
-def directions(
-    config: OptimConfig,
-    kinds: Mapping[str, Kind],
-    weights: Params,
-    slots: Slots,
-    grads: Params,
-    scale: ArrayLike,
-) -> tuple[Params, Slots]:
-    """What to multiply by the rate and subtract, and the next state. `scale` clips the gradient."""
-    count = slots["count"]
-    found: Params = {}
-    advanced: Slots = {}
-    if config.name == "adafactor":
-        found, advanced = _adafactor(slots, grads, scale)
-    if "first_moment" in slots:
-        adam = optax.scale_by_adam(config.beta1, config.beta2, config.eps)
-        scaled = {name: scale * grads[name] for name in slots["first_moment"]}
-        state: Any = optax.ScaleByAdamState(count, slots["first_moment"], slots["second_moment"])
-        found, state = adam.update(scaled, state)
-        advanced = {"first_moment": state.mu, "second_moment": state.nu}
-    if "momentum" in slots:
-        scaled = {name: scale * grads[name] for name in slots["momentum"]}
-        # A kernel is [in, out], and a bundle of them has the layers first.
-        firsts = {name: x.ndim - len(kinds[name].axes) for name, x in scaled.items()}
-        axes = {name: optax.contrib.MuonDimensionNumbers(i, i + 1) for name, i in firsts.items()}
-        muon: Any = optax.contrib.scale_by_muon(beta=config.muon_momentum, weight_dimension_numbers=axes)
-        state = muon.init(scaled)._replace(count=count, mu=slots["momentum"])
-        orthogonal, state = muon.update(scaled, state)
-        found |= optax.tree.scale(config.muon_scale, orthogonal)
-        advanced["momentum"] = state.mu
-    for name, weight in weights.items():
-        if config.decay_all or kinds[name].role.is_decayed:
-            found[name] += config.weight_decay * weight
-    return found, advanced | {"count": count + 1}
+        dicts = [*others, *(arrays for slot, arrays in slots.items() if slot != "count")]
+        return [(arrays, names) for arrays in dicts for names in bundles if names[0] in arrays]
 
 
 def _adafactor(slots: Slots, grads: Params, scale: ArrayLike) -> tuple[Params, Slots]:

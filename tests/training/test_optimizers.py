@@ -1,4 +1,4 @@
-import functools
+import types
 
 import jax
 import numpy as np
@@ -8,17 +8,18 @@ import pytest
 from jaxlm.errors import UserError
 from jaxlm.models.layers.roles import guessed_kind
 from jaxlm.store.migrate.arrays import stored_names
-from jaxlm.training.optimizers import UsersOptimizer, directions, initial_slots, learning_rate
+from jaxlm.training.optimizers import ShippedOptimizer, UsersOptimizer, learning_rate
 from jaxlm.training.options import OptimConfig
 
 
-def kinds_of(params):
-    return {name: guessed_kind(name, value.ndim) for name, value in params.items()}
+def shipped(config, params):
+    kinds = {name: guessed_kind(name, value.ndim) for name, value in params.items()}
+    return ShippedOptimizer(config, types.SimpleNamespace(kinds=kinds))
 
 
 def descend(config, params, gradients, scales=None):
-    slots = initial_slots(config, kinds_of(params), params)
-    update = jax.jit(functools.partial(directions, config, kinds_of(params)))
+    optimizer = shipped(config, params)
+    slots, update = optimizer.init(params), jax.jit(optimizer.directions)
     for grads, scale in zip(gradients, scales or [1.0] * len(gradients)):
         direction, slots = update(params, slots, grads, scale)
         params = {name: value - config.learning_rate * direction[name] for name, value in params.items()}
@@ -113,7 +114,7 @@ def stored_shapes(slots):
 def test_the_state_has_the_names_of_format_3(name, of_kernel, of_bias):
     expected = {"count": ()} | {f"{slot}.a.bias": (4,) for slot in of_bias}
     expected |= {f"{slot}.a.kernel": shape for slot, shape in of_kernel.items()}
-    assert stored_shapes(initial_slots(OptimConfig(name=name), kinds_of(WEIGHTS), WEIGHTS)) == expected
+    assert stored_shapes(shipped(OptimConfig(name=name), WEIGHTS).init(WEIGHTS)) == expected
 
 
 def test_a_users_state_is_stored_by_order_and_not_by_optaxs_names_or_nesting():
