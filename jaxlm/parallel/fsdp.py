@@ -23,7 +23,9 @@ from jaxlm.ops.dropout import for_share
 from jaxlm.parallel.mesh import DATA, FSDP, ROWS, Mesh, split_along
 from jaxlm.util.arithmetic import ceil_div
 
-_WHOLE = PartitionSpec()
+WHOLE = PartitionSpec()
+Rows = tuple[Batch, State]  # a batch and its carried state, both [micro-batches, rows, ...]
+Gradients = tuple[Params, Sums, State]  # with the metrics, and the state to carry on
 
 
 class Division(NamedTuple):
@@ -68,16 +70,50 @@ class Division(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Device:
-    """One device's collectives."""
+class Sharing:
+    """`gradients` and `sums` run a function on every device. The rest are for that function."""
 
-    axes: tuple[str, ...]  # the mesh's that have several devices
+    mesh: jax.sharding.Mesh
     splits: tuple[tuple[str, int], ...]  # each weight that is split over FSDP, and its axis
     gather_once: bool  # keep whole weights and gradients through all the micro-batches
     division: Division = Division(1, 1, 1, 1)  # noqa: RUF009 (it is immutable)
 
+    @classmethod
+    def of(cls, blueprint: Blueprint, mesh: Mesh, gather_once: bool = False) -> Self:
+        splits = []
+        for name, x in (trainable_shapes(blueprint) | blueprint.frozen_shapes("float32")).items():
+            if (axis := mesh.split_axis(x.shape, blueprint.kinds[name].axes)) is not None:
+                splits.append((name, axis))
+        return cls(mesh.grid, tuple(splits), gather_once)
+
+    def gradients(
+        self, on_device: Callable[..., Gradients], trainable: Params, frozen: Params, rows: Rows, key: Array
+    ) -> Gradients:
+        """`on_device` gets this `Sharing`, and its device's part of the other arguments."""
+        batch, carried = rows
+        division = Division.of(len(batch.inputs), batch.inputs.shape[1], self.mesh.size)
+        function = functools.partial(on_device, dataclasses.replace(self, division=division))
+        split, by_rows = self._specs(trainable), PartitionSpec(None, ROWS)
+        inputs = split, self._specs(frozen), by_rows, WHOLE
+        everywhere = on_each_device(function, self.mesh, inputs, (split, WHOLE, by_rows))
+        grads, sums, state = everywhere(trainable, frozen, jax.tree.map(division.spread, rows), key)
+        return grads, sums, jax.tree.map(division.collect, state, carried)
+
+    def sums(
+        self, on_device: Callable[..., tuple[Sums, State]], params: Params, batch: Batch, state: State
+    ) -> tuple[Sums, State]:
+        """As `gradients`, for evaluating a batch of [rows, time]."""
+        function, by_rows = functools.partial(on_device, self), PartitionSpec(ROWS)
+        inputs = self._specs(params), by_rows, by_rows
+        return on_each_device(function, self.mesh, inputs, (WHOLE, by_rows))(params, batch, state)
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        """The mesh's that have several devices."""
+        return tuple(name for name, size in self.mesh.shape.items() if size > 1)
+
     def total(self, tree: Any) -> Any:
-        return lax.psum(tree, self.axes) if self.axes else tree
+        return lax.psum(tree, self.axes)
 
     def key(self, key: Array, part: Array | int) -> Array:
         """A micro-batch's dropout key. Each row gets the masks that it would get on one device."""
@@ -114,65 +150,17 @@ class Device:
     def _shards(self, params: Params) -> Params:
         return {x: shards.Shard(params[x], axis, FSDP, params[x].dtype) for x, axis in self.splits}
 
-
-@dataclasses.dataclass(frozen=True)
-class Sharing:
-    """Runs functions of one `Device` on all of a mesh's."""
-
-    mesh: jax.sharding.Mesh
-    device: Device
-
-    @classmethod
-    def of(cls, blueprint: Blueprint, mesh: Mesh, gather_once: bool = False) -> Self:
-        splits = []
-        for name, x in (trainable_shapes(blueprint) | blueprint.frozen_shapes("float32")).items():
-            if (axis := mesh.split_axis(x.shape, blueprint.kinds[name].axes)) is not None:
-                splits.append((name, axis))
-        busy_axes = tuple(name for name, size in mesh.grid.shape.items() if size > 1)
-        return cls(mesh.grid, Device(busy_axes, tuple(splits), gather_once))
-
-    def gradients(
-        self,
-        on_device: Callable[..., tuple[Params, Sums, State]],
-        trainable: Params,
-        frozen: Params,
-        batch: Batch,
-        carried: State,
-        key: Array,
-    ) -> tuple[Params, Sums, State]:
-        """`on_device` gets its `Device`, and its part of the other arguments."""
-        division = Division.of(len(batch.inputs), batch.inputs.shape[1], self.mesh.size)
-        device = dataclasses.replace(self.device, division=division)
-        rows = PartitionSpec(None, ROWS)
-        everywhere = self._mapped(
-            functools.partial(on_device, device),
-            (self._specs(trainable), self._specs(frozen), rows, rows, _WHOLE),
-            (self._specs(trainable), _WHOLE, rows),
-        )
-        spread = jax.tree.map(division.spread, (batch, carried))
-        grads, sums, state = everywhere(trainable, frozen, *spread, key)
-        return grads, sums, jax.tree.map(division.collect, state, carried)
-
-    def sums(
-        self,
-        on_device: Callable[..., tuple[Sums, State]],
-        params: Params,
-        batch: Batch,
-        state: State,
-    ) -> tuple[Sums, State]:
-        """As `gradients`, for evaluating a batch of [rows, time]."""
-        rows = PartitionSpec(ROWS)
-        function = functools.partial(on_device, self.device)
-        everywhere = self._mapped(function, (self._specs(params), rows, rows), (_WHOLE, rows))
-        return everywhere(params, batch, state)
-
-    def _mapped(self, function: Callable, inputs: tuple, outputs: tuple) -> Callable:
-        # Unchecked, as the kernels and the custom gradients do not declare how their results vary.
-        return jax.shard_map(function, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
-
     def _specs(self, names: Iterable[str]) -> dict[str, PartitionSpec]:
-        splits = dict(self.device.splits)
+        splits = dict(self.splits)
         return {name: split_along(splits.get(name)) for name in names}
+
+
+Device = Sharing  # as the function on one device sees it
+
+
+def on_each_device(function: Callable, mesh: Any, inputs: Any, outputs: Any) -> Callable:
+    # Unchecked, as the kernels and the custom gradients do not declare how their results vary.
+    return jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
 
 
 def trainable_shapes(blueprint: Blueprint) -> Params:

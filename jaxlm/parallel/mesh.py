@@ -1,7 +1,7 @@
 """Where arrays live. One device is a mesh of one: there is no other code path."""
 
-import collections
 import contextlib
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -70,16 +70,13 @@ class Mesh:
         """Under it, operations take the form that they have on these devices, which may be absent."""
         return jax.sharding.use_abstract_mesh(self.grid.abstract_mesh)
 
-    def place_weight(self, name: str, value: Any, kinds: Mapping[str, Kind]) -> Any:
-        return jax.tree.map(_from_host, jax.device_get(value), self.shardings({name: value}, kinds)[name])
-
     def place_batch(self, batch: Any) -> Any:
         """Places [..., rows, time]. A plain [rows, time] gains empty rows, up to a multiple."""
 
         def place(x: np.ndarray) -> jax.Array:
             if x.ndim == 2:
                 x = np.pad(x, [(0, -len(x) % self.size), (0, 0)])
-            return _from_host(x, self.by_rows(x.shape, x.ndim - 2))
+            return from_host(x, self.by_rows(x.shape, x.ndim - 2))
 
         return jax.tree.map(place, batch)
 
@@ -98,11 +95,9 @@ def split_along(axis: int | None) -> PartitionSpec:
 
 
 def bytes_per_device(tree: Any) -> int:
-    """What the arrays take on this host's fullest device."""
-    used: collections.Counter[Any] = collections.Counter()
-    for array in jax.tree.leaves(tree):
-        used.update({shard.device: shard.data.nbytes for shard in array.addressable_shards})
-    return max(used.values())
+    """What placed arrays, or their shapes, take on each device."""
+    arrays = jax.tree.leaves(tree)
+    return sum(x.dtype.itemsize * math.prod(x.sharding.shard_shape(x.shape)) for x in arrays)
 
 
 def compute_dtype(precision: str, device: Any = None) -> str:
@@ -118,6 +113,6 @@ def _nearness(device: Any) -> tuple[int, int, int]:
     return getattr(device, "slice_index", 0), device.process_index, device.id
 
 
-def _from_host(value: np.ndarray, sharding: NamedSharding) -> jax.Array:
+def from_host(value: np.ndarray, sharding: NamedSharding) -> jax.Array:
     """Every host has the whole value, and gives its own devices their parts."""
     return jax.make_array_from_callback(value.shape, sharding, lambda index: value[index])

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -13,22 +12,25 @@ import optax
 from jax import Array, lax
 
 from jaxlm.data.batch import Batch
-from jaxlm.errors import first_line
 from jaxlm.models.base import State
 from jaxlm.models.params import Blueprint, Params
 from jaxlm.objectives.base import Objective, Sums, full_precision, score
 from jaxlm.objectives.next_token import NextToken
 from jaxlm.ops import kernels
 from jaxlm.ops.stacking import stack
-from jaxlm.parallel.fsdp import Device, Sharing, trainable_shapes
-from jaxlm.parallel.mesh import Mesh
+from jaxlm.parallel.fsdp import Gradients, Rows, Sharing, trainable_shapes
+from jaxlm.parallel.mesh import Mesh, bytes_per_device, from_host
 from jaxlm.training.optimizers import ShippedOptimizer, Slots, UsersOptimizer
 from jaxlm.training.options import OptimConfig
-from jaxlm.util.console import log
 from jaxlm.util.process import release_freed_memory
 
 # Up to this many new weights are drawn without jit, which would take seconds longer to compile.
 MOST_DRAWN_UNCOMPILED = 2**24
+# On a CPU, the order of operations that holds least memory. It is up to a tenth faster too.
+LEAN_SCHEDULE: dict[str, Any] = {
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    "xla_cpu_copy_insertion_use_region_analysis": True,  # or each step copies Adam's state
+}
 
 
 class TrainState(NamedTuple):
@@ -71,10 +73,9 @@ class _Step:
         """`frozen` comes apart from `state` and is not returned, so that nothing can copy it."""
         key = jax.random.fold_in(jax.random.key(seed), step)  # so no generator has to be stored
         weights = state.trainable
-        carried = self._kept_if(keep_carried, state.carried)
+        rows = batch, self._kept_if(keep_carried, state.carried)
         with kernels.preferring(dict(self.choices)), full_precision(self.dtype):
-            everywhere = functools.partial(self.sharing.gradients, self._gradients)
-            grads, sums, carried = everywhere(weights, frozen, batch, carried, key)
+            grads, sums, carried = self.sharing.gradients(self._summed, weights, frozen, rows, key)
             total, count = sums["loss"]
             loss = total / jnp.maximum(count, 1)
             with jax.named_scope("optimiser"):
@@ -82,24 +83,16 @@ class _Step:
         carried = self._kept_if(jnp.isfinite(norm), carried)
         return TrainState(weights, {}, slots, carried), StepResult(sums, norm)
 
-    def _gradients(
-        self,
-        device: Device,
-        trainable: Params,
-        frozen: Params,
-        batch: Batch,
-        carried: State,
-        key: Array,
-    ) -> tuple[Params, Sums, State]:
-        """Gradient accumulation over [micro-batches, rows, time], on one device."""
-        blueprint, dtype = self.blueprint, self.dtype
+    def _summed(self, device: Sharing, trainable: Params, frozen: Params, rows: Rows, key: Array) -> Gradients:
+        """Gradient accumulation over one device's [micro-batches, rows, time]."""
+        blueprint, dtype, batch = self.blueprint, self.dtype, rows[0]
         params = device.for_step(blueprint, frozen | trainable, dtype)
         trainable = {name: params[name] for name in trainable}
         counts = device.total(jax.tree.map(jnp.sum, jax.vmap(self.objective.counts)(batch)))
 
         @functools.partial(jax.grad, has_aux=True)
         def gradient(trainable: Params, i: Array | int) -> tuple[Array, tuple[Sums, State]]:
-            part, state = jax.tree.map(lambda x: x[i], (batch, carried))
+            part, state = jax.tree.map(lambda x: x[i], rows)
             weights = device.for_pass(blueprint, params | trainable, dtype)
             loss = score(self.objective, blueprint, weights, part, dtype, state, device.key(key, i))
             means = [term / jnp.maximum(counts[name], 1) for name, term in loss.terms.items()]
@@ -196,22 +189,20 @@ class Stepper:
 
     def memory(self) -> dict[str, int]:
         """The bytes on each device, before activations."""
-
-        def size(tree: Any) -> int:
-            arrays = jax.tree.leaves(tree)
-            return sum(x.dtype.itemsize * math.prod(x.sharding.shard_shape(x.shape)) for x in arrays)
-
-        return {
-            "weights": size(self.abstract.params),
-            "gradient": size(self.abstract.trainable),
-            "optimiser": size(self.abstract.optimizer),
-        }
+        state = self.abstract
+        parts = {"weights": state.params, "gradient": state.trainable, "optimiser": state.optimizer}
+        return {name: bytes_per_device(arrays) for name, arrays in parts.items()}
 
     def placed_shapes(self, shapes: Params) -> Params:
         return _on(self._mesh.shardings(shapes, self._blueprint.kinds), shapes)
 
-    def place_weight(self, name: str, value: np.ndarray) -> Array:
-        return self._mesh.place_weight(name, value, self._blueprint.kinds)
+    def place_weight(self, name: str, value: Any) -> Array:
+        """On the mesh, unless it is there already."""
+        sharding = getattr(jax.tree.leaves(value)[0], "sharding", None)
+        if isinstance(sharding, jax.sharding.NamedSharding):
+            return value
+        shardings = self._mesh.shardings({name: value}, self._blueprint.kinds)[name]
+        return jax.tree.map(from_host, jax.device_get(value), shardings)
 
     def initial_state(self, seed: Any, pretrained: Params, teacher: Params | None = None) -> TrainState:
         """It uses up `pretrained`, which has all the weights but the adapters, or none."""
@@ -224,7 +215,7 @@ class Stepper:
         else:  # directly on the devices that will hold them
             shardings = self._mesh.shardings(blueprint.shapes, blueprint.kinds)
             params = jax.jit(blueprint.initialise, out_shardings=shardings)(key)
-        params = {name: self._placed(name, value) for name, value in params.items()}
+        params = {name: self.place_weight(name, value) for name, value in params.items()}
         trainable = {name: params.pop(name) for name in blueprint.trainable}
         around = jax.jit(self._around, donate_argnums=0, out_shardings=self._shardings)
         return around(trainable)._replace(frozen=self.stacked(params | (teacher or {})))
@@ -244,11 +235,6 @@ class Stepper:
             release_freed_memory()
         return frozen
 
-    def _placed(self, name: str, value: Any) -> Array:
-        sharding = getattr(jax.tree.leaves(value)[0], "sharding", None)
-        is_placed = isinstance(sharding, jax.sharding.NamedSharding)
-        return value if is_placed else self.place_weight(name, value)
-
     def _around(self, trainable: Params) -> TrainState:
         """These weights, with the optimiser's and the model's initial states."""
         return TrainState(trainable, {}, self.optimizer.init(trainable), self._carried())
@@ -267,20 +253,5 @@ def _on(shardings: Any, tree: Any) -> Any:
 
 
 def compiler_options(mesh: Mesh, deterministic: bool) -> dict[str, Any]:
-    options = _lean_schedule() if mesh.platform == "cpu" else {}
+    options = LEAN_SCHEDULE if mesh.platform == "cpu" else {}
     return options | ({"xla_gpu_deterministic_ops": True} if deterministic else {})
-
-
-@functools.cache
-def _lean_schedule() -> dict[str, Any]:
-    """On a CPU, the order of operations that holds least memory. It is up to a tenth faster too."""
-    options: dict[str, Any] = {
-        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-        "xla_cpu_copy_insertion_use_region_analysis": True,  # or each step copies Adam's state
-    }
-    try:
-        jax.jit(lambda: None).lower().compile(options)
-    except jax.errors.JaxRuntimeError as error:  # XLA's options come and go
-        log.info(f"Using XLA's default schedule: {first_line(error)}")
-        return {}
-    return options
