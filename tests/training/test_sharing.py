@@ -59,6 +59,18 @@ ENTRY %main (a: bf16[10], b: pred[3]) -> bf16[10] {
     assert collective_bytes(text) == {"all-gather": 5 * 256, "reduce-scatter": 5 * 256, "all-reduce": 20 + 23}
 
 
+def test_an_operand_may_name_an_element_of_a_nested_tuple():
+    text = """
+ENTRY %main (p: (f32[3], (bf16[2,4], s32[]))) -> f32[3] {
+  %p = (f32[3]{0}, /*index=1*/(bf16[2,4]{1,0:T(8,128)S(1)}, s32[])) parameter(0)
+  %inner = () all-gather(%p#1#0), dimensions={0}
+  %pair = () all-to-all(%p#1), dimensions={0}
+  ROOT %first = () all-reduce(%p#0), to_apply=%add
+}
+"""
+    assert collective_bytes(text) == {"all-gather": 16, "all-to-all": 20, "all-reduce": 12}
+
+
 def on_eight_devices(flags):
     out, err = finish(start("train", [*flags, "--dry_run", "--json"], devices=8))
     return json.loads(out), err

@@ -14,6 +14,7 @@ from jaxlm.objectives.base import Objective, score
 from jaxlm.ops import kernels
 from jaxlm.ops.kernels import Call
 from jaxlm.ops.self_check import Trial, as_function, note_unused
+from jaxlm.parallel.fsdp import WHOLE, on_each_device
 from jaxlm.parallel.mesh import Mesh
 from jaxlm.training.compilation.roofline import Rates
 from jaxlm.util.console import log
@@ -96,17 +97,14 @@ class ByCompiling:
         return Choice("auto", self._seconds(call, "auto") if has_dropout(call) else math.nan)
 
     def _seconds(self, call: Call, name: str) -> float:
-        whole = jax.sharding.PartitionSpec()
-        function = jax.shard_map(
-            as_function(call, name, self.backward),
-            mesh=self.mesh.grid,
-            in_specs=whole,
-            out_specs=whole,
-            check_vma=False,
-        )
+        kernel = as_function(call, name, self.backward)
+        function = on_each_device(kernel, self.mesh.grid, WHOLE, WHOLE)
         shapes = jax.tree.map(lambda x: x.update(sharding=self.mesh.replicated), call.shapes)
-        compiled = jax.jit(function).lower(shapes).compile()
-        return self.rates.seconds(compiled, _attention_flops(call) if call.op == "attention" else 0)
+        flops = 0
+        if call.op == "attention":  # two products forward and four backward, over all the scores
+            queries, keys, *_ = call.shapes
+            flops = 6 * 2 * queries.size * keys.shape[2]
+        return self.rates.seconds(jax.jit(function).lower(shapes).compile(), flops)
 
 
 def has_dropout(call: Call) -> bool:
@@ -119,12 +117,8 @@ def choose(chooser: ByTiming | ByCompiling, call: Call, names: list[str]) -> str
         return "auto"
     if not has_dropout(call):
         return chooser.choose(call, names).name
-    without = Call(
-        call.op,
-        call.name.removesuffix(", dropout"),
-        (*call.shapes[:-1], None),
-        {**call.options, "rate": 0.0},
-    )
+    name, shapes = call.name.removesuffix(", dropout"), (*call.shapes[:-1], None)
+    without = Call(call.op, name, shapes, {**call.options, "rate": 0.0})
     now, otherwise = chooser.choose(call, []), chooser.choose(without, names)
     if otherwise.name == "auto":
         log.info("Dropout on attention's weights rules out its fused kernels, as other limits do.")
@@ -136,9 +130,3 @@ def choose(chooser: ByTiming | ByCompiling, call: Call, names: list[str]) -> str
         "Set model.attention_dropout=0 to use that."
     )
     return "auto"
-
-
-def _attention_flops(call: Call) -> int:
-    """Two products forward and four backward, over all the scores."""
-    queries, keys, *_ = call.shapes
-    return 6 * 2 * queries.size * keys.shape[2]

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import os
 import re
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -46,10 +45,11 @@ class Gpu(NamedTuple):
     bandwidth: int  # of its memory, in GB/s
     link: int  # to the host's other GPUs, in GB/s each way
 
-    @property
-    def float32_tflops(self) -> float:
-        """Without tensor cores."""
-        return 2 * self.cores * self.core.units * self.ghz / 1e3
+    def peak_flops(self, dtype: str) -> float:
+        """A second. float32 is at full precision, without tensor cores."""
+        if dtype == "float32":
+            return 2 * self.cores * self.core.units * self.ghz * 1e9
+        return self.tflops * 1e12
 
 
 _A100 = Gpu("NVIDIA A100-SXM4-80GB", AMPERE, 108, 1.41, 312, 85_100_068_864, 40 * MIB, 2039, 300)
@@ -115,13 +115,11 @@ class Target:
             reason = first_line(error)
             raise UserError(f"This JAX cannot compile for an absent GPU: {reason}") from error
 
-    @contextlib.contextmanager
-    def standing_in(self) -> Iterator[None]:
+    def standing_in(self) -> contextlib.AbstractContextManager:
         """Kernels ask the default device for their architecture, and would take a CPU for an H100."""
         major, minor = self.gpu.core.capability
         device = _AbsentDevice("gpu", self.gpu.kind, f"{major}.{minor}", self.gpu.cores)
-        with mock.patch("jax.extend.backend.get_default_device", lambda: device):
-            yield
+        return mock.patch("jax.extend.backend.get_default_device", lambda: device)
 
     def _described(self) -> str:
         """As the text of XLA's GpuTargetConfigProto."""

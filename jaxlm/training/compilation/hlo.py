@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import json
 import math
 import re
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.-]+) = (.*?) ([a-z][\w-]*)\(([^)
 _ARRAY = re.compile(r"(\w+)\[([\d,]*)\]")
 _CALLEES = re.compile(r"(?:body|calls|to_apply|(?:true|false)_computation|branch_computations)=(\{[^}]*\}|[^\s,]+)")
 _COLLECTIVE = re.compile(r"(all-(?:gather|reduce|to-all)|reduce-scatter|collective-[a-z]+)(-start)?")
+_SUMMED_AXES = re.compile(r"lhs_contracting_dim([^]}]*)")  # of a product, by XLA or by cuBLAS
 _BOOKKEEPING = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
 _CONTROL = {"while", "call", "conditional", "async-start"}
 _READS_A_PART = {"slice", "dynamic-slice", "gather"}
@@ -21,9 +23,9 @@ _WRITES_A_PART = {"dynamic-update-slice": 1, "scatter": -1}  # the operand that 
 class Kernel(NamedTuple):
     launches: int  # in one run of the program
     bytes: int  # read and written, in each launch
-    flops: int  # of its matrix products. Those in a hand-written kernel cannot be seen.
-    is_float32: bool  # whether those products are
-    collective: str | None  # its kind, if it is one. Its bytes are then those that travel.
+    flops: int = 0  # of its matrix products. Those in a hand-written kernel cannot be seen.
+    is_float32: bool = False  # whether those products are
+    collective: str | None = None  # its kind, if it is one. Its bytes are then those that travel.
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -61,11 +63,13 @@ def kernels_of(text: str) -> list[Kernel]:
                     yield from launched(callee, launches * (int(rounds[1]) if rounds else 1))
             elif collective := _COLLECTIVE.fullmatch(opcode):
                 sent = _sent(instruction, is_start=bool(collective[2]))
-                yield Kernel(launches, sent, 0, False, collective[1])
+                yield Kernel(launches, sent, collective=collective[1])
             elif opcode in ("fusion", "fusion-start"):
-                yield _fused(launches, computations[instruction.callees[0]])
+                body = computations[instruction.callees[0]]
+                read = sum(_read(x) for x in body if x.opcode == "parameter")
+                yield Kernel(launches, read + _written(body[-1]), *_products(body))
             elif not _is_free(instruction):
-                yield _alone(launches, instruction)
+                yield Kernel(launches, _moved(instruction), *_products([instruction]))
 
     return list(launched(entry, 1))
 
@@ -102,24 +106,12 @@ def _operand(earlier: dict[str, _Instruction], reference: str) -> _Instruction:
     name, *path = reference.split("#")
     if not path:
         return earlier[name]
-    result = earlier[name].type
+    bare = re.sub(r"/\*.*?\*/|\{.*?\}", "", earlier[name].type)  # without comments and layouts
+    quoted = re.sub(r"\w+\[.*?\]", r'"\g<0>"', bare)
+    element = json.loads(quoted.replace("(", "[").replace(")", "]"))
     for index in path:
-        result = _elements(result)[int(index)]
-    return _Instruction(result, "get-tuple-element", [], "")
-
-
-def _elements(tuple_type: str) -> list[str]:
-    elements, depth = [""], 0
-    for character in tuple_type.partition("(")[2][:-1]:
-        if character == "," and depth == 0:
-            elements.append("")
-            continue
-        if character in "([{":
-            depth += 1
-        elif character in ")]}":
-            depth -= 1
-        elements[-1] += character
-    return elements
+        element = element[int(index)]
+    return _Instruction(str(element), "get-tuple-element", [], "")
 
 
 def _bytes(dtype: str, shape: list[int]) -> int:
@@ -140,19 +132,11 @@ def _sent(collective: _Instruction, is_start: bool) -> int:
     return max(inputs, outputs)
 
 
-def _alone(launches: int, instruction: _Instruction) -> Kernel:
-    read = sum(x.size for x in instruction.operands)
-    if not _is_product(instruction):
-        return Kernel(launches, read + instruction.size, 0, False, None)
-    written = _bytes(*instruction.arrays[0])  # any further result is cuBLAS's workspace
-    return Kernel(launches, read + written, _flops(instruction), _is_float32(instruction), None)
-
-
-def _fused(launches: int, body: list[_Instruction]) -> Kernel:
-    moved = _written(body[-1]) + sum(_read(x) for x in body if x.opcode == "parameter")
-    products = list(filter(_is_product, body))
-    flops = sum(map(_flops, products))
-    return Kernel(launches, moved, flops, any(map(_is_float32, products)), None)
+def _moved(unfused: _Instruction) -> int:
+    read = sum(x.size for x in unfused.operands)
+    # Any result after a product's first is cuBLAS's workspace.
+    is_product = _SUMMED_AXES.search(unfused.attributes)
+    return read + (_bytes(*unfused.arrays[0]) if is_product else unfused.size)
 
 
 def _read(array: _Instruction) -> int:
@@ -177,16 +161,13 @@ def _written(result: _Instruction) -> int:
     return result.size
 
 
-def _is_product(instruction: _Instruction) -> bool:
-    return "lhs_contracting_dim" in instruction.attributes
-
-
-def _is_float32(product: _Instruction) -> bool:
-    return product.operands[0].arrays[0][0] == "f32"
-
-
-def _flops(product: _Instruction) -> int:
-    after_name = product.attributes.partition("lhs_contracting_dim")[2]
-    summed_axes = re.findall(r"\d+", re.split(r"[]}]", after_name)[0])
-    (_, left), (_, result) = product.operands[0].arrays[0], product.arrays[0]
-    return 2 * math.prod(result) * math.prod(left[int(axis)] for axis in summed_axes)
+def _products(instructions: list[_Instruction]) -> tuple[int, bool]:
+    """The FLOPs of the matrix products among them, and whether any is in float32."""
+    flops, is_float32 = 0, False
+    for instruction in instructions:
+        if found := _SUMMED_AXES.search(instruction.attributes):
+            (dtype, left), (_, result) = instruction.operands[0].arrays[0], instruction.arrays[0]
+            summed = math.prod(left[int(axis)] for axis in re.findall(r"\d+", found[1]))
+            flops += 2 * math.prod(result) * summed
+            is_float32 |= dtype == "f32"
+    return flops, is_float32

@@ -5,7 +5,7 @@ products, and to be launched. Caches, poor tiling and waits for the host are ign
 """
 
 import functools
-import time
+import timeit
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -33,11 +33,8 @@ class Rates(NamedTuple):
 
     @classmethod
     def of(cls, gpu: Gpu, dtype: str) -> "Rates":
-        if dtype == "float32":  # which is at full precision, without tensor cores
-            flops = float32_flops = SHARE_OF_PEAK * gpu.float32_tflops * 1e12
-        else:
-            flops = SHARE_OF_PEAK * gpu.tflops * 1e12
-            float32_flops = flops / 2  # TF32
+        flops = SHARE_OF_PEAK * gpu.peak_flops(dtype)
+        float32_flops = flops if dtype == "float32" else flops / 2  # TF32
         return cls(flops, float32_flops, SHARE_OF_BANDWIDTH * gpu.bandwidth * 1e9, gpu.link * 1e9)
 
     @classmethod
@@ -58,10 +55,11 @@ class Rates(NamedTuple):
     def seconds(self, compiled: Any, flops: float) -> float:
         """`flops` is the work that the program must do on a device.
 
-        What its text does not show of that is inside hand-written kernels, and is added.
+        What its text does not show of that is inside hand-written kernels, and is added. So where
+        nothing was `compiled`, the time is that of the `flops` alone.
         """
         total = in_products = 0.0
-        for kernel in hlo.kernels_of(compiled.as_text()):
+        for kernel in [] if compiled is None else hlo.kernels_of(compiled.as_text()):
             products = kernel.flops / (self.float32_flops if kernel.is_float32 else self.flops)
             moving = kernel.bytes / (self.link_bytes if kernel.collective else self.bytes)
             total += kernel.launches * max(products, moving, LAUNCH_SECONDS)
@@ -70,9 +68,4 @@ class Rates(NamedTuple):
 
 
 def _least_seconds(function: Callable[..., Any], *arguments: Any) -> float:
-    seconds = []
-    for _ in range(5):
-        began = time.perf_counter()
-        function(*arguments).block_until_ready()
-        seconds.append(time.perf_counter() - began)
-    return min(seconds)
+    return min(timeit.repeat(lambda: function(*arguments).block_until_ready(), number=1, repeat=5))
