@@ -1,8 +1,7 @@
 """A teacher and its hybrid side by side. Loss alone would hide what a recurrence forgets."""
 
-import functools
 import itertools
-import time
+import timeit
 from typing import Any
 
 import jax
@@ -71,30 +70,26 @@ def decoding_rate(blueprint: Blueprint, params: Params, ids: np.ndarray) -> floa
     """Greedy tokens a second at batch 1, at the end of a context as long as `ids`. The best of three."""
     count = min(DECODED, len(ids) // 2)
     start = len(ids) - count
-    state = _read(blueprint, len(ids), params, ids[None, :start])
-    seconds = []
-    for _ in range(4):  # the first compiles
-        began = time.perf_counter()
-        jax.block_until_ready(_decode(blueprint, count, params, state, ids[start : start + 1], start))
-        seconds.append(time.perf_counter() - began)
+
+    @jax.jit
+    def read(params: Params, ids: Array) -> State:
+        model = blueprint.build(params)
+        empty = with_caches_as(EmptyCache, model.initial_state(1, start + count))
+        return model(Tokens.whole(ids), empty).state
+
+    @jax.jit
+    def decode(params: Params, state: State, first: Array) -> Array:
+        model = blueprint.build(params)
+
+        def step(position: Any, carry: tuple[Array, State]) -> tuple[Array, State]:
+            token, state = carry
+            output = model(Tokens.whole(token[:, None], position), state)
+            return model.next_logits(output.hidden[:, 0]).argmax(-1), output.state
+
+        return lax.fori_loop(start, start + count, step, (first, state))[0]
+
+    with kernels.inference("float32"):
+        arguments = params, read(params, ids[None, :start]), ids[start : start + 1]
+        # The first of these compiles.
+        seconds = timeit.repeat(lambda: decode(*arguments).block_until_ready(), number=1, repeat=4)
     return count / min(seconds)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _read(blueprint: Blueprint, length: int, params: Params, ids: Array) -> State:
-    model = blueprint.build(params)
-    with kernels.inference("float32"):
-        return model(Tokens.whole(ids), with_caches_as(EmptyCache, model.initial_state(1, length))).state
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _decode(blueprint: Blueprint, count: int, params: Params, state: State, first: Array, start: Any) -> Array:
-    model = blueprint.build(params)
-
-    def step(i: Any, carry: tuple[Array, State]) -> tuple[Array, State]:
-        token, state = carry
-        output = model(Tokens.whole(token[:, None], start + i), state)
-        return model.next_logits(output.hidden[:, 0]).argmax(-1), output.state
-
-    with kernels.inference("float32"):
-        return lax.fori_loop(0, count, step, (first, state))[0]

@@ -1,17 +1,20 @@
 """The `Objective` protocol, and the one way to run a model on a batch."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 
 from jaxlm.data.batch import Batch
 from jaxlm.models.base import Model, Output, State, Tokens
 from jaxlm.models.layers import lora
+from jaxlm.models.layers.mixer import nth_key
 from jaxlm.models.params import Blueprint, Params
-from jaxlm.objectives.chunks import score_in_chunks
 from jaxlm.ops import bfloat16_cpu
+from jaxlm.util.arithmetic import ceil_div
 
 # name -> (sum, weight). Such pairs add up over micro-batches, devices and steps.
 Sums = dict[str, tuple[Any, Any]]
@@ -78,10 +81,43 @@ def score(
     with bfloat16_cpu.fast_backward():
         if 0 < chunk_len < length:
             start = blueprint.abstract.initial_state(rows, 0) if state is None else state
-            loss = score_in_chunks(whole, trainable, batch, start, key, chunk_len)
+            loss = _in_chunks(whole, trainable, batch, start, key, chunk_len)
         else:
             loss = whole(trainable, batch, state, key)
     return loss._replace(state=None) if state is None else loss
+
+
+def _in_chunks(
+    whole: Callable[..., Loss], trainable: Params, batch: Batch, state: State, key: Array | None, size: int
+) -> Loss:
+    """`whole`, whose terms and metrics are sums over tokens, taken `size` tokens at a time.
+
+    The gradient is the whole rows': the backward pass computes each chunk again from the state
+    before it. So memory holds one chunk's activations and one state for each chunk.
+    """
+    rows, length = batch.inputs.shape
+    count = ceil_div(length, size)
+
+    def split(x: Array) -> Array:
+        """[rows, time] -> [chunks, rows, size]. Zeros are padding."""
+        x = jnp.pad(x, [(0, 0), (0, count * size - length)])
+        return x.reshape(rows, count, size).swapaxes(0, 1)
+
+    # The loop adds up the chunks' gradients in the dtype of the weights that it is given.
+    widened = jax.tree.map(lambda x: x.astype(jnp.float32), trainable)
+
+    def read(state: State, numbered: tuple[Array, Batch]) -> tuple[State, Loss]:
+        number, chunk = numbered
+        loss = whole(_in_dtypes_of(trainable, widened), chunk, state, nth_key(key, number))
+        return _in_dtypes_of(state, loss.state), loss._replace(state=None)
+
+    chunks = jnp.arange(count), jax.tree.map(split, batch)
+    state, losses = lax.scan(jax.checkpoint(read, prevent_cse=False), state, chunks)
+    return jax.tree.map(lambda x: x.sum(0), losses)._replace(state=state)
+
+
+def _in_dtypes_of(like: Any, tree: Any) -> Any:
+    return jax.tree.map(lambda model, x: x.astype(model.dtype), like, tree)
 
 
 def full_precision(dtype: str) -> contextlib.AbstractContextManager:

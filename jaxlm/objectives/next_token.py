@@ -1,7 +1,6 @@
 """The cross-entropy of each next token, plus any auxiliary losses of the model's own."""
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -86,11 +85,10 @@ def _cross_entropy(
     arguments = hidden, head, batch.targets, batch.weights
     if not (is_frozen and kernels.platform() == "cpu" and head.kernel.shape[1] > frozen_head.WORDS):
         return score_tokens(*arguments, expects_sum=expects_sum)
-    score = functools.partial(_score_frozen, is_tied)
+
+    def score(hidden: Array, head: Head, *labels: Array) -> tuple[Array, TokenScores]:
+        """The table is passed as it is held, so that it is not copied."""
+        table, axis = (head.kernel.T, 0) if is_tied else (head.kernel, 1)
+        return frozen_head.score_tokens(hidden, table, head.bias, *labels, vocab_axis=axis)
+
     return score(*arguments) if head.rows is None else scores_with_rows(score, *arguments)
-
-
-def _score_frozen(is_tied: bool, hidden: Array, head: Head, *labels: Array) -> tuple[Array, TokenScores]:
-    """The table is passed as it is held, so that it is not copied."""
-    table, axis = (head.kernel.T, 0) if is_tied else (head.kernel, 1)
-    return frozen_head.score_tokens(hidden, table, head.bias, *labels, vocab_axis=axis)

@@ -7,12 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxlm.data.batch import Batch, Shape, collate
-from jaxlm.models import Tokens
 from jaxlm.models.params import Blueprint, Params
-from jaxlm.objectives.base import batch_of, forward, score
+from jaxlm.objectives.base import forward, score
 from jaxlm.objectives.match_attention import MatchAttention
 from jaxlm.ops import kernels
 from jaxlm.util.console import log
@@ -57,9 +55,8 @@ def forward_flops(blueprint: Blueprint, batch: Batch) -> int:
 def _row_flops(blueprint: Blueprint, length: int, source_length: int) -> int:
     def logits(params: Params) -> jax.Array:
         model = blueprint.build(params)
-        source, tokens = (Tokens.whole(np.zeros((1, n), np.int32)) for n in (source_length, length))
-        batch = batch_of(tokens, source if source_length else None)
-        output = forward(model, batch, key=jax.random.key(0))  # a key means training
+        row = collate([], (1,), Shape(length, source_length))
+        output = forward(model, row, key=jax.random.key(0))  # a key means training
         return model.head()(output.hidden)
 
     with kernels.only_references():
