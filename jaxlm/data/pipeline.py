@@ -86,7 +86,10 @@ class TrainingData:
         """Identify what the tokens were made from, however jaxlm turns that into tokens."""
         train = [part.source_hash() for part in self.splits.parts]
         validation = [documents.source_hash() for documents in self.splits.validation.values()]
-        return {"train": digest(train), "validation": digest(validation)}
+        hashes = {"train": digest(train), "validation": digest(validation)}
+        if self.has_streams:
+            hashes["streams"] = digest([part.source_hash() for part in self.splits.parts if not part.train])
+        return hashes
 
     def batches(self, state: dict[str, Any] | None = None) -> Prefetcher[Batch]:
         """Endless batches of [micro-batches, rows, time], from the start or a `get_state()`."""

@@ -72,6 +72,7 @@ class RunRecord:
     total_steps: int
     parameters: int
     # By split, "train" and "validation": hashes of the tokens, and of the files they came from.
+    # The files of a mixture's streams also have a hash of their own, under "streams".
     fingerprints: dict[str, str]
     file_hashes: dict[str, str] | None = None
     data_edition: int = 0  # how many times --new_data has changed the data

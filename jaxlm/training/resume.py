@@ -161,8 +161,8 @@ class EarlierRun:
 
     def _has_changed_stream(self, data: TrainingData) -> bool:
         """A stream's tokens are never all known, so its files stand for them."""
-        then = self.record.file_hashes
-        return data.has_streams and then is not None and then["train"] != data.file_hashes()["train"]
+        then = (self.record.file_hashes or {}).get("streams")
+        return data.has_streams and then is not None and then != data.file_hashes()["streams"]
 
     def _why_data_differs(self, split: str | None, data: TrainingData) -> str:
         """`split` is the one with other tokens, if that is known."""

@@ -118,3 +118,14 @@ def test_a_lost_tokenizer_is_not_trained_again_on_new_data(paused):
     shutil.rmtree(run / "tokenizer")
     with pytest.raises(UserError, match="Restore that folder"):
         train("tiny", run, data, new_data=True)
+
+
+def test_a_source_beside_a_stream_is_known_by_its_tokens(tmp_path):
+    """Its files may differ, as a built-in corpus's do under another installation of Python."""
+    streamed, read = write_jsonl(tmp_path / "streamed.jsonl", FIRST), write_jsonl(tmp_path / "read.jsonl", FIRST[::-1])
+    keys = {"data__mixture": [{"source": str(streamed), "streaming": True}, {"source": str(read)}]}
+    train("tiny", tmp_path / "whole", None, **keys)
+    train("tiny", tmp_path / "run", None, stop_after=2, **keys)
+    read.write_bytes(read.read_bytes().replace(b"\n", b"\r\n"))
+    train("tiny", tmp_path / "run", None, **keys)
+    assert_same_run(tmp_path / "run", tmp_path / "whole")
