@@ -16,7 +16,7 @@ from jaxlm.data.options import DataConfig
 from jaxlm.data.read import in_memory, sources
 from jaxlm.data.read import tasks as generated_tasks
 from jaxlm.data.read.chats import read_chat
-from jaxlm.data.read.documents import Columns
+from jaxlm.data.read.columns import Columns
 from jaxlm.data.read.tables import column_key
 from jaxlm.data.text import chat_format
 from jaxlm.data.text.encoding import check_ids

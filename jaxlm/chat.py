@@ -42,7 +42,7 @@ def main(argv: Sequence[str]) -> None:
     parser.add_generation_options(without=("num_return_sequences", "batch_size", "seq_len"))
     args, model_options = parser.parse(argv, "model")
     options = cli.generation_options(args)
-    options["template_options"] = cli.template_options(args)
+    options["template_options"] = dict(args.template_option)
     runtime.cache_compilations()
 
     from jaxlm.api import load

@@ -124,6 +124,7 @@ def _truth(text: str) -> bool:
 
 
 def _template_option(text: str) -> tuple[str, Any]:
+    """The value is JSON where it parses, and otherwise a string."""
     name, equals, value = text.partition("=")
     if not (equals and name.isidentifier()):
         raise argparse.ArgumentTypeError(f"give KEY=VALUE, as in enable_thinking=false, not {text!r}")
@@ -150,11 +151,6 @@ def generation_options(args: argparse.Namespace) -> dict[str, Any]:
     if len(stops) == 1 and stops[0].startswith(('["', "['")):
         given["stop_strings"] = stops[0]  # a whole list in one flag
     return {name: schema.convert(x, known[name].kind, f"--{name}") for name, x in given.items()}
-
-
-def template_options(args: argparse.Namespace) -> dict[str, Any]:
-    """Each value is JSON where it parses, and otherwise a string."""
-    return dict(args.template_option)
 
 
 def print_json(values: Mapping[str, Any]) -> None:

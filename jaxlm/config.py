@@ -167,7 +167,7 @@ def config_path(spec: str) -> Path:
 
 def freeze(config: Any, overrides: Mapping[str, Any] | None = None) -> RunConfig:
     """Checks a ConfigDict or a dict of sections, with overrides by dotted name."""
-    values = _overridden(_flatten(config), overrides or {})
+    values = _overridden(schema.by_dotted_key(config), overrides or {})
     known = keys(str(values.get("model.family", ModelChoice.family)))
     given: dict[str, dict[str, Any]] = collections.defaultdict(dict)
     for key, value in values.items():
@@ -239,16 +239,6 @@ def _sections(family: str | None) -> dict[str, dict[str, schema.Option]]:
     model = schema.options_of(ModelChoice)
     model |= {name: option for name, option in own.items() if name not in _FROM_TOKENIZER}
     return {"model": model} | {name: schema.options_of(cls) for name, cls in SECTIONS.items()}
-
-
-def _flatten(config: Any) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in config.items():
-        if hasattr(value, "items"):
-            flat |= {f"{name}.{key}": item for key, item in value.items()}
-        else:
-            flat[name] = value
-    return flat
 
 
 def _suggest_key(key: str, known: Mapping[str, Any]) -> str:

@@ -72,7 +72,7 @@ def main(argv: Sequence[str]) -> None:
     else:
         _check_task_flags(args, given)
     given |= cli.generation_options(args)
-    given["template_options"] = cli.template_options(args)
+    given["template_options"] = dict(args.template_option)
     process.cache_compilations()
     lm = _load(args, model_options)
     result: dict[str, Any]

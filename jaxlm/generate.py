@@ -46,7 +46,7 @@ def main(argv: Sequence[str]) -> None:
         options["show"] = show
     # An empty --prompt asks for a text from the start token. An empty row asks for nothing.
     asked = {i: x.text for i, x in enumerate(prompts) if args.prompt or x.text.strip()}
-    template_options = cli.template_options(args)
+    template_options = dict(args.template_option)
     if args.chat or template_options:
         texts = [lm.chat(x, template_options=template_options, **options) for x in asked.values()]
     else:

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from jaxlm.data.options import DataConfig, TokenizerConfig
 from jaxlm.data.read import folders, shards, sources, streams, tasks
-from jaxlm.data.read.documents import Columns, Document, Documents
+from jaxlm.data.read.columns import Columns, Document
+from jaxlm.data.read.documents import Documents
 from jaxlm.data.text import vocabulary
 from jaxlm.data.text.tokenizer import EOS, Tokenizer, number_tokenizer
 from jaxlm.data.validation import HoldOut, bounded, fraction_of

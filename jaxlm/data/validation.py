@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from jaxlm.data.options import DataConfig
-from jaxlm.data.read.documents import CHARACTERS_PER_TOKEN, Document, Documents
+from jaxlm.data.read.columns import CHARACTERS_PER_TOKEN, Document
+from jaxlm.data.read.documents import Documents
 from jaxlm.errors import require
 from jaxlm.util import notices
 

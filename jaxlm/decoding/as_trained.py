@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxlm.data.read.chats import checked_text
-from jaxlm.data.text.encoding import Encoder, Limits, framed, with_prefix, without_frame
+from jaxlm.data.text.encoding import Encoder, Limits, framed, with_prefix
 from jaxlm.util import notices
 from jaxlm.weights.card import Card
 
@@ -23,7 +23,7 @@ def encode_prompts(
     encoded = encoder.encode_texts(list(map(tokenizer.without_eos, prompts)), places)
     positions = model.max_positions
     most = min(filter(None, (seq_len, positions)), default=None)
-    sources = [framed(tokenizer, without_frame(tokenizer, ids), most) for ids in encoded]
+    sources = [framed(tokenizer, ids, most) for ids in encoded]
     if cut := sum(was_cut for _, was_cut in sources):
         limit = f"the model's {most} positions" if most == positions else f"{most} tokens. For more, raise seq_len"
         notices.warn(f"{cut} of {len(sources)} sources were cut to {limit}.")

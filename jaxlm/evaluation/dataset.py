@@ -10,7 +10,8 @@ from jaxlm.data.batch import Shape
 from jaxlm.data.options import DataConfig
 from jaxlm.data.packing import evaluation_batches
 from jaxlm.data.read import shards, sources
-from jaxlm.data.read.documents import Columns, Document, Documents
+from jaxlm.data.read.columns import Columns, Document
+from jaxlm.data.read.documents import Documents
 from jaxlm.data.read.folders import canonical_split
 from jaxlm.data.text import chat_format
 from jaxlm.data.text.corpus import Corpus

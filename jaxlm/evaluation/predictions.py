@@ -9,7 +9,8 @@ import numpy as np
 
 from jaxlm.data.batch import Piece
 from jaxlm.data.options import IGNORED
-from jaxlm.data.read.documents import Document, Documents, cell_text
+from jaxlm.data.read.columns import Document, cell_text
+from jaxlm.data.read.documents import Documents
 from jaxlm.data.read.tables import column_key
 from jaxlm.data.text.chat_format import ChatFormat
 from jaxlm.data.text.corpus import Corpus

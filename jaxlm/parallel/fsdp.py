@@ -155,9 +155,6 @@ class Sharing:
         return {name: split_along(splits.get(name)) for name in names}
 
 
-Device = Sharing  # as the function on one device sees it
-
-
 def on_each_device(function: Callable, mesh: Any, inputs: Any, outputs: Any) -> Callable:
     # Unchecked, as the kernels and the custom gradients do not declare how their results vary.
     return jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from jaxlm.errors import UserError
 from jaxlm.store.copies import local_workdir
 from jaxlm.store.metrics import is_number, read_metrics
-from jaxlm.store.record import by_dotted_key
 from jaxlm.store.workdir import Workdir
 from jaxlm.util.files import digest
+from jaxlm.util.schema import by_dotted_key
 
 MOST_LEADING_KEYS = 5  # beyond this many, a key is shown only if it tells more groups apart
 # Sections and keys of config.json that say nothing of what was trained.

@@ -114,13 +114,3 @@ class RunRecord:
             else:
                 sections[key] = value
         return sections
-
-
-def by_dotted_key(sections: dict[str, Any]) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in sections.items():
-        if isinstance(value, dict):
-            flat |= {f"{name}.{key}": item for key, item in value.items()}
-        else:
-            flat[name] = value
-    return flat

@@ -13,11 +13,12 @@ from jaxlm.errors import UserError, require
 from jaxlm.models import FAMILIES, family_name
 from jaxlm.store.migrate.records import keys_to_keep
 from jaxlm.store.open_model import Needed
-from jaxlm.store.record import RunRecord, by_dotted_key
+from jaxlm.store.record import RunRecord
 from jaxlm.store.workdir import Workdir
 from jaxlm.training.options import USUAL_INTERVALS, RunConfig
 from jaxlm.util.console import log
 from jaxlm.util.markers import MAY_CHANGE, marked
+from jaxlm.util.schema import by_dotted_key
 from jaxlm.weights.card import Card
 from jaxlm.weights.load import Stored
 

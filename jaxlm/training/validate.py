@@ -19,7 +19,7 @@ from jaxlm.models.params import Blueprint, Params
 from jaxlm.objectives.base import Objective, Sums, full_precision, score
 from jaxlm.ops import kernels
 from jaxlm.parallel import hosts
-from jaxlm.parallel.fsdp import Device, Sharing
+from jaxlm.parallel.fsdp import Sharing
 from jaxlm.parallel.mesh import Mesh
 from jaxlm.training.plan import Plan
 from jaxlm.training.step import TrainState
@@ -125,7 +125,7 @@ def sharded_sums(
 ) -> tuple[Sums, State]:
     """The metrics of a batch of [rows, time], with fused kernels and in the run's precision."""
 
-    def on_device(device: Device, params: Params, batch: Batch, state: State) -> tuple[Sums, State]:
+    def on_device(device: Sharing, params: Params, batch: Batch, state: State) -> tuple[Sums, State]:
         weights = device.for_pass(blueprint, params, dtype)
         loss = score(objective, blueprint, weights, batch, dtype, state)
         return device.total(loss.metrics), loss.state

@@ -50,6 +50,17 @@ def options_of(cls: Any) -> dict[str, Option]:
     return options
 
 
+def by_dotted_key(config: Any) -> dict[str, Any]:
+    """From a ConfigDict or a dict of sections to names such as `train.steps`."""
+    flat: dict[str, Any] = {}
+    for name, value in config.items():
+        if hasattr(value, "items"):
+            flat |= {f"{name}.{key}": item for key, item in value.items()}
+        else:
+            flat[name] = value
+    return flat
+
+
 def is_supported(kind: Any) -> bool:
     """Whether a model's option can have that type: it must be hashable, and survive JSON."""
     origin, args = typing.get_origin(kind), typing.get_args(kind)

@@ -1,6 +1,7 @@
 from jaxlm.data.options import DataConfig
 from jaxlm.data.read import sources
-from jaxlm.data.read.documents import Columns, Documents
+from jaxlm.data.read.columns import Columns
+from jaxlm.data.read.documents import Documents
 from jaxlm.util import notices
 from jaxlm.util.console import log
 

@@ -10,7 +10,8 @@ import pytest
 
 from jaxlm.data.options import DataConfig, TokenizerConfig
 from jaxlm.data.read import sources
-from jaxlm.data.read.documents import Columns, Documents
+from jaxlm.data.read.columns import Columns
+from jaxlm.data.read.documents import Documents
 from jaxlm.data.text import chat_format
 from jaxlm.data.text.corpus import Corpus
 from jaxlm.data.text.encoding import IGNORED, Limits

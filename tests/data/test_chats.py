@@ -12,7 +12,8 @@ from tokenizers import decoders, pre_tokenizers
 from jaxlm import train as train_command
 from jaxlm.data.options import DataConfig
 from jaxlm.data.read import sources
-from jaxlm.data.read.documents import Columns, Documents
+from jaxlm.data.read.columns import Columns
+from jaxlm.data.read.documents import Documents
 from jaxlm.data.text.corpus import Corpus
 from jaxlm.data.text.encoding import IGNORED, Limits
 from jaxlm.data.text.tokenizer import Tokenizer

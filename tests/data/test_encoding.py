@@ -4,7 +4,8 @@ import pytest
 from jaxlm.data.batch import Piece, Shape, collate
 from jaxlm.data.options import DataConfig
 from jaxlm.data.read import sources
-from jaxlm.data.read.documents import Columns, Documents
+from jaxlm.data.read.columns import Columns
+from jaxlm.data.read.documents import Documents
 from jaxlm.data.text.corpus import Corpus
 from jaxlm.data.text.encoding import Limits
 from jaxlm.decoding.generate import Generator

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 from jaxlm.data.options import DataConfig
 from jaxlm.data.read import builtin, sources
-from jaxlm.data.read.documents import Columns, Documents
+from jaxlm.data.read.columns import Columns
+from jaxlm.data.read.documents import Documents
 from jaxlm.data.text.prompts import read_prompts
 from jaxlm.errors import UserError
 from tests.data.reading import read

@@ -9,7 +9,8 @@ from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
 from jaxlm.data.options import DataConfig
 from jaxlm.data.read import readers, sources
-from jaxlm.data.read.documents import Columns, Documents
+from jaxlm.data.read.columns import Columns
+from jaxlm.data.read.documents import Documents
 from jaxlm.data.text import encoding
 from jaxlm.data.text.corpus import Corpus
 from jaxlm.data.text.encoding import IGNORED, Limits

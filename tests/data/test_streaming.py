@@ -10,7 +10,7 @@ import pytest
 
 from jaxlm.data.options import DataConfig
 from jaxlm.data.read import streams
-from jaxlm.data.read.documents import Columns
+from jaxlm.data.read.columns import Columns
 from jaxlm.data.text import streamed
 from jaxlm.data.text.encoding import Encoder
 from jaxlm.errors import UserError

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 import jaxlm
 from jaxlm.data.options import DataConfig, TokenizerConfig
 from jaxlm.data.read import sources
-from jaxlm.data.read.documents import Columns, Documents
+from jaxlm.data.read.columns import Columns
+from jaxlm.data.read.documents import Documents
 from jaxlm.data.text import encoding
 from jaxlm.data.text.tokenizer import Tokenizer
 from jaxlm.data.text.vocabulary import make_tokenizer

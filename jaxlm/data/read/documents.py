@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from jaxlm.data.read.columns import CHARACTERS_PER_TOKEN, Columns, Document, cell_text
+from jaxlm.data.read.columns import Columns, Document
 from jaxlm.data.read.readers import TABLES, Row, has_separator
 from jaxlm.data.read.shards import Shards
 from jaxlm.data.read.sources import Source
@@ -14,7 +14,6 @@ from jaxlm.data.read.tasks import Generated
 from jaxlm.errors import UserError, require
 from jaxlm.util import notices
 
-__all__ = ["CHARACTERS_PER_TOKEN", "Columns", "Document", "Documents", "cell_text"]
 _MOST_COUNTED = 100_000  # rows read beyond a cap, only to say how many it left out
 
 

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from jaxlm.data.options import DataConfig
 from jaxlm.data.read import folders, hub_datasets, readers, sources
-from jaxlm.data.read.documents import Columns, Documents
+from jaxlm.data.read.columns import Columns
+from jaxlm.data.read.documents import Documents
 from jaxlm.errors import TrainingError, UserError, require
 from jaxlm.util import hub, notices
 from jaxlm.util.arithmetic import ceil_div

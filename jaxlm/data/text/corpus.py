@@ -12,7 +12,8 @@ import numpy as np
 
 from jaxlm.data.batch import Piece
 from jaxlm.data.options import END
-from jaxlm.data.read.documents import Document, Documents
+from jaxlm.data.read.columns import Document
+from jaxlm.data.read.documents import Documents
 from jaxlm.data.read.readers import LONG
 from jaxlm.data.read.shards import Shard
 from jaxlm.data.read.tasks import Generated

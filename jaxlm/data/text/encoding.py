@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlm.data.options import IGNORED, REJECTED
-from jaxlm.data.read.documents import Document
+from jaxlm.data.read.columns import Document
 from jaxlm.data.text.chat_format import ESCAPE, TRAINING_DAY, ChatFormat
 from jaxlm.data.text.replies import Pieces, Replies
 from jaxlm.data.text.tokenizer import Tokenizer
@@ -75,14 +75,10 @@ def with_prefix(prompt: str, prefix: str) -> str:
 def framed(tokenizer: Tokenizer, ids: np.ndarray, limit: int | None) -> tuple[np.ndarray, bool]:
     """An encoder-decoder's source or target with its special tokens, and whether it was cut."""
     before, after = tokenizer.frame
+    ids = tokenizer.with_bos(ids)[len(before) :]  # the text may have the tokenizer's own start typed in it
     room = len(ids) if limit is None else limit - len(before) - len(after)
     require(limit is None or room > 0, f"A limit of {limit} tokens leaves no room beside the special tokens.")
     return np.concatenate([before, ids[:room], after]).astype(np.int64), len(ids) > room
-
-
-def without_frame(tokenizer: Tokenizer, ids: np.ndarray) -> np.ndarray:
-    """The ids of a text in which the tokenizer's own start was typed."""
-    return tokenizer.with_bos(ids)[len(tokenizer.frame[0]) :]
 
 
 def check_ids(ids: np.ndarray, vocab_size: int, where: str, what: str = "token id") -> None:
@@ -299,8 +295,6 @@ class Encoder:
     ) -> tuple[Example, int, bool]:
         limits, eos, length = self.limits, self.tokenizer.eos_id, len(prompt)
         if document.ids is None:
-            prompt = without_frame(self.tokenizer, prompt)
-            text = without_frame(self.tokenizer, text)
             source, source_cut = framed(self.tokenizer, prompt, limits.source_length)
             target, target_cut = framed(self.tokenizer, text, limits.length)
             scored = target

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jaxlm.data.options import check_encoding
 from jaxlm.data.read import readers, sources
-from jaxlm.data.read.documents import cell_text
+from jaxlm.data.read.columns import cell_text
 from jaxlm.data.read.tables import column_key
 from jaxlm.errors import UserError, require
 from jaxlm.util import notices

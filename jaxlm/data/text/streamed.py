@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterable
 
 from jaxlm.data.options import DataConfig
 from jaxlm.data.read import streams
-from jaxlm.data.read.documents import Columns, Document
+from jaxlm.data.read.columns import Columns, Document
 from jaxlm.data.read.streams import Position
 from jaxlm.data.text.corpus import describe_counts, in_blocks
 from jaxlm.data.text.encoding import Encoder, Example

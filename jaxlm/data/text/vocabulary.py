@@ -10,7 +10,8 @@ from tokenizers import pre_tokenizers
 from tokenizers.trainers import BpeTrainer
 
 from jaxlm.data.options import TokenizerConfig
-from jaxlm.data.read.documents import Document, Documents
+from jaxlm.data.read.columns import Document
+from jaxlm.data.read.documents import Documents
 from jaxlm.data.text import chat_format
 from jaxlm.data.text.corpus import CACHE_VERSION
 from jaxlm.data.text.encoding import chunks

@@ -10,7 +10,8 @@ import pydantic
 
 from jaxlm.errors import UserError, require
 from jaxlm.store.migrate.streams import migrate_data_state
-from jaxlm.store.record import FORMAT_VERSION, RunRecord, by_dotted_key
+from jaxlm.store.record import FORMAT_VERSION, RunRecord
+from jaxlm.util.schema import by_dotted_key
 from jaxlm.weights.card import NATIVE, Usage
 
 T = TypeVar("T")
