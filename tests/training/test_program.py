@@ -219,3 +219,14 @@ def test_a_full_mingru_step_with_the_fused_scan_lowers_for_a_tpu(monkeypatch):
     stepper = Stepper(blueprint, OptimConfig(), mesh, "bfloat16", carried_shape=(1, 4), choices=choices)
     lowered = stepper.trace(collate([], (1, 4), Shape(1024))).lower(lowering_platforms=("tpu",))
     assert lowered.as_text().count("tpu_custom_call") == 2 * 6
+
+
+@pytest.mark.parametrize(("fused_seconds", "is_advised"), [(1.0, True), (3.0, False)])
+def test_dropping_dropout_is_advised_only_where_a_fused_kernel_is_faster(fused_seconds, is_advised, capsys):
+    class Chooser:
+        def choose(self, call, names):
+            return autotune.Choice(names[0], fused_seconds) if names else autotune.Choice("auto", 2.0)
+
+    call = kernels.Call("attention", "attention, dropout", (None,), {"rate": 0.1})
+    assert autotune.choose(Chooser(), call, ["tokamax"]) == "auto"
+    assert ("model.attention_dropout=0" in capsys.readouterr().err) == is_advised

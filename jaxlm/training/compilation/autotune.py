@@ -123,6 +123,8 @@ def choose(chooser: ByTiming | ByCompiling, call: Call, names: list[str]) -> str
     if otherwise.name == "auto":
         log.info("Dropout on attention's weights rules out its fused kernels, as other limits do.")
         return "auto"
+    if otherwise.seconds >= now.seconds:  # as in a tiny model
+        return "auto"
     how = "is modelled at" if isinstance(chooser, ByCompiling) else "takes"
     log.info(
         f"Dropout keeps attention from the fused kernels: a layer {how} {now.seconds * 1e3:.3g} ms "
