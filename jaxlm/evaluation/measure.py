@@ -89,8 +89,11 @@ def measure(
 
 def one_ahead(items: Iterable[T]) -> Iterator[T]:
     """Yields an item once the next is made, so that the device has work while the host reads."""
-    with_end: Iterable[Any] = itertools.chain(items, [None])
-    return (item for item, _ in itertools.pairwise(with_end))
+    waiting: list[T] = []
+    for item in items:
+        yield from waiting
+        waiting = [item]
+    yield from waiting
 
 
 def carried_batches(corpus: Corpus, tokens: int, rows: int = 1, most: int = 0) -> Iterator[Batch]:

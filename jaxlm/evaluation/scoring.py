@@ -38,6 +38,7 @@ def encode_pairs(card: Card, prompts: Sequence[str], completions: Sequence[str])
     places = [f"Pair {number}" for number in range(1, len(prompts) + 1)]
     firsts = encode_prompts(card, encoder, prompts, places)
     completions = list(map(checked_text, completions, places))
+    # A decoder's completion is tokenised as it would be after its whole prompt.
     prompts = [with_prefix(prompt, card.usage.prefix) for prompt in prompts]
     seconds = encoder.encode_texts(completions, places, None if model.is_encoder_decoder else prompts)
     encoder.report_lost_characters("the texts")

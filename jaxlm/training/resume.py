@@ -162,8 +162,11 @@ class EarlierRun:
 
     def _has_changed_stream(self, data: TrainingData) -> bool:
         """A stream's tokens are never all known, so its files stand for them."""
-        then = (self.record.file_hashes or {}).get("streams")
-        return data.has_streams and then is not None and then != data.file_hashes()["streams"]
+        then = self.record.file_hashes
+        if then is None or not data.has_streams:
+            return False
+        key = "streams" if "streams" in then else "train"  # which covers the other sources too
+        return then[key] != data.file_hashes()[key]
 
     def _why_data_differs(self, split: str | None, data: TrainingData) -> str:
         """`split` is the one with other tokens, if that is known."""
@@ -175,7 +178,7 @@ class EarlierRun:
         if self.record.file_hashes is None:
             return f"either {files}, or {rules}"
         is_read_alike = self.config.data.encoding == self.record.config["data.encoding"]
-        if is_read_alike and self.record.file_hashes == data.file_hashes():
+        if is_read_alike and self.record.file_hashes.items() <= data.file_hashes().items():
             return f"the text of {source} seems unchanged, but {rules}"
         return files
 

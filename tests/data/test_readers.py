@@ -159,3 +159,10 @@ def test_a_readme_does_not_hide_a_folders_splits(tmp_path):
 def test_a_content_column_stands_in_for_text(tmp_path):
     (tmp_path / "a.csv").write_text(table(TEXTS, header=("id", "content")))
     assert read(tmp_path / "a.csv") == TEXTS
+
+
+def test_a_column_that_only_later_rows_leave_unread_is_named(tmp_path, capsys):
+    path = tmp_path / "rows.jsonl"
+    path.write_text('{"input": "a", "target": "b"}\n{"text": "c", "target": "d"}\n')
+    read(path)
+    assert "the column 'target'" in capsys.readouterr().err

@@ -48,10 +48,14 @@ def test_changed_files_are_refused_until_the_flag_is_given(paused, capsys):
     assert list(curve(run)) == [1, 2, 3, 4, 5, 6]
 
 
-def test_a_stream_whose_files_have_changed_is_refused_until_the_flag_is_given(tmp_path):
+@pytest.mark.parametrize("has_own_hash", [True, False])
+def test_a_stream_whose_files_have_changed_is_refused_until_the_flag_is_given(has_own_hash, tmp_path):
     rows, held = write_jsonl(tmp_path / "rows.jsonl", FIRST), write_jsonl(tmp_path / "held.jsonl", SECOND[:5])
     keys = {"data__mixture": [{"source": str(rows), "streaming": True}], "data__validation": str(held)}
     train("tiny", tmp_path / "run", None, stop_after=2, **keys)
+    if not has_own_hash:
+        record = tmp_path / "run" / "config.json"
+        record.write_text(record.read_text().replace('"streams":', '"other":'))
     train("tiny", tmp_path / "run", None, stop_after=3, **keys)
     write_jsonl(rows, FIRST[::-1])  # of the same size
     with pytest.raises(UserError, match=r"have changed.*--new_data"):

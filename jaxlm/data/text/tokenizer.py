@@ -171,7 +171,9 @@ class Tokenizer:
         default = self._settings.get("chat_template") if own is None else own.decode()
         files = self._files.items()
         named = {Path(x).stem: text.decode() for x, text in files if x.startswith(_MORE_TEMPLATES)}
-        return named | {"default": default} if named and default else named or default
+        if not named:
+            return default
+        return named | {"default": default} if default else named
 
     def with_chat_template(self, template: str) -> Self:
         settings = {key: value for key, value in self._settings.items() if key != "chat_template"}
