@@ -132,6 +132,7 @@ def _read_config(folder: Path, where: str) -> tuple[Json, Layout]:
     refuse_quantised(config, where)
     if config.get("model_type") == "qwen3_5":
         config = qwen3_5.text_config(config)
+        refuse_quantised(config, where)
     kind = config.get("model_type")
     # The recursive script's checkpoints may have any model_type.
     if "simple_recursion_steps" in config or kind == "recursive_language_model":

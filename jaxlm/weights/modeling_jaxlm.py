@@ -6,7 +6,7 @@ dropout. A row holds one text, padded on either side.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import SimpleNamespace as Options
 from typing import Any, NamedTuple
 
@@ -22,9 +22,6 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu_squared": lambda x: functional.relu(x).square(),
     "silu": functional.silu,
 }
-# The options that only some families have, and what the others do.
-USUAL = {"n_heads": 1, "n_kv_heads": None, "d_head": None, "norm_eps": 1e-5}
-USUAL |= dict.fromkeys(("qk_norm", "qkv_bias", "out_bias", "head_bias"), False)
 State = dict[nn.Module, tuple[Tensor, ...]]  # what each layer remembers, with the batch first
 
 
@@ -51,7 +48,7 @@ class Linear(nn.Module):
 class Norm(nn.Module):
     """RMSNorm, or else LayerNorm."""
 
-    def __init__(self, width: int, eps: float, rms: bool = True) -> None:
+    def __init__(self, width: int, eps: float = 1e-5, rms: bool = True) -> None:
         super().__init__()
         self.scale, self.eps = weight(width), eps
         self.bias = None if rms else weight(width)
@@ -62,16 +59,12 @@ class Norm(nn.Module):
         return functional.rms_norm(x, x.shape[-1:], eps=self.eps) * self.scale
 
 
-def residual_norm(options: Options) -> Norm:
-    return Norm(options.d_model, options.norm_eps, rms=not options.is_gpt)
-
-
 class MLP(nn.Module):
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, bias: bool, gated: bool = False) -> None:
         super().__init__()
-        inner, bias = options.d_ff or 4 * options.d_model, options.mlp_bias
+        inner = options.d_ff or 4 * options.d_model
         self.up = Linear(options.d_model, inner, bias)
-        self.gate = Linear(options.d_model, inner, bias) if options.is_llama else None
+        self.gate = Linear(options.d_model, inner, bias) if gated else None
         self.down = Linear(inner, options.d_model, bias)
         self.activation = options.activation
 
@@ -97,11 +90,10 @@ class Conv(nn.Module):
         return y if self.bias is None else y + self.bias
 
 
-def running_average(layer: nn.Module, logits: Tensor, values: Tensor, context: Context) -> Tensor:
-    """h = (1 - z) h + z value, for each token, where z = sigmoid(logit)."""
-    gates = widened(logits).sigmoid() * context.real[..., None]
+def running_average(layer: nn.Module, gates: Tensor, values: Tensor, context: Context) -> Tensor:
+    """h = (1 - gate) h + gate value, for each token."""
     (h,), hidden = context.state.get(layer, [torch.zeros_like(gates[:, 0])]), []
-    for z, new in zip(gates.unbind(1), widened(values).unbind(1)):
+    for z, new in zip(gates.unbind(1), values.unbind(1)):
         h = torch.lerp(h, new, z)
         hidden.append(h)
     context.state[layer] = (h,)
@@ -121,11 +113,12 @@ class Recurrence(nn.Module):
         logits, candidate = self.cell.gate(x), self.cell.candidate(x)
         if "forget" in self.cell:
             logits = functional.logsigmoid(logits) - functional.logsigmoid(self.cell.forget(x))
-        candidate = torch.where(candidate >= 0, candidate + 0.5, candidate.sigmoid())
-        return self.out(running_average(self, logits, candidate, context))
+        gates = widened(logits).sigmoid() * context.real[..., None]
+        candidate = widened(torch.where(candidate >= 0, candidate + 0.5, candidate.sigmoid()))
+        return self.out(running_average(self, gates, candidate, context))
 
 
-def attend(layer: nn.Module, heads: Sequence[Tensor], context: Context, window: int | None = None) -> Tensor:
+def attend(layer: nn.Module, heads: list[Tensor], context: Context, window: int | None = None) -> Tensor:
     """Queries, keys and values -> averages, each [batch, time, heads, head_dim]. It keeps the layer's cache."""
     queries, *new = heads
     seen = *new, context.real, context.positions  # each is [batch, time, ...]
@@ -151,49 +144,31 @@ def rotated(x: Tensor, positions: Tensor, frequencies: list[float], amplitude: f
 
 
 class Attention(nn.Module):
-    """`rotary` holds the options of `rotated`."""
-
-    def __init__(self, options: Options, rotary: dict, window: int | None = None, gated: bool = False) -> None:
+    def __init__(self, options: Options, window: int | None = None, gated: bool = False) -> None:
         super().__init__()
-        width, self.head_dim = options.d_model, options.head_dim
-        inner = options.n_heads * self.head_dim
-        shared = (options.n_kv_heads or options.n_heads) * self.head_dim
-        self.query = Linear(width, 2 * inner if gated else inner, options.qkv_bias)
-        self.key, self.value = (Linear(width, shared, options.qkv_bias) for _ in range(2))
-        self.out = Linear(inner, width, options.out_bias)
-        self.query_norm = self.key_norm = nn.Identity()
-        if gated or options.qk_norm:
-            eps = 1e-6 if gated else options.norm_eps
-            self.query_norm, self.key_norm = Norm(self.head_dim, eps), Norm(self.head_dim, eps)
-        self.rotary, self.window, self.gated = rotary, window, gated
+        width, self.heads = options.d_model, options.n_heads
+        self.query = Linear(width, 2 * width if gated else width)
+        self.key, self.value, self.out = (Linear(width, width) for _ in range(3))
+        if gated:
+            self.query_norm, self.key_norm = (Norm(width // self.heads, 1e-6) for _ in range(2))
+        self.window, self.gated = window, gated
+        pairs = width // self.heads // 2 if options.rope_theta else 0
+        self.frequencies = [options.rope_theta ** (-i / pairs) for i in range(pairs)]
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        queries = self.query(x).unflatten(-1, (-1, 2 * self.head_dim if self.gated else self.head_dim))
-        keys, values = (layer(x).unflatten(-1, (-1, self.head_dim)) for layer in (self.key, self.value))
+        layers = self.query, self.key, self.value
+        queries, keys, values = (layer(x).unflatten(-1, (self.heads, -1)) for layer in layers)
         if self.gated:
             queries, gate = queries.chunk(2, -1)
-        queries = rotated(self.query_norm(queries), context.positions, **self.rotary)
-        keys = rotated(self.key_norm(keys), context.positions, **self.rotary)
+            queries, keys = self.query_norm(queries), self.key_norm(keys)
+        queries, keys = (rotated(y, context.positions, self.frequencies) for y in (queries, keys))
         mixed = attend(self, [queries, keys, values], context, self.window)
         return self.out((mixed * gate.sigmoid() if self.gated else mixed).flatten(2))
 
 
-class GPTAttention(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
-        super().__init__()
-        self.qkv, self.out = Linear(width, 3 * width, True), Linear(width, width, True)
-        self.heads = heads
-
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        heads = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
-        return self.out(attend(self, heads, context).flatten(2))
-
-
-def delta_rule(layer: nn.Module, heads: list[Tensor], fading: Tensor, logits: Tensor, context: Context) -> Tensor:
+def delta_rule(layer: nn.Module, heads: list[Tensor], decays: Tensor, strengths: Tensor, context: Context) -> Tensor:
     """Each head's memory fades, and is then corrected at the key. Shapes are as for `attend`."""
     queries, keys, values = heads
-    real = context.real[..., None]
-    decays, strengths = (-fading * real).exp(), widened(logits).sigmoid() * real
     empty = keys.new_zeros(len(keys), *keys.shape[2:], values.shape[-1])
     (memory,), recalled = context.state.get(layer, [empty]), []
     for t in range(keys.shape[1]):
@@ -213,7 +188,8 @@ class Delta(nn.Module):
     def __init__(self, options: Options, convolved: bool) -> None:
         super().__init__()
         width, self.heads = options.d_model, options.n_heads
-        key_width = self.heads * max(options.head_dim // 2, 1)
+        value_dim = width // self.heads
+        key_width = self.heads * max(value_dim // 2, 1)
         self.widths, self.convolved = [key_width, key_width, width], convolved
         if convolved:
             self.qkv = Linear(width, sum(self.widths))
@@ -223,7 +199,7 @@ class Delta(nn.Module):
         self.gate, self.out = Linear(width, width), Linear(width, width)
         self.strength, self.fade = Linear(width, self.heads), Linear(width, self.heads)
         self.fade_bias, self.fade_log_scale = weight(self.heads), weight(self.heads)
-        self.norm = Norm(options.head_dim, 1e-6)
+        self.norm = Norm(value_dim, 1e-6)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         if self.convolved:
@@ -234,8 +210,10 @@ class Delta(nn.Module):
             functional.silu(widened(y)).unflatten(-1, (self.heads, -1)) for y in (*projected, self.gate(x))
         )
         queries, keys = unit(queries) * keys.shape[-1] ** -0.5, unit(keys)
+        real = context.real[..., None]
         fading = self.fade_log_scale.exp() * functional.softplus(widened(self.fade(x)) + self.fade_bias)
-        recalled = delta_rule(self, [queries, keys, values], fading, self.strength(x), context)
+        decays, strengths = (-fading * real).exp(), widened(self.strength(x)).sigmoid() * real
+        recalled = delta_rule(self, [queries, keys, values], decays, strengths, context)
         return self.out((self.norm(recalled) * gate).flatten(2))
 
 
@@ -259,15 +237,58 @@ class Convolved(nn.Module):
         return self.inner(self.conv(x, context), context)
 
 
+class HybridBlock(nn.Module):
+    def __init__(self, options: Options, name: str) -> None:
+        super().__init__()
+        width, inner = options.d_model, options.d_inner
+        mixers: dict[str, Callable[[], nn.Module]] = {
+            "mingru": lambda: Recurrence(width, inner or 8 * max(round(width / 6), 1), False),
+            "minlstm": lambda: Recurrence(width, inner or width, True),
+            "attention": lambda: Attention(options),
+            "window": lambda: Attention(options, window=options.window),
+            "gated_attention": lambda: Attention(options, gated=True),
+            "delta": lambda: Delta(options, convolved=False),
+            "conv_delta": lambda: Delta(options, convolved=True),
+            "short_conv": lambda: ShortConv(width),
+        }
+        self.mixer = mixers[name]()
+        if options.conv_width:
+            self.mixer = Convolved(Conv(width, options.conv_width), self.mixer)
+        self.mixer_norm, self.mlp_norm = Norm(width), Norm(width)
+        self.mlp = MLP(options, bias=False)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        x = x + self.mixer(self.mixer_norm(x), context)
+        return x + self.mlp(self.mlp_norm(x))
+
+
+class MinGRUBlock(Recurrence):
+    def __init__(self, options: Options, is_lstm: bool) -> None:
+        width = options.d_model
+        super().__init__(width, options.d_inner or 2 * width, is_lstm)
+        self.conv = Conv(width, options.conv_width) if options.conv_width else None
+        self.cell_norm = Norm(width)
+        self.mlp_norm = None if options.d_ff == 0 else Norm(width)
+        self.mlp = None if options.d_ff == 0 else MLP(options, bias=True)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        if self.conv is not None:
+            x = x + self.conv(x, context)
+        x = x + super().forward(self.cell_norm(x), context)
+        if self.mlp is not None and self.mlp_norm is not None:
+            x = x + self.mlp(self.mlp_norm(x))
+        return x
+
+
 class Replacement(nn.Module):
     """What `jaxlm hybridize` puts in attention's place: a minGRU or a delta rule over its values."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, head_dim: int) -> None:
         super().__init__()
-        width, inner = options.d_model, options.n_heads * options.head_dim
+        width, inner = options.d_model, options.n_heads * head_dim
         self.value, self.out_gate = Linear(width, inner, True), Linear(width, inner, True)
         self.conv, self.out = Conv(inner, 4, bias=False), Linear(inner, width, True)
-        self.by_head, self.is_delta = (options.n_heads, -1), options.recurrent_mixer == "delta"
+        self.by_head, self.is_delta = (options.n_heads, head_dim), options.recurrent_mixer == "delta"
         if self.is_delta:
             self.query, self.key, self.pull = Linear(width, inner, True), Linear(width, inner, True), weight(inner)
             self.fade, self.strength = (Linear(width, options.n_heads, True) for _ in range(2))
@@ -275,71 +296,66 @@ class Replacement(nn.Module):
             self.gate = Linear(width, inner, True)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        values = widened(self.conv(self.value(x), context))
+        values, real = widened(self.conv(self.value(x), context)), context.real[..., None]
         if self.is_delta:
             projected = widened(self.query(x)), widened(self.key(x)), values, self.pull
             queries, keys, values, pull = (y.unflatten(-1, self.by_head) for y in projected)
+            decays = (-functional.softplus(widened(self.fade(x))) * real).exp()
+            strengths = widened(self.strength(x)).sigmoid() * real
             heads = [unit(unit(queries) + pull), unit(unit(keys) + pull), values]
-            fading = functional.softplus(widened(self.fade(x)))
-            mixed = delta_rule(self, heads, fading, self.strength(x), context).flatten(2)
+            mixed = delta_rule(self, heads, decays, strengths, context).flatten(2)
         else:
-            mixed = running_average(self, self.gate(x), values, context)
+            mixed = running_average(self, widened(self.gate(x)).sigmoid() * real, values, context)
         return self.out(mixed * self.out_gate(x).sigmoid())
 
 
-class Block(nn.Module):
-    """Any convolution, a mixer, and any MLP. A flat block holds the mixer's layers as its own."""
-
-    def __init__(self, options: Options, name: str, mixer: nn.Module, is_flat: bool = False, taps: int = 0) -> None:
+class LlamaAttention(nn.Module):
+    def __init__(self, options: Options, head_dim: int, number: int) -> None:
         super().__init__()
-        norm = residual_norm(options)
-        layers = dict(mixer.named_children()) if is_flat else {name: mixer}
-        for key, layer in (layers | {f"{name}_norm": norm}).items():
-            self.add_module(key, layer)
-        self.mixing = norm, mixer  # a tuple gives their weights no second name
-        self.conv = Conv(options.d_model, taps) if taps else None
-        if options.d_ff != 0:
-            self.mlp_norm, self.mlp = residual_norm(options), MLP(options)
+        width, inner = options.d_model, options.n_heads * head_dim
+        shared = (options.n_kv_heads or options.n_heads) * head_dim
+        self.query, self.key, self.value = (Linear(width, size, options.qkv_bias) for size in (inner, shared, shared))
+        self.out = Linear(inner, width, options.out_bias)
+        norms = (Norm(head_dim, options.norm_eps) if options.qk_norm else nn.Identity() for _ in range(2))
+        self.query_norm, self.key_norm = norms
+        self.window = None if number in options.unwindowed_blocks else options.window
+        self.rotary = {"frequencies": []} if number in options.unrotated_blocks else options.rotary
+        self.head_dim = head_dim
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        norm, mixer = self.mixing
-        if self.conv is not None:
-            x = x + self.conv(x, context)
-        x = x + mixer(norm(x), context)
-        return x + self.mlp(self.mlp_norm(x)) if hasattr(self, "mlp") else x
+        layers = self.query, self.key, self.value
+        queries, keys, values = (layer(x).unflatten(-1, (-1, self.head_dim)) for layer in layers)
+        queries = rotated(self.query_norm(queries), context.positions, **self.rotary)
+        keys = rotated(self.key_norm(keys), context.positions, **self.rotary)
+        return self.out(attend(self, [queries, keys, values], context, self.window).flatten(2))
 
 
-def hybrid_mixer(options: Options, number: int) -> nn.Module:
-    width, inner = options.d_model, options.d_inner
-    pairs = options.head_dim // 2 if options.rope_theta else 0
-    rotary = {"frequencies": [options.rope_theta ** (-i / pairs) for i in range(pairs)]}
-    mixers: dict[str, Callable[[], nn.Module]] = {
-        "mingru": lambda: Recurrence(width, inner or 8 * max(round(width / 6), 1), False),
-        "minlstm": lambda: Recurrence(width, inner or width, True),
-        "attention": lambda: Attention(options, rotary),
-        "window": lambda: Attention(options, rotary, window=options.window),
-        "gated_attention": lambda: Attention(options, rotary, gated=True),
-        "delta": lambda: Delta(options, convolved=False),
-        "conv_delta": lambda: Delta(options, convolved=True),
-        "short_conv": lambda: ShortConv(width),
-    }
-    mixer = mixers[options.mixers[number % len(options.mixers)]]()
-    return Convolved(Conv(width, options.conv_width), mixer) if options.conv_width else mixer
+class HybridizedBlock(nn.Module):
+    """Llama's or GPT-2's, perhaps with a recurrence. GPT-2's holds attention's weights itself."""
 
+    def __init__(self, options: Options, number: int, is_llama: bool) -> None:
+        super().__init__()
+        width, self.heads = options.d_model, options.n_heads
+        head_dim = (is_llama and options.d_head) or width // self.heads
+        norm, self.mlp_norm = (Norm(width, options.norm_eps, rms=is_llama) for _ in range(2))
+        self.mlp = MLP(options, bias=not is_llama or options.mlp_bias, gated=is_llama)
+        self.is_recurrent, self.is_llama = number in options.recurrent_blocks, is_llama
+        if self.is_recurrent:
+            self.recurrence, self.recurrence_norm = Replacement(options, head_dim), norm
+        elif is_llama:
+            self.attention, self.attention_norm = LlamaAttention(options, head_dim, number), norm
+        else:
+            self.qkv, self.out, self.attention_norm = Linear(width, 3 * width, True), Linear(width, width, True), norm
 
-def make_block(family: str, options: Options, number: int) -> Block:
-    if family in ("mingru", "minlstm"):
-        cell = Recurrence(options.d_model, options.d_inner or 2 * options.d_model, family == "minlstm")
-        return Block(options, "cell", cell, is_flat=True, taps=options.conv_width)
-    if family == "hybrid":
-        return Block(options, "mixer", hybrid_mixer(options, number))
-    if number in options.recurrent_blocks:
-        return Block(options, "recurrence", Replacement(options))
-    if options.is_gpt:
-        return Block(options, "attention", GPTAttention(options.d_model, options.n_heads), is_flat=True)
-    window = None if number in options.unwindowed_blocks else options.window
-    rotary = {"frequencies": []} if number in options.unrotated_blocks else options.rotary
-    return Block(options, "attention", Attention(options, rotary, window))
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        if self.is_recurrent:
+            x = x + self.recurrence(self.recurrence_norm(x), context)
+        elif self.is_llama:
+            x = x + self.attention(self.attention_norm(x), context)
+        else:
+            heads = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1)).unbind(2)
+            x = x + self.out(attend(self, list(heads), context).flatten(2))
+        return x + self.mlp(self.mlp_norm(x))
 
 
 def widened(x: Tensor) -> Tensor:
@@ -377,18 +393,24 @@ class JaxlmForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixi
 
     def __init__(self, config: JaxlmConfig) -> None:
         super().__init__(config)
-        options = Options(**USUAL | {"mlp_bias": config.family != "hybrid"} | config.options)
-        options.is_llama = config.family == "hybrid_llama"
-        options.is_gpt = config.family == "hybrid_transformer"
-        options.head_dim = options.d_head or options.d_model // options.n_heads
-        if options.is_llama:
-            options.rotary, options.d_ff = config.rotary, config.d_ff
+        options = Options(**config.options)
         self.embed = nn.ParameterDict({"embedding": weight(options.vocab_size, options.d_model)})
-        if options.is_gpt:
+        is_llama, self.is_gpt = config.family == "hybrid_llama", config.family == "hybrid_transformer"
+        if is_llama:
+            options.rotary, options.d_ff = config.rotary, config.d_ff
+        if self.is_gpt:
             self.positions = nn.ParameterDict({"embedding": weight(options.max_positions, options.d_model)})
-        self.blocks = nn.ModuleList(make_block(config.family, options, i) for i in range(options.n_layers))
-        self.final_norm = residual_norm(options)
-        self.lm_head = None if options.tie_head else Linear(options.d_model, options.vocab_size, options.head_bias)
+        self.blocks = nn.ModuleList()
+        for i in range(options.n_layers):
+            if is_llama or self.is_gpt:
+                self.blocks.append(HybridizedBlock(options, i, is_llama))
+            elif config.family == "hybrid":
+                self.blocks.append(HybridBlock(options, options.mixers[i % len(options.mixers)]))
+            else:
+                self.blocks.append(MinGRUBlock(options, config.family == "minlstm"))
+        self.final_norm = Norm(options.d_model, getattr(options, "norm_eps", 1e-5), rms=not self.is_gpt)
+        has_bias = self.is_gpt and options.head_bias
+        self.lm_head = None if options.tie_head else Linear(options.d_model, options.vocab_size, has_bias)
         self.post_init()
 
     def forward(
@@ -407,7 +429,7 @@ class JaxlmForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixi
         positions = attention_mask.long().cumsum(1)[:, -time:] - 1
         context = Context(attention_mask[:, -time:].bool(), positions, cache.state)
         x = self.embed.embedding[input_ids]
-        if hasattr(self, "positions"):
+        if self.is_gpt:
             x = x + self.positions.embedding[positions.clamp(min=0)]
         for block in self.blocks:
             x = block(x, context)

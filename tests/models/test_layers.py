@@ -175,15 +175,13 @@ def test_scanned_layers_give_the_unrolled_gradient_with_dropout_on(family):
 
 
 def test_a_deep_stack_is_a_loop_in_training_and_not_in_decoding():
-    def program(layers, time, key):
+    def products(layers, time, key):
         model = small_lm("transformer", n_layers=layers).model
         tokens = Tokens.whole(np.zeros((1, time), int))
-        return str(jax.make_jaxpr(lambda: model(tokens, key=key).hidden)())
+        return str(jax.make_jaxpr(lambda: model(tokens, key=key).hidden)()).count("dot_general")
 
-    deep, shallow = (program(layers, 4, jax.random.key(0)) for layers in (20, 1))
-    assert " scan[" in deep
-    assert deep.count("dot_general") == shallow.count("dot_general")
-    assert " scan[" not in program(20, 1, None)
+    assert products(20, 4, jax.random.key(0)) == products(1, 4, jax.random.key(0))
+    assert products(20, 1, None) == 20 * products(1, 1, None)
 
 
 @pytest.mark.parametrize("family", DECODERS + ENCODER_DECODERS)

@@ -6,6 +6,7 @@ import json
 import numpy as np
 import pytest
 import safetensors.numpy
+import transformers
 
 import jaxlm
 from jaxlm import convert
@@ -120,3 +121,21 @@ def test_evaluation_does_not_default_to_all_of_a_long_context(text_file, monkeyp
     for positions in (131072, 1024):
         small_lm("llama", max_positions=positions).evaluate(text_file)
     assert lengths == [4096, 1024]
+
+
+def test_llama3_scaling_with_no_lengths_takes_the_model_types_own(tmp_path):
+    small_lm("llama").save(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["max_position_embeddings"]
+    config["rope_parameters"] = {key: x for key, x in LLAMA3.items() if key != "original_max_position_embeddings"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    ids = (np.array(IDS) % 30).tolist()
+    expected = oracles.logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), ids)
+    np.testing.assert_allclose(jaxlm.load(tmp_path).logits(ids), expected, atol=1e-4)
+
+
+def test_quantisation_is_refused_inside_a_text_config_too(tmp_path):
+    small_lm("llama").save(tmp_path)
+    change_config(tmp_path, model_type="qwen3_5", text_config={"quantization_config": {"quant_method": "fp8"}})
+    with pytest.raises(UserError, match="is quantised"):
+        jaxlm.load(tmp_path)

@@ -60,3 +60,13 @@ def test_any_other_model_says_that_it_needs_jaxlm(tmp_path):
     small_lm("recursive").save(tmp_path)
     assert "It needs jaxlm" in (tmp_path / "README.md").read_text()
     assert not list(tmp_path.glob("*.py"))
+
+
+@pytest.mark.parametrize(("family", "layer"), [("mingru", "out"), ("hybrid", "mixer_norm")])
+def test_a_layer_that_is_replaced_in_pytorch_is_the_one_that_runs(family, layer, tmp_path):
+    """PEFT replaces layers so."""
+    small_lm(family).save(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, trust_remote_code=True)
+    before, block = oracles.logits(model, IDS), model.blocks[0]
+    setattr(block, layer, oracles.torch.nn.Sequential(getattr(block, layer), oracles.torch.nn.ReLU()))
+    assert np.abs(oracles.logits(model, IDS) - before).max() > 1e-3
