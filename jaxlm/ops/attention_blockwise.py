@@ -134,7 +134,7 @@ def _product(formula: str, left: Array, right: Array) -> Array:
 
 
 def _sweep(tiling: Tiling, inputs: tuple, visit: Callable[[Tile, tuple], tuple], totals: tuple) -> tuple:
-    mask = inputs[3]
+    _, _, _, mask, _ = inputs
     corners = jnp.asarray(blocks_in_view(mask, tiling.rows, tiling.columns))
     count: int | Array = len(corners)
     # With a cache, only the rows' starts say what is in view. An accelerator visits every block

@@ -146,6 +146,7 @@ def _run(
     done: Any = 0
     with jax.default_matmul_precision(sweep.precision):
         for size in sweep.sizes:
+            # What is left is rounded up to the smallest size, and this size takes all that it can of that.
             rounds = (needed - done + sweep.sizes[-1] - 1) // size
             carry = lax.fori_loop(0, rounds, functools.partial(step, done, size), carry)
             done += rounds * size

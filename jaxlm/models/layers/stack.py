@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import Array, lax
 
 from jaxlm.models.layers import watch
@@ -109,8 +110,8 @@ def run_stack(
             x, ends = lax.scan(body, x, (pattern, jnp.arange(0, looped, period)))
         new_states = [state for states in unstack(ends, repeats) for state in states]
     call = _caller(remat, in_loop=False)
-    if is_deep and isinstance(x, jax.core.Tracer) and not watch.is_watched():
-        call = jax.jit(call)  # so that like blocks are traced once. XLA inlines the calls.
+    if is_deep and isinstance(x, jax.core.Tracer) and not watch.is_watched() and _are_ours(blocks):
+        call = jax.jit(call, inline=True)  # so that like blocks are traced once
     for i in range(len(new_states), len(layers)):
         with jax.named_scope(f"block_{i}"):
             x, state = run(layers[i], x, i, call)
@@ -123,6 +124,14 @@ def _caller(remat: bool, *, in_loop: bool) -> Callable[..., tuple[Array, Any]]:
     if remat:
         return functools.partial(keeping_input, in_loop=in_loop)
     return lambda block, *arguments: block(*arguments)
+
+
+def _are_ours(blocks: Sequence[Mixer]) -> bool:
+    """A user's layer need not be pure, nor a tree of arrays, as jit requires."""
+    if not all(isinstance(block, nnx.Module) for block in blocks):
+        return False
+    layers = (layer for _, layer in nnx.iter_modules(nnx.List(blocks)))
+    return all(type(layer).__module__.startswith(("jaxlm.", "flax.")) for layer in layers)
 
 
 def period_of(layers: Sequence[Any]) -> int | None:
