@@ -198,3 +198,8 @@ def require_gpu(kernel: str, oldest: tuple[int, int]) -> None:
             f"{kernel} needs a GPU of CUDA compute capability {oldest[0]}.{oldest[1]} or later "
             f"under JAX {jax.__version__}."
         )
+
+
+def compose(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Two steps of a scan, h -> a * h + b, as one."""
+    return later[0] * earlier[0], later[0] * earlier[1] + later[1]

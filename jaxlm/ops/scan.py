@@ -90,11 +90,6 @@ def _mingru_gates(gate_logits: Array, candidate: Array) -> tuple[Array, Array]:
     return jax.nn.sigmoid(-gate_logits), jax.nn.sigmoid(gate_logits) * positive
 
 
-def compose(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[Array, Array]:
-    """Two steps of a scan, h -> a * h + b, as one."""
-    return later[0] * earlier[0], later[0] * earlier[1] + later[1]
-
-
 def _sequential(a: Array, b: Array, h0: Array, reverse: bool) -> Array:
     """One step at a time. Slicing in place is faster on a CPU than `lax.scan`, which must transpose to time-major."""
     length = a.shape[1]
@@ -112,7 +107,7 @@ def _sequential(a: Array, b: Array, h0: Array, reverse: bool) -> Array:
 def _associative(a: Array, b: Array, h0: Array, reverse: bool) -> Array:
     """In log(time) rounds, by composing the steps' affine maps."""
     first = -1 if reverse else 0
-    return lax.associative_scan(compose, (a, b.at[:, first].add(a[:, first] * h0)), reverse=reverse, axis=1)[1]
+    return lax.associative_scan(kernels.compose, (a, b.at[:, first].add(a[:, first] * h0)), reverse=reverse, axis=1)[1]
 
 
 def _auto(a: Array, b: Array, h0: Array, reverse: bool) -> Array:

@@ -11,8 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from jaxlm.ops.kernels import KernelUnavailable
-from jaxlm.ops.scan import compose
+from jaxlm.ops.kernels import KernelUnavailable, compose
 from jaxlm.ops.scan_kernels.tiles import LANES, Recurrence, Result, in_tiles, like
 from jaxlm.util.arithmetic import round_up
 

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jaxlm.ops.scan import compose
+from jaxlm.ops.kernels import compose
 from jaxlm.ops.scan_kernels.tiles import LANES, Recurrence, Result, in_tiles, like
 from jaxlm.util.arithmetic import round_up
 
