@@ -50,7 +50,8 @@ class Blueprint:
     lora_rows: tuple[int, ...] = ()  # the tokens whose rows of the `TOKEN_TABLES` are trained
     quantized: str = ""  # "int8" or "nf4", for frozen matrices
     frozen_names: frozenset[str] = frozenset()  # weights that do not train, in a model without LoRA
-    on_cpu: bool = False  # there, a loop over frozen weights is a tenth slower, and must be asked for
+    on_cpu: bool = False  # there, a loop over frozen weights is slower, and must be asked for
+    stacks_adapters: bool = False  # they join the `stacks`, which suits an element-wise optimiser
     teacher: "Blueprint | None" = None  # a second, frozen model. Its weights' names begin with TEACHER.
 
     @property
@@ -106,23 +107,24 @@ class Blueprint:
     @property
     @_cached
     def stacks(self) -> Mapping[str, tuple[str, ...]]:
-        """The frozen weights that training holds as one array [layers, ...], by that array's name.
+        """The weights that training holds as one array [layers, ...], by that array's name.
 
-        For example, `blocks.0-29.mlp.up.kernel` holds that kernel of 30 blocks. They can then be
-        compiled as one loop, which would otherwise stack a copy of them in every step.
+        For example, `blocks.0-29.mlp.up.kernel` holds that frozen kernel of 30 blocks. They can then
+        be compiled as one loop, which would otherwise stack a copy of them in every step. Adapters
+        are small, but taking hundreds of them apart again would be most of the time to compile.
         """
         stacks: dict[str, tuple[str, ...]] = {}
-        frozen = self.frozen
+        held = list(self._variables) if self.stacks_adapters else self.frozen
         paths = list(self.family.block_lists) if self.is_partly_frozen else []
         if self.teacher is not None:
             paths += [TEACHER + path for path in self.teacher.family.block_lists]
         for path in paths:
             for numbers in self._looped_blocks(path):
                 first = f"{path}.{numbers[0]}."
-                weights = [name.removeprefix(first) for name in frozen if name.startswith(first)]
+                weights = [name.removeprefix(first) for name in held if name.startswith(first)]
                 for weight in weights:
                     names = tuple(f"{path}.{number}.{weight}" for number in numbers)
-                    if set(names) <= set(frozen):
+                    if set(names) <= set(held):
                         stacks[f"{path}.{numbers[0]}-{numbers[-1]}.{weight}"] = names
         return stacks
 
@@ -161,11 +163,13 @@ class Blueprint:
     def frozen_shapes(self, dtype: str) -> Params:
         """The frozen weights as training holds them: as in `held_shapes`, and in `stacks`."""
         held = self.held_shapes(dtype)
-        shapes = {name: held[name] for name in self.frozen}
-        for stack, names in self.stacks.items():
-            layers = [shapes.pop(name) for name in names]
-            shapes[stack] = jax.tree.map(lambda *x: x[0].update(shape=(len(x), *x[0].shape)), *layers)
-        return shapes
+        return self._in_stacks({name: held[name] for name in self.frozen})
+
+    @property
+    def trainable_shapes(self) -> Params:
+        """The other weights, as training holds them."""
+        shapes = self.shapes
+        return self._in_stacks({name: shapes[name] for name in self.trainable})
 
     def by_layer(self, params: Mapping[str, Any]) -> Params:
         """The weights with any `stacks` taken apart. NumPy's arrays are not copied."""
@@ -291,6 +295,13 @@ class Blueprint:
         if is_plain and not (self.lora_rank or self.teacher):
             kinds |= {"embed.embedding": "int8", "lm_head.kernel": "int8"}
         return kinds
+
+    def _in_stacks(self, shapes: Params) -> Params:
+        for stack, names in self.stacks.items():
+            if names[0] in shapes:
+                layers = [shapes.pop(name) for name in names]
+                shapes[stack] = jax.tree.map(lambda *x: x[0].update(shape=(len(x), *x[0].shape)), *layers)
+        return shapes
 
     def _looped_blocks(self, path: str) -> list[range]:
         """For each place in the pattern that a list of blocks repeats, its blocks' numbers."""

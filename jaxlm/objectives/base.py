@@ -69,7 +69,8 @@ def score(
     params = blueprint.cast(params, dtype)
     frozen = {}
     if blueprint.is_partly_frozen:
-        frozen = {name: params[name] for name in sorted(params.keys() - blueprint.trainable)}
+        names = params.keys() - blueprint.trainable - blueprint.trainable_shapes.keys()  # by layer or stacked
+        frozen = {name: params[name] for name in sorted(names)}
     trainable = {name: x for name, x in params.items() if name not in frozen}
 
     def whole(trainable: Params, batch: Batch, state: State, key: Array | None) -> Loss:

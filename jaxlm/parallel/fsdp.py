@@ -81,7 +81,7 @@ class Sharing:
     @classmethod
     def of(cls, blueprint: Blueprint, mesh: Mesh, gather_once: bool = False) -> Self:
         splits = []
-        for name, x in (trainable_shapes(blueprint) | blueprint.frozen_shapes("float32")).items():
+        for name, x in (blueprint.trainable_shapes | blueprint.frozen_shapes("float32")).items():
             if (axis := mesh.split_axis(x.shape, blueprint.kinds[name].axes)) is not None:
                 splits.append((name, axis))
         return cls(mesh.grid, tuple(splits), gather_once)
@@ -158,8 +158,3 @@ class Sharing:
 def on_each_device(function: Callable, mesh: Any, inputs: Any, outputs: Any) -> Callable:
     # Unchecked, as the kernels and the custom gradients do not declare how their results vary.
     return jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
-
-
-def trainable_shapes(blueprint: Blueprint) -> Params:
-    shapes = blueprint.shapes
-    return {name: shapes[name] for name in blueprint.trainable}

@@ -104,7 +104,7 @@ class Exporter:
 
     def _params_at(self, step: int, state: TrainState) -> Params | None:
         """On the first host. None on the others, and if that step's checkpoint is damaged."""
-        trainable = state.trainable
+        trainable = self._card.blueprint.by_layer(state.trainable)
         if step != self._history.step:
             if self._checkpoints.verify(step) is None:
                 log.warning(f"{self._workdir.model} may not hold the best step, {step}.")

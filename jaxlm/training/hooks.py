@@ -11,7 +11,6 @@ import optax
 from jaxlm.data.read.sources import Source
 from jaxlm.errors import require
 from jaxlm.models.params import Blueprint
-from jaxlm.parallel.fsdp import trainable_shapes
 from jaxlm.training.optimizers import UsersOptimizer
 from jaxlm.util.files import digest
 
@@ -39,7 +38,7 @@ class Given:
         """For config.json: digests of the optimiser's arrays, of its settings there, and of its update."""
         if self.optimizer is None:
             return None
-        weights = trainable_shapes(blueprint)
+        weights = blueprint.trainable_shapes
         init = UsersOptimizer(self.optimizer).init
         form = jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", jax.eval_shape(init, weights))
         # `optax.inject_hyperparams` keeps its values in the state, where a checkpoint's would win.

@@ -114,7 +114,7 @@ def with_adapters(config: RunConfig, card: Card, rows: tuple[int, ...], adapts_s
     return dataclasses.replace(card, blueprint=blueprint)
 
 
-def with_frozen(config: RunConfig, card: Card, platform: str, is_dry_run: bool) -> Card:
+def with_frozen(config: RunConfig, card: Card, platform: str, is_dry_run: bool, has_own_optimizer: bool) -> Card:
     """With model.frozen and model.frozen_dtype. In a dry run, sizes may stand for a base."""
     model, blueprint, held = config.model, card.blueprint, config.model.frozen_dtype
     if held != "auto":
@@ -123,8 +123,10 @@ def with_frozen(config: RunConfig, card: Card, platform: str, is_dry_run: bool) 
         require(model.pretrained or is_dry_run or not model.lora_rank, f"{need} model.pretrained.")
     cure = "Choose the layers to adapt with model.lora_targets."
     require(not (model.frozen and model.lora_rank), f"LoRA freezes all the weights already. {cure}")
+    is_elementwise = config.optim.name != "adafactor" and not has_own_optimizer  # Muon leaves adapters to Adam
     blueprint = dataclasses.replace(
         blueprint,
+        stacks_adapters=bool(model.lora_rank) and is_elementwise,
         frozen_names=peft.named_weights(card, model.frozen),
         quantized=held if held in quantized.KINDS else "",
     )

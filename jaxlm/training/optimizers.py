@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import math
 import re
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -140,10 +141,10 @@ class ShippedOptimizer:
         """
         if self.config.name == "adafactor":  # whose update takes only vectors and matrices
             return []
-        shapes, kinds = self.blueprint.shapes, self.blueprint.kinds
+        kinds = self.blueprint.kinds
         alike = collections.defaultdict(list)
-        for name in self.blueprint.trainable:
-            alike[re.sub(r"\d+", "", name), kinds[name], shapes[name].shape].append(name)
+        for name, weight in self.blueprint.trainable_shapes.items():
+            alike[re.sub(r"\d+", "", name), kinds[name], weight.shape].append(name)
         bundles = [
             names
             for (_, _, shape), names in alike.items()
@@ -151,6 +152,11 @@ class ShippedOptimizer:
         ]
         dicts = [*others, *(arrays for slot, arrays in slots.items() if slot != "count")]
         return [(arrays, names) for arrays in dicts for names in bundles if names[0] in arrays]
+
+
+def map_slots(function: Callable[[Params], Params], slots: Slots) -> Slots:
+    """Applies a function to each slot's arrays by weight. The count is no such slot."""
+    return {slot: function(x) if isinstance(x, dict) else x for slot, x in slots.items()}
 
 
 def _adafactor(slots: Slots, grads: Params, scale: ArrayLike) -> tuple[Params, Slots]:

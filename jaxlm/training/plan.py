@@ -125,7 +125,8 @@ def make_plan(
     adapts_stock = earlier is None or earlier.record.adapts_stock_layers
     card = make_card.with_adapters(config, card, rows, adapts_stock)
     card = with_teacher(config, aim, card, teacher)
-    card = make_card.with_frozen(config, card, mesh.platform, is_dry_run)
+    has_own_optimizer = given.optimizer is not None
+    card = make_card.with_frozen(config, card, mesh.platform, is_dry_run, has_own_optimizer)
     steps = _plan_steps(config, data)
     config = config.with_intervals(steps)
     record = RunRecord(
@@ -157,7 +158,6 @@ def make_plan(
     is_encoder_decoder = card.blueprint.family.is_encoder_decoder
     require(is_encoder_decoder or not config.train.rouge_rows, "train.rouge_rows needs an encoder-decoder.")
     require(data.validation or not config.train.patience, "train.patience needs validation data.")
-    has_own_optimizer = given.optimizer is not None
     splits.notices.remarks += unused_keys(config, card, data, has_own_optimizer=has_own_optimizer)
     return Plan(config, card, data, steps, pretrained, given, aim, teacher, record, earlier)
 

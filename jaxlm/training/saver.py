@@ -16,7 +16,7 @@ from jaxlm.store.workdir import Workdir
 from jaxlm.training.compilation.program import Program
 from jaxlm.training.exporter import Exporter
 from jaxlm.training.log import History
-from jaxlm.training.optimizers import UsersOptimizer
+from jaxlm.training.optimizers import UsersOptimizer, map_slots
 from jaxlm.training.plan import Plan
 from jaxlm.training.step import Stepper, TrainState
 from jaxlm.training.trackers import Trackers
@@ -62,8 +62,9 @@ class Saver:
     def _arrays(self, state: TrainState) -> dict[str, Any]:
         """A checkpoint's. Each is named by its path in this tree, such as `optimizer.count`."""
         blueprint = self._plan.card.blueprint
-        params = state.trainable if self._base else blueprint.by_layer(blueprint.without_teachers(state.params))
-        return {"params": params, "optimizer": state.optimizer, "carried": state.carried}
+        params = state.trainable if self._base else blueprint.without_teachers(state.params)
+        slots = map_slots(blueprint.by_layer, state.optimizer)
+        return {"params": blueprint.by_layer(params), "optimizer": slots, "carried": state.carried}
 
     def _rewind(self, kernels: dict[str, Any] | None, trackers: Trackers) -> None:
         """Makes the workdir that of the run at this step, with nothing from later ones."""
@@ -121,13 +122,14 @@ class Saver:
 
         wanted = self._arrays(abstract)
         wanted["params"] = stepper.placed_shapes(wanted["params"])
+        wanted["optimizer"] = map_slots(stepper.placed_shapes, wanted["optimizer"])
         arrays = self.checkpoints.restore(step, wanted, paths)
-        params |= arrays["params"] | self._read_teacher(stepper)
+        params = stepper.stacked(params | arrays["params"] | self._read_teacher(stepper))
         trainable = {name: params.pop(name) for name in abstract.trainable}
         carried = stepper.initial_carried() if starts_data else arrays["carried"]
         if not self.history.is_finished(plan):
             log.info(f"Resuming from step {step}.")
-        return TrainState(trainable, stepper.stacked(params), arrays["optimizer"], carried)
+        return TrainState(trainable, params, map_slots(stepper.stacked, arrays["optimizer"]), carried)
 
     def _read_teacher(self, stepper: Stepper) -> Params:
         """objective.teacher, or the starting model. Either may have moved, as a base may."""

@@ -18,7 +18,7 @@ from jaxlm.objectives.base import Objective, Sums, full_precision, score
 from jaxlm.objectives.next_token import NextToken
 from jaxlm.ops import kernels
 from jaxlm.ops.stacking import stack
-from jaxlm.parallel.fsdp import Gradients, Rows, Sharing, trainable_shapes
+from jaxlm.parallel.fsdp import Gradients, Rows, Sharing
 from jaxlm.parallel.mesh import Mesh, bytes_per_device, from_host
 from jaxlm.training.optimizers import ShippedOptimizer, Slots, UsersOptimizer
 from jaxlm.training.options import OptimConfig
@@ -35,7 +35,7 @@ LEAN_SCHEDULE: dict[str, Any] = {
 
 class TrainState(NamedTuple):
     trainable: Params
-    frozen: Params  # a step only reads them. A deep model's are in `Blueprint.stacks`.
+    frozen: Params  # a step only reads them. A deep model's are in `Blueprint.stacks`, as are its adapters.
     optimizer: Slots
     carried: State  # [micro-batches, rows, ...], or None
 
@@ -160,7 +160,7 @@ class Stepper:
         self.frozen_dtype = frozen_dtype
         self.optimizer = UsersOptimizer(optimizer) if optimizer else ShippedOptimizer(optim, blueprint)
 
-        shapes = jax.eval_shape(self._around, trainable_shapes(blueprint))
+        shapes = jax.eval_shape(self._around, blueprint.trainable_shapes)
         by_rows = jax.tree.map(lambda x: mesh.by_rows(x.shape, 1), shapes.carried)
         self._shardings = mesh.shardings(shapes, blueprint.kinds)._replace(carried=by_rows)
         frozen = self.placed_shapes(blueprint.frozen_shapes(frozen_dtype))
@@ -218,22 +218,24 @@ class Stepper:
         params = {name: self.place_weight(name, value) for name, value in params.items()}
         trainable = {name: params.pop(name) for name in blueprint.trainable}
         around = jax.jit(self._around, donate_argnums=0, out_shardings=self._shardings)
-        return around(trainable)._replace(frozen=self.stacked(params | (teacher or {})))
+        return around(self.stacked(trainable))._replace(frozen=self.stacked(params | (teacher or {})))
 
     def initial_carried(self) -> State:
         return jax.jit(self._carried, out_shardings=self._shardings.carried)()
 
-    def stacked(self, frozen: Params) -> Params:
-        """From frozen weights by layer to `TrainState.frozen`. Each layer's array is freed at once."""
-        frozen = dict(frozen)
+    def stacked(self, params: Params) -> Params:
+        """From arrays by layer to those of a `TrainState`. Each layer's array is freed at once."""
+        params = dict(params)
         for name, layers in self._blueprint.stacks.items():
-            arrays = [frozen.pop(layer) for layer in layers]
-            shardings = jax.tree.map(lambda x: x.sharding, self.abstract.frozen[name])
-            frozen[name] = jax.block_until_ready(jax.jit(stack, out_shardings=shardings)(arrays))
+            if layers[0] not in params:
+                continue
+            arrays = [params.pop(layer) for layer in layers]
+            shardings = jax.tree.map(lambda x: x.sharding, self.abstract.params[name])
+            params[name] = jax.block_until_ready(jax.jit(stack, out_shardings=shardings)(arrays))
             for array in jax.tree.leaves(arrays):
                 array.delete()
             release_freed_memory()
-        return frozen
+        return params
 
     def _around(self, trainable: Params) -> TrainState:
         """These weights, with the optimiser's and the model's initial states."""
