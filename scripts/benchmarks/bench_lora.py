@@ -8,6 +8,7 @@ import argparse
 import itertools
 import json
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -21,12 +22,14 @@ Step = Callable[[np.ndarray], float]  # takes the targets, with -100 where there
 RANK, ALPHA, RATE = 8, 16, 1e-4
 
 
-def ours(ids: np.ndarray) -> Step:
+def ours(ids: np.ndarray, side: str, facts: dict[str, float]) -> Step:
+    """The sides "loop" and "layers" compile afresh, in that form. `facts` gets the time of that."""
     from jaxlm.util import process
 
     process.use_huge_pages()  # as the train command does
     process.reuse_freed_memory()
-    process.cache_compilations()
+    if side == "ours":
+        process.cache_compilations()
     import dataclasses
 
     import jax
@@ -38,10 +41,15 @@ def ours(ids: np.ndarray) -> Step:
     from jaxlm.training.step import Stepper, step_scalars
 
     stored, mesh = open_model(MODEL), Mesh()
-    blueprint = dataclasses.replace(stored.card.blueprint, lora_rank=RANK, lora_scale=ALPHA / RANK, on_cpu=True)
+    blueprint = dataclasses.replace(
+        stored.card.blueprint, lora_rank=RANK, lora_scale=ALPHA / RANK, stacks_adapters=True
+    )
+    blueprint = blueprint.with_options(scan_layers=side == "loop")
     stepper = Stepper(blueprint, OptimConfig(), mesh, "float32")
     shape = (1, len(ids)), Shape(ids.shape[1])
+    began = time.perf_counter()
     stepper.trace(collate([], *shape)).lower().compile()
+    facts["compiling"] = time.perf_counter() - began
     state = stepper.initial_state(np.uint32(0), stored.read(blueprint, stepper.place_weight))
     jax.block_until_ready(state)
     process.release_freed_memory()
@@ -87,8 +95,9 @@ def serve(side: str, rows: int, length: int) -> None:
         return
     ids, every = np.random.default_rng(0).integers(20, 49152, (2, rows, length))
     replies = np.where(np.arange(length) % 128 >= 96, every, -100)
-    step = ours(ids) if side == "ours" else theirs(ids)
-    print(json.dumps({"loss": step(every)}), flush=True)
+    facts: dict[str, float] = {}
+    step = theirs(ids) if side == "peft" else ours(ids, side, facts)
+    print(json.dumps(facts | {"loss": step(every)}), flush=True)
     for _, targets in zip(sys.stdin, itertools.cycle([every, every, replies])):
         step(targets)
         print("{}", flush=True)
@@ -99,6 +108,7 @@ def main() -> None:
     flags.add_argument("--rows", type=int, default=2)
     flags.add_argument("--length", type=int, default=256)
     flags.add_argument("--against", type=Path, metavar="CHECKOUT", help="Time another jaxlm in place of PEFT.")
+    flags.add_argument("--loop", action="store_true", help="Time the blocks as one loop against them unrolled.")
     flags.add_argument("--serve", nargs=3, help=argparse.SUPPRESS)
     args = flags.parse_args()
     if args.serve:
@@ -108,8 +118,10 @@ def main() -> None:
     peer, side, script = "peft", "peft", __file__
     if args.against:
         peer, side, script = str(args.against), "ours", benchmarking.script_in(args.against, __file__)
+    elif args.loop:
+        peer = side = "layers"
     workers = {
-        "ours": Worker("ours", args.rows, args.length, script=__file__),
+        "ours": Worker("loop" if args.loop else "ours", args.rows, args.length, script=__file__),
         "peer": Worker(side, args.rows, args.length, script=script),
     }
     losses = [worker.facts["loss"] for worker in workers.values()]
@@ -121,6 +133,9 @@ def main() -> None:
     results, work = benchmarking.Results(args), f"LoRA, {args.rows} x {args.length}"
     for kind in kinds[1:]:
         results.add(Comparison(f"{work}, loss on {kind}", peer, seconds[f"ours {kind}"], seconds[f"peer {kind}"]))
+    if args.loop and not args.against:
+        looped, unrolled = (worker.facts["compiling"] for worker in workers.values())
+        results.add(Comparison(f"{work}, tracing and compiling", peer, [looped], [unrolled]))
     results.add(Comparison(f"{work}, peak memory", peer, peaks["ours"], peaks["peer"], "GB"))
 
 
