@@ -174,7 +174,7 @@ class Blueprint:
     def by_layer(self, params: Mapping[str, Any]) -> Params:
         """The weights with any `stacks` taken apart. NumPy's arrays are not copied."""
         params = dict(params)
-        for stack in self.stacks.keys() & params.keys():
+        for stack in sorted(self.stacks.keys() & params.keys()):  # hosts must slice in one order
             layers = params.pop(stack)
             for i, name in enumerate(self.stacks[stack]):
                 params[name] = jax.tree.map(functools.partial(_layer, i), layers)

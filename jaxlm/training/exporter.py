@@ -104,13 +104,13 @@ class Exporter:
 
     def _params_at(self, step: int, state: TrainState) -> Params | None:
         """On the first host. None on the others, and if that step's checkpoint is damaged."""
-        trainable = self._card.blueprint.by_layer(state.trainable)
+        trainable, by_layer = state.trainable, self._card.blueprint.by_layer
         if step != self._history.step:
             if self._checkpoints.verify(step) is None:
                 log.warning(f"{self._workdir.model} may not hold the best step, {step}.")
                 return None
-            trainable = self._checkpoints.restore(step, {"params": trainable})["params"]
-        params = self._frozen_on_host(state) | jax.device_get(hosts.gather(trainable))
+            trainable = self._checkpoints.restore(step, {"params": by_layer(trainable)})["params"]
+        params = self._frozen_on_host(state) | by_layer(jax.device_get(hosts.gather(trainable)))
         return params if hosts.is_primary() else None
 
     def _frozen_on_host(self, state: TrainState) -> Params:

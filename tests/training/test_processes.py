@@ -95,6 +95,20 @@ def test_a_run_moves_between_devices_and_hosts(documents_file, tmp_path):
     )
 
 
+def test_two_hosts_save_resume_and_export_stacked_adapters(documents_file, tmp_path):
+    changes = {"model__lora_rank": 2, "model__n_layers": 2, "train__batch_size": 6}
+    train("tiny", tmp_path / "one", documents_file, **changes)
+    flags = train_flags(
+        "tiny", tmp_path / "hosts", documents_file, model__scan_layers=True, parallel__fsdp=2, **changes
+    )
+    finish_hosts(start_hosts([*flags, "--stop_after=2"]))
+    finish_hosts(start_hosts(flags))
+    assert_one_curve(tmp_path / "one", tmp_path / "hosts")
+    np.testing.assert_allclose(
+        *(jaxlm.load(tmp_path / name).logits([[1, 2, 3]]) for name in ("one", "hosts")), atol=1e-4
+    )
+
+
 @pytest.mark.parametrize("rows", [5, 1])
 def test_two_hosts_share_a_few_validation_rows(rows, documents_file, tmp_path):
     changes = {
