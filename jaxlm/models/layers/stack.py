@@ -18,6 +18,8 @@ from jaxlm.ops.stacking import stack, unstack
 
 # A loop compiles once, but copies its weights and gradients. Up to this depth, that does not pay.
 MOST_UNROLLED = 16
+# A call that is inlined later would add its own name to the profiler's. JAX 0.10 has only this way.
+_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -111,7 +113,7 @@ def run_stack(
         new_states = [state for states in unstack(ends, repeats) for state in states]
     call = _caller(remat, in_loop=False)
     if is_deep and isinstance(x, jax.core.Tracer) and not watch.is_watched() and _are_ours(blocks):
-        call = jax.jit(call, inline=True)  # so that like blocks are traced once
+        call = jax.jit(call, inline=_WHILE_TRACING)  # so that like blocks are traced once
     for i in range(len(new_states), len(layers)):
         with jax.named_scope(f"block_{i}"):
             x, state = run(layers[i], x, i, call)
