@@ -24,7 +24,7 @@ _WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Stacked:
-    """Stands in for a frozen weight that is held in one array with the other blocks'.
+    """Stands in for a frozen weight or an adapter that is held in one array with the other blocks'.
 
     A loop over the blocks reads that array as it is, so the weights are never copied into one.
     """
